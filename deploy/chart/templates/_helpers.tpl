@@ -1,0 +1,108 @@
+{{/* Names are fixed, whatever the release is called: a cluster has one ledger, so it has one install. */}}
+
+{{- define "vramshare.labels" -}}
+app.kubernetes.io/name: vramshare
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{- end }}
+
+{{/* Takes the component: webhook or agent. */}}
+{{- define "vramshare.selector" -}}
+app.kubernetes.io/name: vramshare
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{/* Takes (list $ NAME): the metadata of an object in the release's namespace. */}}
+{{- define "vramshare.metadata" -}}
+{{- $root := first . -}}
+name: {{ last . }}
+namespace: {{ $root.Release.Namespace }}
+labels:
+  {{- include "vramshare.labels" $root | nindent 2 }}
+{{- end }}
+
+{{- define "vramshare.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* Takes (list $ COMPONENT): the head of a pod template, as far as both programs share it. */}}
+{{- define "vramshare.podTemplate" -}}
+{{- $root := first . -}}
+{{- $values := get $root.Values (last .) -}}
+metadata:
+  labels:
+    {{- include "vramshare.selector" (last .) | nindent 4 }}
+    {{- with $values.podLabels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+  {{- with $values.podAnnotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  serviceAccountName: vramshare-{{ last . }}
+  {{- if $values.hostNetwork }}
+  hostNetwork: true
+  dnsPolicy: ClusterFirstWithHostNet
+  {{- end }}
+  {{- with $root.Values.image.pullSecrets }}
+  imagePullSecrets:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- range $key := list "priorityClassName" "nodeSelector" "tolerations" }}
+  {{- if get $values $key }}
+  {{- pick $values $key | toYaml | nindent 2 }}
+  {{- end }}
+  {{- end }}
+{{- end }}
+
+{{- define "vramshare.probes" -}}
+readinessProbe:
+  httpGet: {path: /readyz, port: http}
+  periodSeconds: 2
+  timeoutSeconds: 2
+  failureThreshold: 5
+livenessProbe:
+  httpGet: {path: /healthz, port: http}
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 9
+{{- end }}
+
+{{/* Takes 90, "90s", "5m" or "1h". */}}
+{{- define "vramshare.seconds" -}}
+{{- if kindIs "string" . -}}
+{{- mul (regexFind "^[0-9]+" .) (get (dict "s" 1 "m" 60 "h" 3600) (regexFind "[smh]$" .)) -}}
+{{- else -}}
+{{- int64 . -}}
+{{- end -}}
+{{- end }}
+
+{{/* Not empty when cert-manager issues the certificate. */}}
+{{- define "vramshare.usesCertManager" -}}
+{{- $installed := .Capabilities.APIVersions.Has "cert-manager.io/v1" -}}
+{{- if or (eq .Values.tls.mode "cert-manager") (and (eq .Values.tls.mode "auto") $installed) }}true{{ end -}}
+{{- end }}
+
+{{/*
+CEL that is true when `p`, a pod or a pod template, asks to share a card. It runs in the API server for
+every pod, and an error there would refuse the pod, so no field is read without a check that it exists.
+Takes the spellings to add to those that are always read.
+*/}}
+{{- define "vramshare.asksToShare" -}}
+{{- $resources := list "aliyun.com/gpu-mem" -}}
+{{- if .hami -}}
+{{- $resources = concat $resources (list "nvidia.com/gpumem" "nvidia.com/gpumem-percentage" "nvidia.com/gpucores") -}}
+{{- end -}}
+has(p.metadata) && (
+  has(p.metadata.labels) &&
+    p.metadata.labels.exists(key, key.startsWith("vramshare.io/") || key.startsWith("sharedgpu/")) ||
+  has(p.metadata.annotations) &&
+    p.metadata.annotations.exists(key, key.startsWith("vramshare.io/")
+    {{- if .kai }} || key in ["gpu-fraction", "gpu-memory"]{{ end }})) ||
+has(p.spec) && ["containers", "initContainers"].exists(list,
+  list in p.spec && p.spec[list] != null && p.spec[list].exists(c,
+    has(c.resources) && ["limits", "requests"].exists(side,
+      side in c.resources && c.resources[side].exists(key,
+        key.startsWith("vramshare.io/") || key in {{ toJson $resources }}))))
+{{- end }}

@@ -1,0 +1,107 @@
+{{- $agent := .Values.agent -}}
+{{- $byMounts := eq .Values.handover "volume-mounts" -}}
+{{- if and $agent.hostNetwork .Values.webhook.hostNetwork (eq (int $agent.httpPort) (int .Values.webhook.httpPort)) -}}
+{{- fail "agent.httpPort and webhook.httpPort are the same, and both are on the host's network: change one" -}}
+{{- end -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "vramshare.metadata" (list . "vramshare-agent") | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "vramshare.selector" "agent" | nindent 6 }}
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: {{ $agent.maxUnavailable }}
+  template:
+    {{- include "vramshare.podTemplate" (list . "agent") | nindent 4 }}
+      terminationGracePeriodSeconds: 20
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ . }}
+      {{- end }}
+      # NVML names processes by the host's PIDs.
+      hostPID: true
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              {{- range list "vramshare.io/enabled" "gpushare" "SharedGPU" }}
+              - matchExpressions:
+                  - {key: {{ . }}, operator: In, values: ["true"]}
+              {{- end }}
+      containers:
+        - name: agent
+          {{- include "vramshare.image" . | nindent 10 }}
+          command: [/usr/local/bin/vramshare-agent]
+          args:
+            - --http-listen=0.0.0.0:{{ $agent.httpPort }}
+            - --aliyun-unit={{ .Values.aliyunUnit }}
+            - --headroom={{ .Values.headroom }}
+            - --grace-seconds={{ include "vramshare.seconds" .Values.enforcement.gracePeriod }}
+            - --handover={{ .Values.handover }}
+            {{- if hasPrefix "cdi" .Values.handover }}
+            - --cdi-kind={{ .Values.cdiKind }}
+            {{- else if eq .Values.handover "device-nodes" }}
+            - --host-driver-dir={{ required "handover device-nodes needs deviceNodes.driverDir, the host's driver folder" .Values.deviceNodes.driverDir }}
+            - --host-dev-dir={{ .Values.deviceNodes.devDir }}
+            {{- end }}
+            {{- if $agent.driverRoot }}
+            - --driver-root=/driver-root
+            {{- end }}
+            {{- if .Values.migration.enabled }}
+            - --adopt
+            {{- end }}
+            - --log-format={{ .Values.log.format }}
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: RUST_LOG
+              value: {{ .Values.log.level | quote }}
+            # These two ask the nvidia runtime for every card and for NVML.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+          ports:
+            - {name: http, containerPort: {{ $agent.httpPort }}}
+          {{- include "vramshare.probes" . | nindent 10 }}
+          resources:
+            {{- toYaml $agent.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            # The kubelet's sockets belong to root.
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            {{- if $agent.privileged }}
+            privileged: true
+            {{- else }}
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+            {{- end }}
+          volumeMounts:
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: state, mountPath: /var/lib/vramshare}
+            {{- if $agent.driverRoot }}
+            # A driver container may mount its files there after the agent has started.
+            - {name: driver-root, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
+            {{- end }}
+            {{- if $byMounts }}
+            # A runtime that ignores NVIDIA_VISIBLE_DEVICES takes the same request as a mount.
+            - {name: all-cards, mountPath: /var/run/nvidia-container-devices/all, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: device-plugins
+          hostPath: {path: {{ quote $agent.devicePluginDir }}, type: Directory}
+        - name: pod-resources
+          hostPath: {path: {{ quote $agent.podResourcesDir }}, type: Directory}
+        - name: state
+          hostPath: {path: {{ quote $agent.stateDir }}, type: DirectoryOrCreate}
+        {{- with $agent.driverRoot }}
+        - name: driver-root
+          hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- if $byMounts }}
+        - name: all-cards
+          hostPath: {path: /dev/null}
+        {{- end }}

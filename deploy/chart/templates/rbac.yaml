@@ -1,0 +1,107 @@
+{{- $certManager := include "vramshare.usesCertManager" . -}}
+{{- range list "vramshare-webhook" "vramshare-agent" }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "vramshare.metadata" (list $ .) | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ . }}
+  labels:
+    {{- include "vramshare.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ . }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ . }}, namespace: {{ $.Release.Namespace }}}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: vramshare-webhook
+  labels:
+    {{- include "vramshare.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [vramshare.io]
+    resources: [gpunodes]
+    verbs: [get, list, watch, update, delete]
+  - apiGroups: [""]
+    resources: [nodes, pods, namespaces, persistentvolumes, persistentvolumeclaims]
+    verbs: [get, list, watch]
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses]
+    verbs: [get, list, watch]
+  # Labels and annotations go through the status too, so it needs no right to change a spec.
+  - apiGroups: [""]
+    resources: [nodes/status, pods/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+  {{- if not $certManager }}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [vramshare]
+    verbs: [get, list, watch, patch]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: vramshare-agent
+  labels:
+    {{- include "vramshare.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [vramshare.io]
+    resources: [gpunodes]
+    verbs: [get, list, watch, create, update]
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [get, list, watch]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "vramshare.metadata" (list . "vramshare-webhook") | nindent 2 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [vramshare]
+    verbs: [get, update]
+  {{- if not $certManager }}
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [vramshare-webhook-self-issued]
+    verbs: [get, list, watch, create, update, patch]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "vramshare.metadata" (list . "vramshare-webhook") | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: vramshare-webhook}
+subjects:
+  - {kind: ServiceAccount, name: vramshare-webhook, namespace: {{ .Release.Namespace }}}
+---
+# Not bound to anyone: bind it to the people who may look at the cards.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: vramshare-viewer
+  labels:
+    {{- include "vramshare.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [vramshare.io]
+    resources: [gpunodes]
+    verbs: [get, list, watch]

@@ -1,0 +1,72 @@
+{{- $hooks := list
+  (dict "name" "pods" "path" "/mutate" "pods" true "optedIn" true)
+  (dict "name" "workloads" "path" "/workloads" "pods" false "optedIn" true) -}}
+{{- if and .Values.requireOptIn (not .Values.migration.enabled) -}}
+{{- $hooks = concat $hooks (list
+  (dict "name" "guard" "path" "/guard" "pods" true "optedIn" false)
+  (dict "name" "workloads-guard" "path" "/workloads/guard" "pods" false "optedIn" false)) -}}
+{{- end -}}
+{{- $annotations := deepCopy .Values.webhook.configurationAnnotations -}}
+{{- if include "vramshare.usesCertManager" . -}}
+{{- $_ := set $annotations "cert-manager.io/inject-ca-from" (printf "%s/vramshare-webhook" .Release.Namespace) -}}
+{{- end -}}
+# No caBundle here: the webhook or cert-manager sets it, and an upgrade leaves alone what it does not name.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: vramshare
+  labels:
+    {{- include "vramshare.labels" . | nindent 4 }}
+  {{- with $annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+webhooks:
+  {{- range $hooks }}
+  {{- /* Outside the opted-in namespaces, HAMi's and KAI's fields may still be meant for HAMi and KAI. */}}
+  {{- $asksToShare := include "vramshare.asksToShare" (ternary $.Values.spellings dict .optedIn) }}
+  - name: {{ .name }}.vramshare.io
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service:
+        name: vramshare-webhook
+        namespace: {{ $.Release.Namespace }}
+        path: {{ .path }}
+    namespaceSelector:
+      matchExpressions:
+        - key: vramshare.io/enabled
+          operator: {{ ternary "In" "NotIn" .optedIn }}
+          values: ["true"]
+    {{- if .pods }}
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    {{- if .optedIn }}
+    sideEffects: NoneOnDryRun
+    reinvocationPolicy: IfNeeded
+    {{- else }}
+    sideEffects: None
+    {{- end }}
+    matchConditions:
+      - name: asks-to-share
+        expression: |-
+          [object].exists(p,
+            {{- $asksToShare | nindent 12 }})
+    {{- else }}
+    rules:
+      - operations: [CREATE, UPDATE]
+        apiGroups: [apps]
+        apiVersions: [v1]
+        resources: [deployments, statefulsets, daemonsets]
+      - {operations: [CREATE, UPDATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs, cronjobs]}
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    sideEffects: None
+    matchConditions:
+      - name: asks-to-share
+        expression: |-
+          [has(object.spec.jobTemplate) ? object.spec.jobTemplate.spec.template : object.spec.template].exists(p,
+            {{- $asksToShare | nindent 12 }})
+    {{- end }}
+  {{- end }}

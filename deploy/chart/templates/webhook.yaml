@@ -1,0 +1,124 @@
+{{- $webhook := .Values.webhook -}}
+{{- $certManager := include "vramshare.usesCertManager" . -}}
+{{- if eq (int $webhook.port) (int $webhook.httpPort) -}}
+{{- fail "webhook.port and webhook.httpPort are the same: change one" -}}
+{{- end -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "vramshare.metadata" (list . "vramshare-webhook") | nindent 2 }}
+spec:
+  replicas: {{ $webhook.replicas }}
+  selector:
+    matchLabels:
+      {{- include "vramshare.selector" "webhook" | nindent 6 }}
+  strategy:
+    {{- /* On the host's network a spare replica may find its ports taken on every node. */}}
+    rollingUpdate:
+      maxSurge: {{ ternary 0 1 $webhook.hostNetwork }}
+      maxUnavailable: {{ ternary 1 0 $webhook.hostNetwork }}
+  template:
+    {{- include "vramshare.podTemplate" (list . "webhook") | nindent 4 }}
+      terminationGracePeriodSeconds: {{ add $webhook.drainSeconds 25 }}
+      {{- with $webhook.affinity }}
+      affinity:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      topologySpreadConstraints:
+        {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+        - topologyKey: {{ . }}
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              {{- include "vramshare.selector" "webhook" | nindent 14 }}
+        {{- end }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: webhook
+          {{- include "vramshare.image" . | nindent 10 }}
+          command: [/usr/local/bin/vramshare-webhook]
+          args:
+            - --listen=0.0.0.0:{{ $webhook.port }}
+            - --http-listen=0.0.0.0:{{ $webhook.httpPort }}
+            - --scheduler-name={{ .Values.schedulerName }}
+            {{- range .Values.legacySchedulerNames }}
+            - --legacy-scheduler-name={{ . }}
+            {{- end }}
+            - --aliyun-unit={{ .Values.aliyunUnit }}
+            - --placement={{ .Values.placement }}
+            - --policy={{ .Values.policy }}
+            {{- with .Values.largestCard }}
+            - --largest-card={{ . }}
+            {{- end }}
+            {{- if .Values.spellings.hami }}
+            - --read-hami
+            {{- end }}
+            {{- if .Values.spellings.kai }}
+            - --read-kai
+            {{- end }}
+            {{- with .Values.runtimeClassName }}
+            - --runtime-class={{ . }}
+            {{- end }}
+            {{- with .Values.sharingTolerations }}
+            - {{ printf "--tolerations=%s" (toJson .) | quote }}
+            {{- end }}
+            - --enforcement={{ .Values.enforcement.policy }}
+            - --drain-seconds={{ $webhook.drainSeconds }}
+            - --log-format={{ .Values.log.format }}
+            {{- if $certManager }}
+            - --tls-dir=/etc/vramshare/tls
+            {{- else }}
+            - --tls-lifetime={{ .Values.tls.lifetime }}
+            {{- end }}
+          env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: RUST_LOG
+              value: {{ .Values.log.level | quote }}
+          ports:
+            - {name: https, containerPort: {{ $webhook.port }}}
+            - {name: http, containerPort: {{ $webhook.httpPort }}}
+          {{- include "vramshare.probes" . | nindent 10 }}
+          resources:
+            {{- toYaml $webhook.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          {{- if $certManager }}
+          volumeMounts:
+            - {name: tls, mountPath: /etc/vramshare/tls, readOnly: true}
+      volumes:
+        - name: tls
+          secret: {secretName: vramshare-webhook-tls}
+          {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "vramshare.metadata" (list . "vramshare-webhook") | nindent 2 }}
+spec:
+  selector:
+    {{- include "vramshare.selector" "webhook" | nindent 4 }}
+  ports:
+    - {name: https, port: 443, targetPort: https}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "vramshare.metadata" (list . "vramshare-webhook") | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "vramshare.selector" "webhook" | nindent 6 }}

@@ -1,0 +1,130 @@
+image:
+  # Released charts name the released image. From a checkout, name the one that you built.
+  repository: localhost/vramshare
+  # Empty: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # For example [{name: my-registry}].
+  pullSecrets: []
+
+# auto: the scheduler may choose freely among one-card nodes. strict: every reservation is followed exactly.
+placement: auto
+# How a card is chosen: fragmentation, pack or spread.
+policy: fragmentation
+# The scheduler for sharing pods that name none, the default one or a legacy one.
+schedulerName: default-scheduler
+# Further names of schedulers that no longer exist.
+legacySchedulerNames: []
+# What 1 of aliyun.com/gpu-mem means: GiB or MiB.
+aliyunUnit: GiB
+# The largest card that an autoscaler may add, such as 80Gi. Requests up to that size wait and are not refused.
+largestCard: ""
+# Memory kept back on every card, such as 256Mi.
+headroom: "0"
+# Refuse sharing pods in namespaces that lack the label vramshare.io/enabled=true.
+requireOptIn: true
+
+migration:
+  # Let such pods through, and have the agents book them where a card has room.
+  enabled: false
+
+# Also read requests written for these projects. Leave them off while the project itself is installed.
+spellings:
+  hami: false
+  kai: false
+
+enforcement:
+  # What happens to a pod that stays above its share: warn or evict.
+  policy: warn
+  gracePeriod: 60s
+
+# How a container gets its card: env, volume-mounts, cdi, cdi-annotations or device-nodes.
+handover: env
+# cdi and cdi-annotations: the kind in the node's CDI spec, which must name the cards by UUID.
+cdiKind: nvidia.com/gpu
+# device-nodes: the host's folders.
+deviceNodes:
+  # Mounted at /usr/local/nvidia.
+  driverDir: ""
+  devDir: /dev
+# For sharing pods and the agent, where nvidia is not the default runtime.
+runtimeClassName: ""
+# Added to every sharing pod, for the taints of GPU nodes.
+sharingTolerations: []
+
+tls:
+  # auto: cert-manager where it is installed, otherwise self-issued.
+  mode: auto
+  # The certificate is renewed after two thirds of this.
+  lifetime: 8760h
+  # cert-manager: your own issuer, such as {kind: ClusterIssuer, name: company-ca}. It must fill in ca.crt.
+  issuerRef: {}
+
+log:
+  # text or json.
+  format: text
+  level: info
+
+webhook:
+  replicas: 2
+  # For clusters whose API server cannot reach pod addresses. Both ports must then be free on the nodes.
+  hostNetwork: false
+  port: 8443
+  httpPort: 8080
+  # How long a stopping replica keeps serving while the API server learns that it is going.
+  drainSeconds: 5
+  priorityClassName: system-cluster-critical
+  # No memory limit: its caches grow with the cluster.
+  resources:
+    requests:
+      cpu: 100m
+      memory: 128Mi
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations: []
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  # On the MutatingWebhookConfiguration.
+  configurationAnnotations: {}
+
+agent:
+  # A host folder that holds libnvidia-ml.so.1. Empty: the nvidia runtime supplies the library.
+  driverRoot: ""
+  # Needed where no runtime gives an unprivileged container the cards' device files.
+  privileged: false
+  devicePluginDir: /var/lib/kubelet/device-plugins
+  podResourcesDir: /var/lib/kubelet/pod-resources
+  # The agent's own record of the pods that it started.
+  stateDir: /var/lib/vramshare
+  hostNetwork: false
+  httpPort: 8080
+  # Confine each agent to its own node's ledger, on Kubernetes 1.30 and later.
+  confine: true
+  # How many agents an upgrade replaces at once.
+  maxUnavailable: 10%
+  priorityClassName: system-node-critical
+  resources:
+    requests:
+      cpu: 20m
+      memory: 64Mi
+  nodeSelector:
+    kubernetes.io/os: linux
+  # It runs only on labelled nodes, so it tolerates whatever taints those have.
+  tolerations:
+    - operator: Exists
+  podLabels: {}
+  podAnnotations: {}
+
+# GKE admits pods of the system priority classes only under a quota that names them.
+criticalPodQuota: false
+
+# For the Prometheus Operator. Either monitor covers both programs.
+monitoring:
+  serviceMonitor:
+    enabled: false
+  podMonitor:
+    enabled: false
+  interval: 30s
+  # Labels that your Prometheus selects monitors by.
+  labels: {}
