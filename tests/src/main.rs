@@ -1,1 +1,39 @@
-fn main() {}
+//! `cargo dev`.
+
+mod commands;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use commands::{standing, test};
+
+/// Run vramshare on a real local Kubernetes with simulated cards.
+#[derive(Parser)]
+#[command(bin_name = "cargo dev")]
+enum Command {
+    /// Run all unit and cluster tests
+    Test(test::Test),
+    /// Start a cluster with vramshare installed, and leave it running
+    Up(standing::Up),
+    /// Run a program against that cluster, with kubectl, helm and our programs on PATH
+    Exec(standing::Exec),
+    /// End that cluster
+    Down,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Test(args) => test::run(args).await,
+        Command::Up(args) => standing::up(args).await,
+        Command::Exec(args) => standing::exec(args),
+        Command::Down => standing::down().await,
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! Tests against a real Kubernetes, one module for each topic.
+
+mod harness;

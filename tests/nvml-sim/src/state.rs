@@ -1,0 +1,156 @@
+//! What the simulated driver reports.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::{fs, io};
+
+use serde::{Deserialize, Serialize};
+
+/// The name of the file, beside the library, that holds a [`Driver`] as JSON.
+pub const STATE_FILE: &str = "nvml-sim.json";
+
+/// One machine's driver.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Driver {
+    /// When false, every call answers "driver not loaded".
+    pub loaded: bool,
+    pub version: String,
+    /// A card's position here is its NVML index.
+    pub cards: Vec<Card>,
+    /// Faults of all cards, by NVML function without its version suffix, such as `nvmlDeviceGetMemoryInfo`.
+    pub faults: BTreeMap<String, Fault>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Card {
+    pub uuid: String,
+    pub model: String,
+    pub mib: u64,
+    /// The part of `mib` that the driver keeps for itself.
+    pub reserved_mib: u64,
+    /// The N of `/dev/nvidiaN`.
+    pub minor: u32,
+    pub pci_bus: u8,
+    pub numa_node: u32,
+    /// Cards with the same number hang off one PCIe switch.
+    pub pcie_switch: Option<u32>,
+    pub nvlinks: Vec<Link>,
+    pub processes: Vec<Process>,
+    /// Push to raise an event. A listener gets those pushed after it registered.
+    pub events: Vec<Event>,
+    pub uncorrected_ecc_errors: u64,
+    /// Fallen off the bus: still counted, but every call on it fails.
+    pub lost: bool,
+    pub mig: bool,
+    /// As [`Driver::faults`], for this card alone.
+    pub faults: BTreeMap<String, Fault>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    /// As the node sees it.
+    pub pid: u32,
+    pub bytes: u64,
+    /// When false, the process's memory is "not available", though it counts toward the card's.
+    pub bytes_available: bool,
+    /// Listed among the graphics processes, not the compute ones.
+    pub graphics: bool,
+}
+
+/// The far end of an NVLink.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Link {
+    Card { uuid: String },
+    Switch,
+    Inactive,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Event {
+    Xid(u64),
+    DoubleBitEcc,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fault {
+    Unsupported,
+    /// The call blocks until the fault is taken away.
+    Hang,
+    /// The call answers with this `nvmlReturn_t`.
+    Error(u32),
+}
+
+impl Driver {
+    pub fn new(cards: Vec<Card>) -> Self {
+        Self { loaded: true, version: "570.86.15".into(), cards, faults: BTreeMap::new() }
+    }
+
+    /// Reads the state of the library in `folder`.
+    pub fn load(folder: &Path) -> io::Result<Self> {
+        Ok(serde_json::from_slice(&fs::read(folder.join(STATE_FILE))?)?)
+    }
+
+    /// Replaces the state of the library in `folder` in one step, so that no call sees half a file.
+    pub fn save(&self, folder: &Path) -> io::Result<()> {
+        let draft = folder.join(format!("{STATE_FILE}.new"));
+        fs::write(&draft, serde_json::to_vec_pretty(self)?)?;
+        fs::rename(draft, folder.join(STATE_FILE))
+    }
+}
+
+impl Card {
+    /// A healthy, idle card. Its UUID depends only on `machine` and `slot`.
+    pub fn new(machine: &str, slot: u8, model: &str, mib: u64) -> Self {
+        Self {
+            uuid: uuid(machine, slot),
+            model: model.into(),
+            mib,
+            reserved_mib: 0,
+            minor: slot.into(),
+            pci_bus: slot.wrapping_add(0x10),
+            numa_node: 0,
+            pcie_switch: None,
+            nvlinks: Vec::new(),
+            processes: Vec::new(),
+            events: Vec::new(),
+            uncorrected_ecc_errors: 0,
+            lost: false,
+            mig: false,
+            faults: BTreeMap::new(),
+        }
+    }
+}
+
+impl Process {
+    /// A compute process that holds `mib`.
+    pub fn new(pid: u32, mib: u64) -> Self {
+        Self { pid, bytes: mib << 20, bytes_available: true, graphics: false }
+    }
+}
+
+fn uuid(machine: &str, slot: u8) -> String {
+    // FNV-1a, since the standard library's hash may change between releases. The slot goes first so that it
+    // stirs the leading digits, which are the ones that tables show.
+    const PRIME: u128 = 0x0100_0000_0000_0000_0000_013b;
+    let bytes = [slot].into_iter().chain(machine.bytes()).chain(*b"/simulated-card");
+    let hash = bytes.fold(0x6c62_272e_07bb_0142_62b8_2175_6295_c58d, |hash: u128, byte| {
+        (hash ^ u128::from(byte)).wrapping_mul(PRIME)
+    });
+    let hex = format!("{hash:032x}");
+    format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn cards_of_different_slots_and_machines_differ_in_the_first_group_of_their_uuids() {
+        let starts: BTreeSet<String> = (0..100)
+            .flat_map(|machine| (0..8).map(move |slot| uuid(&format!("n{machine}"), slot)[..12].to_owned()))
+            .collect();
+        assert_eq!(starts.len(), 800);
+    }
+}

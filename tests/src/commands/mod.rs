@@ -1,0 +1,4 @@
+//! The subcommands of `cargo dev`.
+
+pub mod standing;
+pub mod test;

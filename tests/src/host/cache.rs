@@ -1,0 +1,235 @@
+//! Pinned programs, fetched on first use into a cache that all of a user's checkouts share.
+//!
+//! Each bundle is a folder of programs that appears by one rename, so a folder that exists is complete.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::{env, path};
+
+use anyhow::{Context, Result, ensure};
+use tokio::process::Command;
+
+use super::prerequisites::find;
+use super::process::{run, step};
+
+pub const DEFAULT_KUBERNETES: &str = "1.34.3";
+/// The oldest version that the tests cover.
+pub const OLDEST_KUBERNETES: &str = "1.29.4";
+
+const DEBIAN_PACKAGES: [&str; 4] = ["containerd", "runc", "containernetworking-plugins", "busybox-static"];
+const DEBIAN_PROGRAMS: [&str; 8] =
+    ["containerd", "containerd-shim-runc-v2", "ctr", "runc", "busybox", "ptp", "host-local", "loopback"];
+
+/// Programs from conda-forge that share a version.
+struct Bundle<'a> {
+    name: &'a str,
+    version: &'a str,
+    packages: &'a [&'a str],
+    programs: &'a [&'a str],
+}
+
+const ETCD: Bundle =
+    Bundle { name: "etcd", version: "3.4.16", packages: &["etcd"], programs: &["etcd", "etcdctl"] };
+const HELM: Bundle =
+    Bundle { name: "helm", version: "3.19.0", packages: &["kubernetes-helm"], programs: &["helm"] };
+const PROMETHEUS: Bundle = Bundle {
+    name: "prometheus",
+    version: "2.34.0",
+    packages: &["prometheus"],
+    programs: &["prometheus", "promtool"],
+};
+
+/// The folders that hold a cluster's programs.
+#[derive(Clone, Debug)]
+pub struct Programs {
+    pub kubernetes: PathBuf,
+    pub etcd: PathBuf,
+    pub helm: PathBuf,
+    /// containerd, runc, the CNI plugins and busybox.
+    pub runtime: PathBuf,
+}
+
+/// The cache's folder: `VRAMSHARE_DEV_CACHE`, or `vramshare-dev` in the user's cache.
+pub fn folder() -> Result<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let user_cache = variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    let folder = variable("VRAMSHARE_DEV_CACHE").or_else(|| Some(user_cache?.join("vramshare-dev")));
+    let folder =
+        folder.context("there is no home folder; set VRAMSHARE_DEV_CACHE to a folder for downloads")?;
+    fs::create_dir_all(&folder).with_context(|| {
+        format!("cannot create {}; set VRAMSHARE_DEV_CACHE to a writable folder", folder.display())
+    })?;
+    Ok(path::absolute(folder)?)
+}
+
+/// Takes a lock that other processes honour, until the file is dropped.
+pub async fn lock(path: PathBuf) -> Result<File> {
+    let file = File::create(&path).with_context(|| format!("cannot create {}", path.display()))?;
+    Ok(tokio::task::spawn_blocking(move || file.lock().map(|()| file)).await??)
+}
+
+pub async fn cluster_programs(kubernetes: &str) -> Result<Programs> {
+    let kubernetes = Bundle {
+        name: "kubernetes",
+        version: full_version(kubernetes)?,
+        packages: &["kubernetes-server", "kubernetes-node", "kubernetes-client"],
+        programs: &["kube-apiserver", "kube-scheduler", "kube-controller-manager", "kubelet", "kubectl"],
+    };
+    let [kubernetes, etcd, helm] = from_conda([kubernetes, ETCD, HELM]).await?;
+    Ok(Programs { kubernetes, etcd, helm, runtime: from_debian().await? })
+}
+
+/// The path of `helm`, for tests that need no cluster.
+pub async fn helm() -> Result<PathBuf> {
+    let [folder] = from_conda([HELM]).await?;
+    Ok(folder.join("helm"))
+}
+
+/// The folder that holds `prometheus` and `promtool`.
+pub async fn prometheus() -> Result<PathBuf> {
+    let [folder] = from_conda([PROMETHEUS]).await?;
+    Ok(folder)
+}
+
+/// Completes a minor version to its pinned release.
+pub fn full_version(asked: &str) -> Result<&str> {
+    let version = asked.strip_prefix('v').unwrap_or(asked);
+    let parts: Vec<_> = version.split('.').collect();
+    ensure!(
+        matches!(parts.len(), 2 | 3) && parts.iter().all(|part| part.parse::<u16>().is_ok()),
+        "`{asked}` is not a Kubernetes version; write one like 1.29 or {DEFAULT_KUBERNETES}"
+    );
+    let mut pinned = [DEFAULT_KUBERNETES, OLDEST_KUBERNETES].into_iter();
+    Ok(pinned.find(|pin| pin.starts_with(&format!("{version}."))).unwrap_or(version))
+}
+
+async fn from_conda<const N: usize>(bundles: [Bundle<'_>; N]) -> Result<[PathBuf; N]> {
+    let cache = folder()?;
+    let home = |bundle: &Bundle| cache.join(format!("{}-{}", bundle.name, bundle.version));
+    let homes = bundles.each_ref().map(home);
+    if homes.iter().all(|home| home.exists()) {
+        return Ok(homes);
+    }
+    let (_lock, scratch) = scratch(&cache).await?;
+    let missing: Vec<_> = bundles.iter().filter(|bundle| !home(bundle).exists()).collect();
+    if !missing.is_empty() {
+        let names: Vec<_> =
+            missing.iter().map(|bundle| format!("{} {}", bundle.name, bundle.version)).collect();
+        let micromamba = find("micromamba").with_context(|| {
+            format!("fetching {} needs `micromamba`; install it and put it on PATH", names.join(", "))
+        })?;
+        let mut create = Command::new(micromamba);
+        create.args([
+            "create",
+            "--yes",
+            "--quiet",
+            "--no-deps",
+            "--override-channels",
+            "--channel=conda-forge",
+        ]);
+        create.arg("--root-prefix").arg(scratch.join("root")).arg("--prefix").arg(scratch.join("env"));
+        create.env("MAMBA_REGISTER_ENVS", "false").env("XDG_CACHE_HOME", &scratch);
+        for bundle in &missing {
+            create.args(bundle.packages.iter().map(|package| format!("{package}={}", bundle.version)));
+        }
+        step(format!("Fetching {} into {}", names.join(", "), cache.display()), run(&mut create)).await?;
+        for bundle in missing {
+            publish(&scratch, &["env/bin"], bundle.programs, &home(bundle))?;
+        }
+    }
+    fs::remove_dir_all(scratch)?;
+    Ok(homes)
+}
+
+async fn from_debian() -> Result<PathBuf> {
+    let cache = folder()?;
+    let home = cache.join("runtime");
+    if home.exists() {
+        return Ok(home);
+    }
+    let (_lock, scratch) = scratch(&cache).await?;
+    if !home.exists() {
+        step(format!("Fetching {}", DEBIAN_PACKAGES.join(", ")), unpack_debian(&scratch)).await?;
+        publish(&scratch, &["bin", "usr/bin", "usr/sbin", "usr/lib/cni"], &DEBIAN_PROGRAMS, &home)?;
+    }
+    fs::remove_dir_all(scratch)?;
+    Ok(home)
+}
+
+async fn unpack_debian(scratch: &Path) -> Result<()> {
+    ensure!(
+        find("apt-get").is_some() && find("dpkg").is_some(),
+        "fetching containerd needs `apt-get` and `dpkg`; run this on Debian or in a Debian container"
+    );
+    fs::create_dir_all(scratch.join("lists/partial"))?;
+    // The host's sources, with package lists of our own: the host may have none, and must not change.
+    fs::write(
+        scratch.join("apt.conf"),
+        format!(
+            "Dir::State::Lists \"{0}/lists\";\nDir::Cache \"{0}\";\nAPT::Sandbox::User \"root\";\n\
+             #clear APT::Update::Pre-Invoke;\n#clear APT::Update::Post-Invoke;\n\
+             #clear APT::Update::Post-Invoke-Success;\n",
+            scratch.display()
+        ),
+    )?;
+    let apt = || {
+        let mut apt = Command::new("apt-get");
+        apt.current_dir(scratch).arg("--config-file=apt.conf");
+        apt
+    };
+    // A broken source that we do not need must not stop us, so the update's failure only explains a later one.
+    let update = run(apt().arg("update")).await;
+    if let Err(error) = run(apt().arg("download").args(DEBIAN_PACKAGES)).await {
+        return Err(update.err().unwrap_or(error));
+    }
+    for entry in fs::read_dir(scratch)? {
+        let file = entry?.path();
+        if file.extension().is_some_and(|extension| extension == "deb") {
+            run(Command::new("dpkg").arg("-x").arg(file).arg(scratch)).await?;
+        }
+    }
+    Ok(())
+}
+
+/// An empty folder in the cache, and the lock that makes it ours.
+async fn scratch(cache: &Path) -> Result<(File, PathBuf)> {
+    let lock = lock(cache.join("lock")).await?;
+    let scratch = cache.join("scratch");
+    if scratch.exists() {
+        fs::remove_dir_all(&scratch)?;
+    }
+    fs::create_dir(&scratch)?;
+    Ok((lock, scratch))
+}
+
+fn publish(scratch: &Path, folders: &[&str], programs: &[&str], home: &Path) -> Result<()> {
+    let draft = scratch.join("draft");
+    fs::create_dir(&draft)?;
+    for program in programs {
+        let found =
+            folders.iter().map(|folder| scratch.join(folder).join(program)).find(|file| file.exists());
+        let found = found.with_context(|| format!("the fetched packages hold no `{program}`"))?;
+        fs::hard_link(found.canonicalize()?, draft.join(program))?;
+    }
+    Ok(fs::rename(draft, home)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_minor_version_means_its_pinned_release() {
+        assert_eq!(full_version("1.29").unwrap(), "1.29.4");
+        assert_eq!(full_version("v1.34").unwrap(), "1.34.3");
+        assert_eq!(full_version("1.33.4").unwrap(), "1.33.4");
+        assert_eq!(full_version("1.2").unwrap(), "1.2");
+    }
+
+    #[test]
+    fn text_that_is_no_version_is_refused_with_an_example() {
+        for text in ["", "latest", "1", "1.29/..", "1.29.4.1"] {
+            assert!(full_version(text).unwrap_err().to_string().contains("like 1.29"), "{text}");
+        }
+    }
+}

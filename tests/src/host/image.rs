@@ -1,0 +1,153 @@
+//! Container images, written as archives that containerd imports with no registry.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use tar::{Builder, EntryType, Header};
+use tokio::process::Command;
+
+use super::process::{run, step};
+use super::{cache, checkout};
+
+pub const PRODUCT_REPOSITORY: &str = "localhost/vramshare";
+pub const PRODUCT_TAG: &str = "dev";
+/// busybox.
+pub const WORKLOAD_IMAGE: &str = "localhost/workload:dev";
+pub const SANDBOX_IMAGE: &str = "localhost/pause:dev";
+
+/// A shell command that idles until SIGTERM, which a container's first process ignores unless it traps it.
+pub const IDLE: &str = "trap 'exit 0' TERM; busybox sleep 2147483647 & wait";
+
+/// So that `command: [sleep, ...]` too ends on SIGTERM, and not at the end of the grace period.
+const SLEEP: &str = "#!/bin/sh\ntrap 'exit 143' TERM\nbusybox sleep \"$@\" &\nwait $!\n";
+
+const PRODUCT_PROGRAMS: [&str; 2] = ["vramshare-webhook", "vramshare-agent"];
+
+/// The archive of the workload and sandbox images.
+pub async fn busybox(runtime: &Path) -> Result<PathBuf> {
+    let program = runtime.join("busybox");
+    let archive = checkout::state()?.join("busybox.tar");
+    let _lock = cache::lock(archive.with_extension("lock")).await?;
+    if is_current(&archive, &[program.clone(), checkout::root().join(file!())]) {
+        return Ok(archive);
+    }
+    let mut layer = Layer::new(&archive)?;
+    layer.copy("bin/busybox", &program)?;
+    layer.add("bin/sleep", EntryType::Regular, 0o755, SLEEP.as_bytes())?;
+    for applet in run(Command::new(&program).arg("--list")).await?.lines() {
+        if !["busybox", "sleep"].contains(&applet) {
+            layer.link(&format!("bin/{applet}"), "busybox")?;
+        }
+    }
+    let path = ["PATH=/usr/local/bin:/usr/bin:/bin"];
+    let workload = json!({"Env": path, "Cmd": ["sh", "-c", IDLE]});
+    let sandbox =
+        json!({"Env": path, "Entrypoint": ["busybox", "sleep", "2147483647"], "User": "65535:65535"});
+    layer.pack(&[(WORKLOAD_IMAGE, workload), (SANDBOX_IMAGE, sandbox)]).await?;
+    Ok(archive)
+}
+
+/// The archive of vramshare's image, from the programs in `built` and the host's C library.
+pub async fn product(built: &Path) -> Result<PathBuf> {
+    let profile = built.file_name().unwrap_or_default().display();
+    let archive = checkout::state()?.join(format!("vramshare-{profile}.tar"));
+    let _lock = cache::lock(archive.with_extension("lock")).await?;
+    if is_current(&archive, &PRODUCT_PROGRAMS.map(|name| built.join(name))) {
+        return Ok(archive);
+    }
+    step("Building the image", async {
+        let mut layer = Layer::new(&archive)?;
+        let stripped = archive.with_extension("stripped");
+        for name in PRODUCT_PROGRAMS {
+            run(Command::new("strip").arg("-o").arg(&stripped).arg(built.join(name))).await?;
+            layer.copy(&format!("usr/local/bin/{name}"), &stripped)?;
+        }
+        fs::remove_file(stripped)?;
+        let mut ldd = Command::new("ldd");
+        let needed = run(ldd.current_dir(built).args(PRODUCT_PROGRAMS).arg("libnvml_sim.so")).await?;
+        let libraries: BTreeSet<_> = needed.split_whitespace().filter(|word| word.starts_with('/')).collect();
+        for library in libraries {
+            layer.copy(library.trim_start_matches('/'), Path::new(library))?;
+        }
+        let config = json!({"Env": ["PATH=/usr/local/bin"], "User": "65532:65532"});
+        layer.pack(&[(&format!("{PRODUCT_REPOSITORY}:{PRODUCT_TAG}"), config)]).await
+    })
+    .await?;
+    Ok(archive)
+}
+
+fn is_current(archive: &Path, sources: &[PathBuf]) -> bool {
+    let modified = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
+    sources.iter().all(|source| modified(source) < modified(archive))
+}
+
+/// The one layer of the images in an archive.
+struct Layer {
+    archive: PathBuf,
+    tar: Builder<File>,
+}
+
+impl Layer {
+    fn new(archive: &Path) -> Result<Self> {
+        let tar = Builder::new(File::create(archive.with_extension("layer"))?);
+        let mut layer = Self { archive: archive.to_owned(), tar };
+        layer.add("tmp", EntryType::Directory, 0o1777, &[])?;
+        Ok(layer)
+    }
+
+    fn add(&mut self, name: &str, kind: EntryType, mode: u32, content: &[u8]) -> io::Result<()> {
+        self.tar.append_data(&mut header(kind, mode, content.len()), name, content)
+    }
+
+    fn copy(&mut self, name: &str, source: &Path) -> Result<()> {
+        let content = fs::read(source).with_context(|| format!("cannot read {}", source.display()))?;
+        Ok(self.add(name, EntryType::Regular, 0o755, &content)?)
+    }
+
+    fn link(&mut self, name: &str, target: &str) -> io::Result<()> {
+        self.tar.append_link(&mut header(EntryType::Symlink, 0o777, 0), name, target)
+    }
+
+    /// Writes the archive, with one image for each name and configuration.
+    async fn pack(self, images: &[(&str, Value)]) -> Result<()> {
+        drop(self.tar.into_inner()?);
+        let (layer, draft) = (self.archive.with_extension("layer"), self.archive.with_extension("draft"));
+        let sum = run(Command::new("sha256sum").arg(&layer)).await?;
+        let digest = format!("sha256:{}", sum.split_whitespace().next().unwrap_or_default());
+        let mut archive = Builder::new(File::create(&draft)?);
+        archive.append_path_with_name(&layer, "layer.tar")?;
+        let mut add_json = |name: &str, value: Value| {
+            let text = value.to_string();
+            archive.append_data(&mut header(EntryType::Regular, 0o644, text.len()), name, text.as_bytes())
+        };
+        let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+        let mut manifest = Vec::new();
+        for (number, (name, config)) in images.iter().enumerate() {
+            let file = format!("config-{number}.json");
+            let rootfs = json!({"type": "layers", "diff_ids": [digest]});
+            add_json(
+                &file,
+                json!({"architecture": architecture, "os": "linux", "config": config, "rootfs": rootfs}),
+            )?;
+            manifest.push(json!({"Config": file, "RepoTags": [name], "Layers": ["layer.tar"]}));
+        }
+        add_json("manifest.json", manifest.into())?;
+        archive.finish()?;
+        fs::remove_file(layer)?;
+        Ok(fs::rename(draft, self.archive)?)
+    }
+}
+
+fn header(kind: EntryType, mode: u32, size: usize) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_mode(mode);
+    header.set_size(size as u64);
+    header.set_uid(0);
+    header.set_gid(0);
+    header
+}

@@ -1,0 +1,7 @@
+//! What a cluster needs from the host before it starts: fetched programs, built programs and images.
+
+pub mod cache;
+pub mod checkout;
+pub mod image;
+pub mod prerequisites;
+pub mod process;

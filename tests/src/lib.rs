@@ -1,0 +1,30 @@
+//! A real Kubernetes with simulated cards, for tests and for `cargo dev`.
+//!
+//! Describe a cluster with a [`ClusterSpec`], then take a turn on a [shared](ClusterSpec::shared) one or
+//! [start](ClusterSpec::start) your own. `docs/development.md` has an example.
+
+mod cluster;
+mod container;
+mod diagnostics;
+mod faults;
+pub mod host;
+pub mod local;
+mod namespace;
+mod pod;
+mod pool;
+mod product;
+mod spec;
+pub mod wait;
+
+pub use cluster::Cluster;
+pub use faults::Component;
+pub use host::cache::{DEFAULT_KUBERNETES, OLDEST_KUBERNETES};
+pub use host::image::{IDLE, WORKLOAD_IMAGE};
+pub use host::process::{run, run_with_input};
+pub use local::machine::Machine;
+pub use local::node::{DRIVER_ROOT, Node};
+pub use namespace::Namespace;
+pub use nix::sys::signal::Signal;
+pub use pod::{PodExt, TestPod};
+pub use product::{RELEASE, SYSTEM_NAMESPACE};
+pub use spec::{ClusterSpec, ENABLED_LABEL, NodeSpec};

@@ -1,0 +1,56 @@
+//! Reaching into a machine's network from this process.
+
+use std::fs::File;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::thread;
+
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, setns};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::oneshot;
+
+use super::machine::Machine;
+
+/// A port on the host's loopback that leads to an address in the cluster, until dropped.
+pub struct Forward {
+    pub address: SocketAddr,
+    _stop: oneshot::Sender<()>,
+}
+
+impl Forward {
+    /// A network namespace belongs to a thread, so the forwarding gets a thread and a runtime of its own. That
+    /// also lets it outlive the runtime of the test that started the cluster.
+    pub(crate) async fn start(machine: Machine, to: SocketAddr) -> Result<Self> {
+        let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        listener.set_nonblocking(true)?;
+        let address = listener.local_addr()?;
+        let network = File::open(format!("/proc/{}/ns/net", machine.pid()))?;
+        let (stop, stopped) = oneshot::channel();
+        let (report, entered) = oneshot::channel();
+        thread::spawn(move || -> Result<()> {
+            let outcome = setns(network, CloneFlags::CLONE_NEWNET);
+            let _ = report.send(outcome);
+            outcome?;
+            tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
+                tokio::select! {
+                    _ = stopped => Ok(()),
+                    failure = serve(TcpListener::from_std(listener)?, to) => failure,
+                }
+            })
+        });
+        entered.await?.context("cannot enter the cluster's network")?;
+        Ok(Self { address, _stop: stop })
+    }
+}
+
+async fn serve(listener: TcpListener, to: SocketAddr) -> Result<()> {
+    loop {
+        let (mut near, _) = listener.accept().await?;
+        tokio::spawn(async move {
+            let mut far = TcpStream::connect(to).await?;
+            near.set_nodelay(true)?;
+            far.set_nodelay(true)?;
+            tokio::io::copy_bidirectional(&mut near, &mut far).await
+        });
+    }
+}

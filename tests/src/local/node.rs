@@ -1,0 +1,163 @@
+//! A node: a machine with containerd, a kubelet and a simulated NVIDIA driver.
+
+use std::fs;
+use std::net::Ipv4Addr;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nvml_sim::Driver;
+use serde_json::json;
+
+use super::control_plane::{ControlPlane, GATEWAY};
+use super::machine::{Machine, Owner};
+use crate::host::cache::Programs;
+use crate::host::image::SANDBOX_IMAGE;
+use crate::host::process::run;
+use crate::spec::NodeSpec;
+use crate::wait::until;
+
+pub const KUBELET: &str = "kubelet";
+pub const CONTAINERD: &str = "containerd";
+
+/// The folder on every node that holds `usr/lib/libnvidia-ml.so.1`.
+pub const DRIVER_ROOT: &str = "/run/nvidia/driver";
+
+/// What every node of a cluster is made from.
+pub(crate) struct Parts {
+    pub programs: Programs,
+    /// The folder of the workspace's programs.
+    pub built: PathBuf,
+    pub images: Vec<PathBuf>,
+}
+
+pub struct Node {
+    pub spec: NodeSpec,
+    pub address: Ipv4Addr,
+    pub machine: Machine,
+    pub(crate) owner: Owner,
+}
+
+impl Node {
+    /// Starts the node's programs. `number`, from 1, picks its addresses.
+    pub(crate) async fn start(
+        plane: &ControlPlane,
+        parts: &Parts,
+        spec: NodeSpec,
+        number: u8,
+    ) -> Result<Self> {
+        ensure!(number <= 100, "a local cluster holds at most 100 nodes");
+        let (machine, owner) = Machine::start(&spec.name, Some(plane.machine)).await?;
+        let node = Self { spec, address: Ipv4Addr::new(10, 0, 0, 100 + number), machine, owner };
+        node.connect(plane.machine, number).await?;
+        node.install_driver(&parts.built)?;
+        node.start_containerd(parts).await?;
+        node.start_kubelet(plane, &parts.programs).await?;
+        Ok(node)
+    }
+
+    /// The simulated driver as it is now.
+    pub fn driver(&self) -> Result<Driver> {
+        Driver::load(&self.driver_folder()).with_context(|| format!("cannot read {}'s cards", self.spec.name))
+    }
+
+    /// Changes the simulated driver. The next NVML call on the node sees the change.
+    pub fn edit_driver(&self, edit: impl FnOnce(&mut Driver)) -> Result<()> {
+        let mut driver = self.driver()?;
+        edit(&mut driver);
+        Ok(driver.save(&self.driver_folder())?)
+    }
+
+    /// The UUID of the card that had this index when the node started.
+    pub fn uuid(&self, index: usize) -> &str {
+        &self.spec.driver.cards[index].uuid
+    }
+
+    /// Where the host finds this node's `libnvidia-ml.so.1` and its state.
+    pub fn driver_folder(&self) -> PathBuf {
+        self.machine.path(DRIVER_ROOT).join("usr/lib")
+    }
+
+    fn install_driver(&self, built: &Path) -> Result<()> {
+        let folder = self.driver_folder();
+        fs::create_dir_all(&folder)?;
+        fs::copy(built.join("libnvml_sim.so"), folder.join("libnvidia-ml.so.1"))?;
+        Ok(self.spec.driver.save(&folder)?)
+    }
+
+    async fn connect(&self, plane: Machine, number: u8) -> Result<()> {
+        let (address, pid, pods) = (self.address, self.machine.pid(), format!("10.244.{number}.0/24"));
+        // With the host's /proc, since `pid` is the host's name for the node.
+        let wire = format!(
+            "ip link add node{number} type veth peer name eth0 netns {pid}
+             ip link set node{number} master cluster up
+             ip route add {pods} via {address}"
+        );
+        let path = crate::host::prerequisites::SYSTEM_PATH;
+        run(plane.command_on_network("sh").env("PATH", path).args(["-ec", &wire])).await?;
+        let configure = format!(
+            "ip address add {address}/24 dev eth0; ip link set eth0 up; ip route add default via {GATEWAY}"
+        );
+        self.machine.shell(&configure).await?;
+        let ipam = json!({"type": "host-local", "subnet": pods, "routes": [{"dst": "0.0.0.0/0"}]});
+        let network =
+            json!({"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": ipam}]});
+        self.machine.write("/etc/cni/net.d/pods.conflist", network.to_string())
+    }
+
+    async fn start_containerd(&self, parts: &Parts) -> Result<()> {
+        let machine = self.machine;
+        machine.write_script("/opt/bin/runc-without-cgroups", "exec /opt/bin/runc --rootless=true \"$@\"")?;
+        for program in fs::read_dir(&parts.programs.runtime)? {
+            let program = program?;
+            symlink(program.path(), machine.path("/opt/bin").join(program.file_name()))?;
+        }
+        // The native snapshotter works anywhere, but copies the image for every container.
+        let overlay = fs::read_to_string("/proc/filesystems")?.contains("overlay");
+        let snapshotter = if overlay { "overlayfs" } else { "native" };
+        let config = include_str!("containerd.toml")
+            .replace("{sandbox_image}", SANDBOX_IMAGE)
+            .replace("{snapshotter}", snapshotter);
+        machine.write("/etc/containerd/config.toml", config)?;
+        machine.shell("mkdir -p /etc/cdi /run/cdi").await?;
+        machine.spawn(CONTAINERD, "containerd", &["--log-level=warn"]).await?;
+        until("containerd to listen", Duration::from_secs(60), async || {
+            let listens = machine.path("/run/containerd/containerd.sock").exists();
+            ensure!(listens, "it said: {}", machine.service_log(CONTAINERD));
+            Ok(())
+        })
+        .await?;
+        for image in &parts.images {
+            let import = ["--namespace=k8s.io", "images", "import", "--snapshotter", snapshotter];
+            run(machine.command("ctr").args(import).arg(image)).await?;
+        }
+        Ok(())
+    }
+
+    async fn start_kubelet(&self, plane: &ControlPlane, programs: &Programs) -> Result<()> {
+        let user = format!("system:node:{}", self.spec.name);
+        let identity = plane.authority.issue(&user, "system:nodes", &[&self.address.to_string()])?;
+        for (name, content) in [
+            (
+                "kubelet.conf",
+                plane.authority.kubeconfig(&format!("https://{GATEWAY}"), &identity).to_string(),
+            ),
+            ("kubelet.yaml", include_str!("kubelet.yaml").to_owned()),
+            ("kubelet.crt", identity.certificate),
+            ("kubelet.key", identity.key),
+            ("ca.crt", plane.authority.certificate()),
+        ] {
+            self.machine.write(format!("/etc/kubernetes/{name}"), content)?;
+        }
+        let labels: Vec<_> = self.spec.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        let mut flags = vec![
+            "--config=/etc/kubernetes/kubelet.yaml".to_owned(),
+            "--kubeconfig=/etc/kubernetes/kubelet.conf".to_owned(),
+            format!("--node-ip={}", self.address),
+            format!("--node-labels={}", labels.join(",")),
+        ];
+        flags.extend(self.spec.kubelet_flags.iter().cloned());
+        self.machine.spawn(KUBELET, programs.kubernetes.join(KUBELET), &flags).await
+    }
+}
