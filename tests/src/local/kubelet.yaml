@@ -17,6 +17,8 @@ evictionHard: { memory.available: "0%" }
 imageGCHighThresholdPercent: 100
 oomScoreAdj: 0
 resolvConf: ""
+# Nothing answers there, but with no address the kubelet warns about every pod.
+clusterDNS: [10.96.0.10]
 volumePluginDir: /var/lib/kubelet/volume-plugins
 
 # Quicker than the defaults, so that tests wait less for a plugin's devices and for changed Secrets.
