@@ -29,6 +29,9 @@ spec:
               {{- range list "vramshare.io/enabled" "gpushare" "SharedGPU" }}
               - matchExpressions:
                   - {key: {{ . }}, operator: In, values: ["true"]}
+                  {{- if ne . "vramshare.io/enabled" }}
+                  - {key: vramshare.io/enabled, operator: NotIn, values: ["false"]}
+                  {{- end }}
               {{- end }}
       containers:
         - name: agent
