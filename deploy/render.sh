@@ -1,0 +1,15 @@
+#!/bin/sh
+# Renders the chart's defaults into deploy/manifests, or into the folder given. Needs helm.
+set -eu
+deploy=$(dirname "$0")
+out=${1:-$deploy/manifests}
+
+render() {
+    echo "# Rendered from deploy/chart by deploy/render.sh. Do not edit."
+    helm template vramshare "$deploy/chart" --namespace vramshare-system --kube-version 1.34.0 "$@"
+}
+
+render > "$out/vramshare.yaml"
+# Apart, because Kubernetes 1.29 does not serve these kinds.
+render --api-versions admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy \
+    --show-only templates/agent-policy.yaml > "$out/agent-policy.yaml"
