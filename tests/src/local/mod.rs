@@ -7,4 +7,5 @@ pub mod control_plane;
 pub mod forward;
 pub mod machine;
 pub mod node;
+mod nvidia_runtime;
 mod pki;
