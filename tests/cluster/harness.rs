@@ -29,3 +29,21 @@ async fn a_bare_cluster_survives_restarts_and_leaves_nothing_behind() -> Result<
     assert!(machines.iter().all(|machine| !machine.is_running()));
     Ok(())
 }
+
+#[tokio::test]
+async fn a_shared_cluster_comes_back_clean() -> Result<()> {
+    let cluster = ClusterSpec::standard().shared().await?;
+    let namespace = cluster.namespace().await?;
+    namespace.create_object(&TestPod::new("left-behind").gpu_mem("9Gi").deployment(2)?).await?;
+    namespace.wait_for_running(2).await?;
+    cluster.cordon("a", true).await?;
+    cluster.node("b").edit_driver(|driver| driver.cards[1].lost = true)?;
+    drop((namespace, cluster));
+
+    let cluster = ClusterSpec::standard().shared().await?;
+    assert_eq!(cluster.reservations().await?.len(), 0);
+    let namespace = cluster.namespace().await?;
+    namespace.create_object(&TestPod::new("on-every-card").gpu_mem("16Gi").deployment(4)?).await?;
+    namespace.wait_for_running(4).await?;
+    Ok(())
+}

@@ -5,12 +5,14 @@ mod commands;
 use std::process::ExitCode;
 
 use clap::Parser;
-use commands::{standing, test};
+use commands::{chaos, demo, standing, test};
 
 /// Run vramshare on a real local Kubernetes with simulated cards.
 #[derive(Parser)]
 #[command(bin_name = "cargo dev")]
 enum Command {
+    /// Show a few pods sharing cards on two nodes, then clean up
+    Demo,
     /// Run all unit and cluster tests
     Test(test::Test),
     /// Start a cluster with vramshare installed, and leave it running
@@ -19,11 +21,15 @@ enum Command {
     Exec(standing::Exec),
     /// End that cluster
     Down,
+    /// Churn pods while components are killed, and check what every container received
+    Chaos(chaos::Chaos),
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let outcome = match Command::parse() {
+        Command::Demo => demo::run().await,
+        Command::Chaos(args) => chaos::run(args).await,
         Command::Test(args) => test::run(args).await,
         Command::Up(args) => standing::up(args).await,
         Command::Exec(args) => standing::exec(args),

@@ -1,4 +1,6 @@
 //! The subcommands of `cargo dev`.
 
+pub mod chaos;
+pub mod demo;
 pub mod standing;
 pub mod test;

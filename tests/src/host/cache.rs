@@ -118,17 +118,13 @@ async fn from_conda<const N: usize>(bundles: [Bundle<'_>; N]) -> Result<[PathBuf
         let micromamba = find("micromamba").with_context(|| {
             format!("fetching {} needs `micromamba`; install it and put it on PATH", names.join(", "))
         })?;
-        let mut create = Command::new(micromamba);
-        create.args([
-            "create",
-            "--yes",
-            "--quiet",
-            "--no-deps",
-            "--override-channels",
-            "--channel=conda-forge",
-        ]);
-        create.arg("--root-prefix").arg(scratch.join("root")).arg("--prefix").arg(scratch.join("env"));
-        create.env("MAMBA_REGISTER_ENVS", "false").env("XDG_CACHE_HOME", &scratch);
+        let micromamba = |verb: &[&str]| {
+            let mut command = Command::new(&micromamba);
+            command.args(verb).args(["--yes", "--quiet"]).env("XDG_CACHE_HOME", &scratch);
+            command.arg("--root-prefix").arg(scratch.join("root")).arg("--prefix").arg(scratch.join("env"));
+            command
+        };
+        let mut create = micromamba(&["create", "--no-deps", "--override-channels", "--channel=conda-forge"]);
         for bundle in &missing {
             create.args(bundle.packages.iter().map(|package| format!("{package}={}", bundle.version)));
         }
@@ -136,6 +132,8 @@ async fn from_conda<const N: usize>(bundles: [Bundle<'_>; N]) -> Result<[PathBuf
         for bundle in missing {
             publish(&scratch, &["env/bin"], bundle.programs, &home(bundle))?;
         }
+        // This also takes it off the list of environments in the user's home.
+        run(&mut micromamba(&["env", "remove"])).await?;
     }
     fs::remove_dir_all(scratch)?;
     Ok(homes)

@@ -1,0 +1,215 @@
+//! The verdict, from the orders, the containers' journals and the pods' last states.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+
+use super::faults::{Fault, Injected};
+use super::journal::ContainerRun;
+use super::observer::order_of;
+use super::order::{Ending, Kind, Need, Order};
+use super::report::Failure;
+use crate::{NodeSpec, PodExt};
+
+/// What the kubelet says when it rejects a pod because no device plugin answers.
+const NO_PLUGIN: [&str; 5] = [
+    "no healthy devices",
+    "unhealthy devices",
+    "unregistered device",
+    "code = Unavailable",
+    "resource: vramshare.io/share",
+];
+
+/// How long after a kill its node may lack a plugin.
+const RECOVERY: SignedDuration = SignedDuration::from_secs(30);
+
+/// A card as the simulated driver has it.
+#[derive(Clone, Debug)]
+pub struct Card {
+    pub node: String,
+    pub uuid: String,
+    pub model: String,
+    pub mib: u64,
+}
+
+impl Card {
+    pub fn all_of(node: &NodeSpec) -> Vec<Self> {
+        let card = |card: &nvml_sim::Card| Self {
+            node: node.name.clone(),
+            uuid: card.uuid.clone(),
+            model: card.model.clone(),
+            mib: card.mib,
+        };
+        node.driver.cards.iter().map(card).collect()
+    }
+}
+
+pub struct Evidence<'a> {
+    pub cards: &'a [Card],
+    pub orders: &'a [Order],
+    pub runs: &'a [ContainerRun],
+    pub pods: &'a [Pod],
+}
+
+impl Evidence<'_> {
+    pub fn pods_run(&self) -> usize {
+        self.runs.iter().map(|run| &run.pod_uid).collect::<BTreeSet<_>>().len()
+    }
+
+    fn need(&self, run: &ContainerRun) -> &Need {
+        &self.orders[run.order].need
+    }
+
+    /// Each container start that took a card past its size.
+    pub fn overbookings(&self) -> Vec<String> {
+        let mut found = Vec::new();
+        for card in self.cards {
+            let mut runs: Vec<_> = self.runs.iter().filter(|run| run.devices.contains(&card.uuid)).collect();
+            runs.sort_by_key(|run| run.first);
+            let mut alive: Vec<&ContainerRun> = Vec::new();
+            for run in runs {
+                // Only a later heartbeat proves that a container was still there: ticks are coarse.
+                alive.retain(|other| other.last > run.first);
+                alive.push(run);
+                let taken: u64 = alive.iter().map(|run| self.need(run).mib_on(card)).sum();
+                if taken > card.mib {
+                    let holders: Vec<_> = alive.iter().map(|run| run.pod.as_str()).collect();
+                    let (uuid, node, mib, holders) = (&card.uuid, &card.node, card.mib, holders.join(", "));
+                    found.push(format!(
+                        "{uuid} on {node} has {mib} MiB, but {holders} held {taken} MiB at once"
+                    ));
+                }
+            }
+        }
+        found
+    }
+
+    pub fn wrong_cards(&self) -> Vec<String> {
+        let pods: BTreeMap<_, _> = self.pods.iter().map(|pod| (pod.uid().unwrap_or_default(), pod)).collect();
+        let judge = |run: &ContainerRun| {
+            let fault = self.fault_in(run, pods.get(&run.pod_uid).copied())?;
+            Some(format!("{} on {} got {}, {fault}", run.pod, run.node, run.devices.join(",")))
+        };
+        self.runs.iter().filter_map(judge).collect()
+    }
+
+    fn fault_in(&self, run: &ContainerRun, pod: Option<&Pod>) -> Option<String> {
+        let need = self.need(run);
+        let received: BTreeSet<_> = run.devices.iter().map(String::as_str).collect();
+        for uuid in &received {
+            match self.cards.iter().find(|card| card.uuid == *uuid && card.node == run.node) {
+                None => return Some("which is no card of that node".into()),
+                Some(card) if !need.accepts(card) => {
+                    return Some(format!("which breaks its selectors: {need:?}"));
+                }
+                Some(_) => {}
+            }
+        }
+        if received.len() != need.cards {
+            return Some(format!("but asked for {} cards", need.cards));
+        }
+        let booked = pod.and_then(PodExt::booked_uuid).unwrap_or("nothing");
+        (booked.split(',').collect::<BTreeSet<_>>() != received)
+            .then(|| format!("but its annotation says {booked}"))
+    }
+
+    /// What should not last once faults and churn have ended. `pods` must be the live ones.
+    pub fn unsettled(&self) -> Vec<String> {
+        let mut found = Vec::new();
+        let mut free: Vec<u64> = self.cards.iter().map(|card| card.mib).collect();
+        let mut waiting: BTreeMap<usize, Vec<&Pod>> = BTreeMap::new();
+        for pod in self.pods {
+            let Some(order) = order_of(pod).map(|number| &self.orders[number]) else { continue };
+            let name = pod.name_any();
+            match (pod.phase(), pod.node()) {
+                _ if pod.metadata.deletion_timestamp.is_some() => found.push(format!("{name} does not end")),
+                ("Pending", None) => waiting.entry(order.number).or_default().push(pod),
+                ("Pending", Some(node)) => {
+                    found.push(format!("{name} is bound to {node} but does not start"))
+                }
+                ("Running", _) if order.ending == Ending::Exits => found.push(format!("{name} does not end")),
+                ("Running", _) => {
+                    let run = self.runs.iter().find(|run| Some(&run.pod_uid) == pod.metadata.uid.as_ref());
+                    for (card, free) in self.cards.iter().zip(&mut free) {
+                        if run.is_some_and(|run| run.devices.contains(&card.uuid)) {
+                            *free = free.saturating_sub(order.need.mib_on(card) * order.need.containers);
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+        for (number, pods) in waiting {
+            let order = &self.orders[number];
+            let mut together = 1;
+            if order.kind == Kind::Group {
+                let live = |pod: &&Pod| {
+                    order_of(pod) == Some(number) && ["Pending", "Running"].contains(&pod.phase())
+                };
+                if self.pods.iter().filter(live).count() < order.pods as usize {
+                    continue;
+                }
+                together = pods.len();
+            }
+            let mut free = free.clone();
+            if (0..together).all(|_| self.take(&order.need, &mut free)) {
+                let why =
+                    |pod: &Pod| pod.condition("vramshare.io/Reserved").and_then(|it| it.message.clone());
+                found.extend(
+                    pods.iter().map(|pod| format!("{} fits, but waits: {:?}", pod.name_any(), why(pod))),
+                );
+            }
+        }
+        found
+    }
+
+    /// Takes room for one pod from `free`, if some node has it.
+    fn take(&self, need: &Need, free: &mut [u64]) -> bool {
+        let size = |at: usize| need.mib_on(&self.cards[at]) * need.containers;
+        let room_on = |node: &str| {
+            let suits = |at: &usize| {
+                self.cards[*at].node == node && need.accepts(&self.cards[*at]) && size(*at) <= free[*at]
+            };
+            let chosen: Vec<_> = (0..free.len()).filter(suits).take(need.cards).collect();
+            (chosen.len() == need.cards).then_some(chosen)
+        };
+        let Some(chosen) = self.cards.iter().find_map(|card| room_on(&card.node)) else { return false };
+        chosen.into_iter().for_each(|at| free[at] -= size(at));
+        true
+    }
+
+    pub fn failures(&self, failed: &[(Timestamp, Pod)], faults: &[Injected]) -> Vec<Failure> {
+        let judge = |(seen, pod): &(Timestamp, Pod)| {
+            let status = pod.status.clone().unwrap_or_default();
+            let reason = status.reason.unwrap_or("a container failed".into());
+            let message = status.message.unwrap_or_default();
+            let had_run = self.runs.iter().any(|run| Some(&run.pod_uid) == pod.metadata.uid.as_ref());
+            let kill = faults.iter().rfind(|fault| {
+                matches!(fault.kind, Fault::Agent | Fault::Kubelet)
+                    && fault.node.as_deref() == pod.node()
+                    && (fault.at..fault.at + RECOVERY).contains(seen)
+            });
+            let (cause, in_kubelet) = match (kill, NO_PLUGIN.iter().find(|words| message.contains(*words))) {
+                _ if had_run => (format!("{reason}, after it had started"), false),
+                (Some(kill), Some(words)) => (format!("{}; the kubelet said `{words}`", kill.kind), true),
+                _ => (reason, false),
+            };
+            Failure {
+                cause,
+                in_kubelet,
+                detail: format!(
+                    "{} on {} at {seen}: {message}",
+                    pod.name_any(),
+                    pod.node().unwrap_or("no node")
+                ),
+            }
+        };
+        failed.iter().map(judge).collect()
+    }
+}
+
+#[cfg(test)]
+#[path = "check_tests.rs"]
+mod tests;

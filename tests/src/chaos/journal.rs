@@ -1,0 +1,66 @@
+//! What containers themselves wrote down, in a folder of their node.
+
+use std::fs;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::order::{Ending, Order};
+use crate::diagnostics::entries;
+use crate::{Cluster, TestPod};
+
+const FOLDER: &str = "/var/lib/journal";
+
+/// One run of one container.
+#[derive(Clone, Debug)]
+pub struct ContainerRun {
+    pub order: usize,
+    pub pod_uid: String,
+    pub pod: String,
+    pub node: String,
+    /// Its `NVIDIA_VISIBLE_DEVICES`.
+    pub devices: Vec<String>,
+    /// Its first and last heartbeats. It was surely alive from the one to the other.
+    pub first: u64,
+    pub last: u64,
+}
+
+/// Makes the pod's latest container keep a journal.
+pub fn keep(pod: TestPod, order: &Order) -> TestPod {
+    let life = if order.ending == Ending::Exits { order.life.as_millis() } else { u32::MAX.into() };
+    let field = |name, path| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
+    pod.merge_container(
+        json!({"env": [field("POD_UID", "metadata.uid"), field("POD_NAME", "metadata.name")]}),
+    )
+    .env("ORDER", &order.number.to_string())
+    .env("LIFE", &(life / 10).to_string())
+    .env("LINGER", &(order.linger.as_millis() / 10).to_string())
+    .host_path(FOLDER, "/journal")
+    .script(include_str!("journal.sh"))
+}
+
+pub fn read(cluster: &Cluster) -> Result<Vec<ContainerRun>> {
+    let mut runs = Vec::new();
+    for node in cluster.nodes() {
+        for file in entries(&node.machine.path(FOLDER)) {
+            runs.extend(parse(&node.spec.name, &fs::read_to_string(file)?));
+        }
+    }
+    Ok(runs)
+}
+
+/// `None` for a container that was killed before its first heartbeat.
+fn parse(node: &str, text: &str) -> Option<ContainerRun> {
+    let mut lines = text.lines();
+    let [order, pod_uid, pod, devices] = lines.next()?.splitn(4, ' ').collect::<Vec<_>>().try_into().ok()?;
+    let first = lines.next()?.parse().ok()?;
+    Some(ContainerRun {
+        order: order.parse().ok()?,
+        pod_uid: pod_uid.into(),
+        pod: pod.into(),
+        node: node.into(),
+        devices: devices.split(',').map(String::from).collect(),
+        first,
+        last: lines.next_back().and_then(|line| line.parse().ok()).unwrap_or(first),
+    })
+}

@@ -1,0 +1,213 @@
+//! Churn under faults, judged by what containers really received and when they really ran.
+//!
+//! A run has three parts. First workloads come and go while components are killed. Then all is mended and
+//! left alone, which shows stuck pods. Then all is deleted, which shows leaks. The verdict uses none of the
+//! product's code, and looks at the ledger only for leaks.
+
+mod check;
+mod churn;
+mod faults;
+mod journal;
+mod observer;
+mod order;
+mod report;
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::ResourceExt;
+use kube::api::ListParams;
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use serde_json::json;
+
+use self::check::{Card, Evidence};
+use self::observer::Observer;
+use self::order::Order;
+pub use self::report::Report;
+use crate::host::checkout;
+use crate::host::process::step;
+use crate::wait::until;
+use crate::{Cluster, ClusterSpec, Component, Namespace, NodeSpec, PodExt};
+
+const T4: (&str, u64) = ("Tesla T4", 16384);
+const A10: (&str, u64) = ("NVIDIA A10", 24576);
+
+/// A reservation whose pod never appeared lasts 60 s, a new leader takes some more, and a pod may need 30 s to move.
+const SETTLING: Duration = Duration::from_secs(120);
+
+/// Two one-card nodes, one with unequal cards, and one with four.
+pub fn cluster() -> ClusterSpec {
+    let node = |name, cards: &[(&str, u64)]| {
+        cards.iter().fold(NodeSpec::new(name), |node, (model, mib)| node.cards(1, model, *mib))
+    };
+    ClusterSpec::new([
+        node("one-t4", &[T4]),
+        node("one-a10", &[A10]),
+        node("mixed", &[T4, A10]),
+        node("four", &[T4; 4]),
+    ])
+}
+
+/// What the parts of a run share. They all run in one task.
+struct Run {
+    cluster: Cluster,
+    namespace: Namespace,
+    cards: Vec<Card>,
+    /// By their number.
+    orders: RefCell<Vec<Order>>,
+    observer: Observer,
+    /// Every request is valid and fits the empty cluster, so there should be none.
+    denials: RefCell<Vec<String>>,
+    faults: RefCell<Vec<faults::Injected>>,
+    /// Our pods' logs, taken before a fault can remove them.
+    logs: RefCell<BTreeMap<String, String>>,
+}
+
+/// Runs for `length`, and then for as long as the cluster takes to settle.
+pub async fn run(spec: ClusterSpec, seed: u64, length: Duration) -> Result<Report> {
+    let cluster = spec.start().await?;
+    let run = Run {
+        namespace: cluster.open_namespace("chaos", true).await?,
+        cards: cluster.nodes().iter().flat_map(|node| Card::all_of(&node.spec)).collect(),
+        cluster,
+        orders: RefCell::default(),
+        observer: Observer::default(),
+        denials: RefCell::default(),
+        faults: RefCell::default(),
+        logs: RefCell::default(),
+    };
+    tokio::select! {
+        never = run.observer.watch(run.namespace.api()) => match never {},
+        report = run.conduct(seed, length) => report,
+    }
+}
+
+impl Run {
+    async fn conduct(&self, seed: u64, length: Duration) -> Result<Report> {
+        // A generator each, so that the sequence of one does not depend on the timing of the other.
+        let (orders, faults) = (StdRng::seed_from_u64(seed), StdRng::seed_from_u64(!seed));
+        step(format!("Churning for {} s", length.as_secs()), async {
+            tokio::select! {
+                never = self.churn(orders) => match never {},
+                never = self.show_progress() => match never {},
+                done = self.inject_faults(faults, length) => done,
+            }
+        })
+        .await?;
+        let stuck = step("Letting the cluster settle", self.stuck_pods()).await?;
+        let leaks = step("Deleting all workloads", self.leaks()).await?;
+
+        let runs = journal::read(&self.cluster)?;
+        let (orders, pods) = (self.orders.borrow(), self.observer.all());
+        let evidence = Evidence { cards: &self.cards, orders: &orders, runs: &runs, pods: &pods };
+        let faults = self.faults.borrow();
+        Ok(Report {
+            pods_run: evidence.pods_run(),
+            faults: report::count(faults.iter().map(|fault| fault.kind.to_string())),
+            overbookings: evidence.overbookings(),
+            wrong_cards: evidence.wrong_cards(),
+            failed: evidence.failures(&self.observer.failures(), &faults),
+            denials: report::count(self.denials.take()),
+            stuck,
+            leaks,
+            evidence: self.save_evidence(seed, &evidence)?,
+        })
+    }
+
+    async fn show_progress(&self) -> std::convert::Infallible {
+        loop {
+            tokio::time::sleep(Duration::from_secs(20)).await;
+            eprintln!("  {} pods created, {} faults", self.observer.count(), self.faults.borrow().len());
+        }
+    }
+
+    async fn stuck_pods(&self) -> Result<Vec<String>> {
+        self.cluster.wait_until_placing().await?;
+        let stuck = findings_that_last(async || {
+            let pods = self.namespace.pods().await?;
+            let (runs, orders) = (journal::read(&self.cluster)?, self.orders.borrow());
+            let evidence = Evidence { cards: &self.cards, orders: &orders, runs: &runs, pods: &pods };
+            Ok(evidence.unsettled())
+        })
+        .await?;
+        if !stuck.is_empty() {
+            let diagnostics = self.cluster.diagnostics().await;
+            self.logs.borrow_mut().insert("stuck".into(), diagnostics);
+        }
+        Ok(stuck)
+    }
+
+    async fn leaks(&self) -> Result<Vec<String>> {
+        self.namespace.kubectl(&["delete", "deployments,jobs,pods", "--all", "--wait=false"]).await?;
+        findings_that_last(async || {
+            let pods = self.namespace.pods().await?;
+            let pod = |pod: &Pod| format!("pod {} is still {}", pod.name_any(), pod.phase());
+            let mut leaks: Vec<_> = pods.iter().map(pod).collect();
+            leaks.extend(self.cluster.reservations().await?.iter().map(|held| format!("reservation {held}")));
+            for node in self.cluster.api::<Node>().list(&ListParams::default()).await? {
+                let steers = |key: &&String| {
+                    key.starts_with("invited.vramshare.io/") || key.starts_with("revoked.vramshare.io/")
+                };
+                leaks.extend(
+                    node.labels()
+                        .keys()
+                        .filter(steers)
+                        .map(|key| format!("label {key} on {}", node.name_any())),
+                );
+            }
+            Ok(leaks)
+        })
+        .await
+    }
+
+    fn keep_logs(&self) {
+        self.logs.borrow_mut().extend(self.cluster.product_logs());
+    }
+
+    fn save_evidence(&self, seed: u64, evidence: &Evidence) -> Result<PathBuf> {
+        let folder = checkout::state()?.join(format!("chaos-{seed}"));
+        if folder.exists() {
+            fs::remove_dir_all(&folder)?;
+        }
+        fs::create_dir(&folder)?;
+        self.keep_logs();
+        for (name, log) in self.logs.borrow().iter() {
+            fs::write(folder.join(format!("{}.log", name.replace(' ', "-"))), log)?;
+        }
+        for name in self.cluster.nodes().iter().map(|node| &node.spec.name) {
+            fs::write(
+                folder.join(format!("kubelet-on-{name}.log")),
+                self.cluster.log_of(Component::Kubelet(name)),
+            )?;
+        }
+        let lines = |lines: Vec<String>| lines.join("\n");
+        fs::write(
+            folder.join("faults.txt"),
+            lines(self.faults.borrow().iter().map(|it| format!("{it:?}")).collect()),
+        )?;
+        fs::write(
+            folder.join("containers.txt"),
+            lines(evidence.runs.iter().map(|it| format!("{it:?}")).collect()),
+        )?;
+        fs::write(
+            folder.join("pods.jsonl"),
+            lines(evidence.pods.iter().map(|it| json!(it).to_string()).collect()),
+        )?;
+        Ok(folder)
+    }
+}
+
+/// Looks until there are no findings, and returns those that outlast [`SETTLING`].
+async fn findings_that_last(mut look: impl AsyncFnMut() -> Result<Vec<String>>) -> Result<Vec<String>> {
+    let cleared = until("the findings to clear", SETTLING, async || {
+        ensure!(look().await?.is_empty());
+        Ok(())
+    });
+    if cleared.await.is_ok() { Ok(Vec::new()) } else { look().await }
+}

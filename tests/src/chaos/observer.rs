@@ -1,0 +1,91 @@
+//! The last known state of every pod of a run, deleted ones included.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::StreamExt;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use kube::runtime::watcher::{Config, Event, watcher};
+use kube::{Api, ResourceExt};
+
+use super::order::ORDER_LABEL;
+use crate::PodExt;
+
+#[derive(Default)]
+pub struct Observer(RefCell<Pods>);
+
+/// Each by its UID.
+#[derive(Default)]
+struct Pods {
+    live: BTreeMap<String, Pod>,
+    gone: BTreeMap<String, Pod>,
+    failed: BTreeMap<String, (Timestamp, Pod)>,
+}
+
+pub fn order_of(pod: &Pod) -> Option<usize> {
+    pod.labels().get(ORDER_LABEL)?.parse().ok()
+}
+
+impl Observer {
+    pub async fn watch(&self, api: Api<Pod>) -> Infallible {
+        let mut events = pin!(watcher(api, Config::default()));
+        let mut listed = BTreeSet::new();
+        loop {
+            let Some(Ok(event)) = events.next().await else {
+                // No growing backoff: the longer the gap after an outage, the more last states are missed.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let pods = &mut *self.0.borrow_mut();
+            match event {
+                Event::Init => listed.clear(),
+                Event::InitApply(pod) => _ = listed.insert(pods.note(pod)),
+                Event::InitDone => pods.gone.extend(pods.live.extract_if(.., |uid, _| !listed.contains(uid))),
+                Event::Apply(pod) => _ = pods.note(pod),
+                Event::Delete(pod) => {
+                    let uid = pods.note(pod);
+                    pods.gone.extend(pods.live.remove_entry(&uid));
+                }
+            }
+        }
+    }
+
+    /// The names of an order's pods that are in one of `phases` and are not being deleted.
+    pub fn names(&self, order: usize, phases: &[&str]) -> Vec<String> {
+        let pods = self.0.borrow();
+        let of_order = pods.live.values().filter(|pod| order_of(pod) == Some(order));
+        let wanted = |pod: &&Pod| phases.contains(&pod.phase()) && pod.metadata.deletion_timestamp.is_none();
+        of_order.filter(wanted).map(ResourceExt::name_any).collect()
+    }
+
+    pub fn count(&self) -> usize {
+        let pods = self.0.borrow();
+        pods.live.len() + pods.gone.len()
+    }
+
+    pub fn all(&self) -> Vec<Pod> {
+        let pods = self.0.borrow();
+        pods.live.values().chain(pods.gone.values()).cloned().collect()
+    }
+
+    /// The pods that failed before anyone asked to delete them, each with the time at which that was seen.
+    pub fn failures(&self) -> Vec<(Timestamp, Pod)> {
+        self.0.borrow().failed.values().cloned().collect()
+    }
+}
+
+impl Pods {
+    fn note(&mut self, mut pod: Pod) -> String {
+        let uid = pod.uid().unwrap_or_default();
+        pod.metadata.managed_fields = None;
+        if pod.phase() == "Failed" && pod.metadata.deletion_timestamp.is_none() {
+            self.failed.entry(uid.clone()).or_insert_with(|| (Timestamp::now(), pod.clone()));
+        }
+        self.live.insert(uid.clone(), pod);
+        uid
+    }
+}

@@ -1,0 +1,201 @@
+//! The workloads of a run: what each asks for, in which spelling, and how it ends.
+
+use std::time::Duration;
+
+use rand::RngExt;
+use rand::rngs::StdRng;
+use serde_json::json;
+
+use super::check::Card;
+use super::{A10, T4, journal};
+use crate::TestPod;
+
+/// The label that holds the number of a pod's order.
+pub const ORDER_LABEL: &str = "chaos/order";
+
+/// One workload.
+#[derive(Clone, Debug)]
+pub struct Order {
+    pub number: usize,
+    pub kind: Kind,
+    pub pods: u32,
+    pub need: Need,
+    pub spelling: Spelling,
+    pub ending: Ending,
+    /// How long its pods run.
+    pub life: Duration,
+    /// How long they keep running after SIGTERM.
+    pub linger: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Pod,
+    /// Bare pods that start together.
+    Group,
+    Job,
+    Deployment,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Spelling {
+    Native,
+    Aliyun,
+    KubeShare,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Exits,
+    Deleted,
+    ForceDeleted,
+    /// Force-deleted just after its creation, wherever it has got to.
+    Abandoned,
+}
+
+/// What each pod of an order needs.
+#[derive(Clone, Debug)]
+pub struct Need {
+    /// For each container, on each card.
+    pub size: Size,
+    pub containers: u64,
+    pub cards: usize,
+    pub model: Option<&'static str>,
+    pub avoid_uuid: Option<String>,
+    pub node: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Size {
+    Gib(u64),
+    Percent(u64),
+}
+
+impl Need {
+    pub fn of(size: Size) -> Self {
+        Self { size, containers: 1, cards: 1, model: None, avoid_uuid: None, node: None }
+    }
+
+    /// The MiB that one container takes on `card`.
+    pub fn mib_on(&self, card: &Card) -> u64 {
+        match self.size {
+            Size::Gib(gib) => gib * 1024,
+            Size::Percent(percent) => card.mib * percent / 100,
+        }
+    }
+
+    pub fn accepts(&self, card: &Card) -> bool {
+        self.model.is_none_or(|model| model == card.model)
+            && self.avoid_uuid.as_ref() != Some(&card.uuid)
+            && self.node.as_ref().is_none_or(|node| *node == card.node)
+    }
+
+    /// Each of these fits the empty cluster.
+    fn random(rng: &mut StdRng, cards: &[Card]) -> (Self, Spelling) {
+        let gib = Self::of(Size::Gib(pick(rng, &[1, 2, 3, 3, 4, 5, 6, 7, 9, 12])));
+        let part = Self::of(Size::Percent(pick(rng, &[25, 25, 50, 75])));
+        let small = Self::of(Size::Gib(rng.random_range(1..=4)));
+        let (card, model) = (&cards[rng.random_range(0..cards.len())], Some(pick(rng, &[T4.0, A10.0])));
+        let ours_or_theirs = pick(rng, &[Spelling::Native, Spelling::KubeShare]);
+        match rng.random_range(0..100) {
+            0..30 => (gib, Spelling::Native),
+            30..50 => (gib, Spelling::Aliyun),
+            50..55 => (gib, Spelling::KubeShare),
+            55..68 => (part, ours_or_theirs),
+            68..75 => (Self { containers: 2, ..small }, pick(rng, &[Spelling::Native, Spelling::Aliyun])),
+            75..82 => (Self { cards: 2, ..small }, Spelling::Native),
+            82..84 => {
+                (Self { cards: rng.random_range(1..=2), ..Self::of(Size::Percent(100)) }, ours_or_theirs)
+            }
+            84..91 => (Self { model, ..gib }, ours_or_theirs),
+            91..95 => (Self { avoid_uuid: Some(card.uuid.clone()), ..gib }, Spelling::Native),
+            _ => (Self { node: Some(card.node.clone()), ..gib }, Spelling::Native),
+        }
+    }
+}
+
+fn pick<T: Copy>(rng: &mut StdRng, choices: &[T]) -> T {
+    choices[rng.random_range(0..choices.len())]
+}
+
+impl Order {
+    pub fn random(number: usize, rng: &mut StdRng, cards: &[Card]) -> Self {
+        use Ending::*;
+        let (mut need, mut spelling) = Need::random(rng, cards);
+        let (kind, pods, ending) = match rng.random_range(0..100) {
+            0..62 => (
+                Kind::Pod,
+                1,
+                pick(rng, &[Exits, Exits, Deleted, Deleted, ForceDeleted, ForceDeleted, Abandoned]),
+            ),
+            62..78 => (Kind::Job, rng.random_range(1..=3), Exits),
+            78..93 => (Kind::Deployment, rng.random_range(1..=3), pick(rng, &[Deleted, ForceDeleted])),
+            _ => (Kind::Group, rng.random_range(2..=3), Deleted),
+        };
+        // The pods of these must all run at once.
+        if matches!(kind, Kind::Group | Kind::Deployment) && pods > 1 {
+            need = Need::of(Size::Gib(rng.random_range(2..=7)));
+            spelling = pick(rng, &[Spelling::Native, Spelling::Aliyun, Spelling::KubeShare]);
+        }
+        let life = Duration::from_millis(rng.random_range(500..3000));
+        let linger = Duration::from_millis(pick(rng, &[0, 0, 0, 1000, 10_000]));
+        Self { number, kind, pods, need, spelling, ending, life, linger }
+    }
+
+    pub fn name(&self) -> String {
+        format!("{:?}-{}", self.kind, self.number).to_lowercase()
+    }
+
+    pub fn pod(&self, name: &str) -> TestPod {
+        let mut pod = TestPod::new(name).label(ORDER_LABEL, &self.number.to_string());
+        for container in 0..self.need.containers {
+            if container > 0 {
+                pod = pod.container(&format!("extra-{container}"));
+            }
+            pod = self.ask(journal::keep(pod, self));
+        }
+        if let Some(node) = &self.need.node {
+            pod = pod.on_node(node);
+        }
+        if self.spelling == Spelling::KubeShare { self.kubeshare_labels(pod) } else { self.annotations(pod) }
+    }
+
+    fn ask(&self, pod: TestPod) -> TestPod {
+        match (self.spelling, self.need.size) {
+            (Spelling::Native, Size::Gib(gib)) => pod.gpu_mem(&format!("{gib}Gi")),
+            (Spelling::Aliyun, Size::Gib(gib)) => pod.aliyun(gib),
+            _ => pod,
+        }
+    }
+
+    fn annotations(&self, pod: TestPod) -> TestPod {
+        let (need, group) = (&self.need, self.kind == Kind::Group);
+        let fraction =
+            if let Size::Percent(percent) = need.size { Some(format!("{percent}%")) } else { None };
+        pod.merge(json!({"metadata": {"annotations": {
+            "vramshare.io/fraction": fraction,
+            "vramshare.io/cards": (need.cards > 1).then(|| need.cards.to_string()),
+            "vramshare.io/models": need.model,
+            "vramshare.io/avoid-uuids": need.avoid_uuid,
+            "vramshare.io/group": group.then(|| self.name()),
+            "vramshare.io/group-size": group.then(|| self.pods.to_string()),
+        }}}))
+    }
+
+    fn kubeshare_labels(&self, pod: TestPod) -> TestPod {
+        let (need, group) = (&self.need, self.kind == Kind::Group);
+        let (share, bytes) = match need.size {
+            Size::Gib(gib) => (0.1, Some((gib << 30).to_string())),
+            Size::Percent(percent) => ((percent * need.cards as u64) as f64 / 100.0, None),
+        };
+        pod.spec(json!({"schedulerName": "kubeshare-scheduler"})).merge(json!({"metadata": {"labels": {
+            "sharedgpu/gpu_request": share.to_string(),
+            "sharedgpu/gpu_limit": share.to_string(),
+            "sharedgpu/gpu_mem": bytes,
+            "sharedgpu/gpu_model": need.model.map(|model| model.replace(' ', "-")),
+            "sharedgpu/group_name": group.then(|| self.name()),
+            "sharedgpu/group_headcount": group.then(|| self.pods.to_string()),
+            "sharedgpu/group_threshold": group.then_some("1.0"),
+        }}}))
+    }
+}

@@ -1,0 +1,53 @@
+//! `demo`: a few pods share the cards of two nodes.
+
+use anyhow::{Context, Result};
+use kube::ResourceExt;
+use vramshare_dev::host::process::step;
+use vramshare_dev::{ClusterSpec, NodeSpec, PodExt, TestPod};
+
+pub async fn run() -> Result<()> {
+    let nodes =
+        [NodeSpec::new("a").cards(2, "Tesla T4", 15360), NodeSpec::new("b").cards(1, "NVIDIA L4", 23552)];
+    let cluster = ClusterSpec::new(nodes).start().await?;
+    let namespace = cluster.open_namespace("default", true).await?;
+
+    let pods = [
+        ("llm", "vramshare.io/gpu-mem: 18Gi", TestPod::new("llm").gpu_mem("18Gi")),
+        ("trainer", "vramshare.io/gpu-mem: 10Gi", TestPod::new("trainer").gpu_mem("10Gi")),
+        (
+            "notebook",
+            "vramshare.io/fraction: 0.6",
+            TestPod::new("notebook").annotation("vramshare.io/fraction", "0.6"),
+        ),
+        ("embedder", "vramshare.io/gpu-mem: 4Gi", TestPod::new("embedder").gpu_mem("4Gi")),
+        ("legacy", "aliyun.com/gpu-mem: 3", TestPod::new("legacy").aliyun(3)),
+    ];
+    step("Running sharing pods", async {
+        for (_, _, pod) in &pods {
+            namespace.create(pod).await?;
+        }
+        namespace.wait_for_running(pods.len()).await
+    })
+    .await?;
+
+    println!("\n{:<9} {:<27} {:<5} NVIDIA_VISIBLE_DEVICES IN ITS CONTAINER", "POD", "ASKS FOR", "CARD");
+    for (name, request, _) in &pods {
+        let pod = namespace.pod(name).await?;
+        let env = cluster.container_env(&pod, "main").await?;
+        let received = env.get("NVIDIA_VISIBLE_DEVICES").with_context(|| format!("{name} got no card"))?;
+        let index = pod.annotation("vramshare.io/gpu-index").unwrap_or("?");
+        let card = format!("{}/{index}", pod.node().unwrap_or("?"));
+        println!("{name:<9} {request:<27} {card:<5} {received}");
+    }
+
+    let waiting = namespace.create(&TestPod::new("latecomer").gpu_mem("8Gi")).await?.name_any();
+    let explained = |pod: &_| PodExt::condition(pod, "vramshare.io/Reserved").is_some();
+    let pod = namespace.wait_for_pod(&waiting, "say why it waits", explained).await?;
+    println!("\n$ kubectl get gpunodes\n{}", cluster.kubectl(&["get", "gpunodes"]).await?);
+    let why = pod.condition("vramshare.io/Reserved").and_then(|condition| condition.message.as_deref());
+    println!("Pod {waiting} waits: {}\n", why.unwrap_or_default());
+
+    drop((namespace, cluster));
+    eprintln!("The cluster is gone. `cargo dev up` starts one that stays.");
+    Ok(())
+}
