@@ -51,7 +51,8 @@ impl ClusterSpec {
         prerequisites::check().await?;
         let programs = cache::cluster_programs(&self.kubernetes).await?;
         let built = checkout::build(self.release).await?;
-        let images = vec![image::busybox(&programs.runtime).await?, image::product(&built).await?];
+        let images =
+            vec![image::busybox(&programs.runtime).await?, image::product(&built, &programs.runtime).await?];
         let starting = format!("Starting Kubernetes {}", cache::full_version(&self.kubernetes)?);
         let plane = step(starting, ControlPlane::start(&programs, &self.flags)).await?;
         let cluster = Cluster::attach(Arc::new(Running {

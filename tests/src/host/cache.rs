@@ -9,6 +9,7 @@ use std::{env, path};
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 
+use super::debian;
 use super::prerequisites::find;
 use super::process::{run, step};
 
@@ -16,7 +17,6 @@ pub const DEFAULT_KUBERNETES: &str = "1.34.3";
 /// The oldest version that the tests cover.
 pub const OLDEST_KUBERNETES: &str = "1.29.4";
 
-const DEBIAN_PACKAGES: [&str; 4] = ["containerd", "runc", "containernetworking-plugins", "busybox-static"];
 const DEBIAN_PROGRAMS: [&str; 8] =
     ["containerd", "containerd-shim-runc-v2", "ctr", "runc", "busybox", "ptp", "host-local", "loopback"];
 
@@ -141,52 +141,18 @@ async fn from_conda<const N: usize>(bundles: [Bundle<'_>; N]) -> Result<[PathBuf
 
 async fn from_debian() -> Result<PathBuf> {
     let cache = folder()?;
-    let home = cache.join("runtime");
+    let home = cache.join("containerd-1.7");
     if home.exists() {
         return Ok(home);
     }
     let (_lock, scratch) = scratch(&cache).await?;
     if !home.exists() {
-        step(format!("Fetching {}", DEBIAN_PACKAGES.join(", ")), unpack_debian(&scratch)).await?;
+        step("Fetching containerd, runc, the CNI plugins and busybox", debian::unpack_runtime(&scratch))
+            .await?;
         publish(&scratch, &["bin", "usr/bin", "usr/sbin", "usr/lib/cni"], &DEBIAN_PROGRAMS, &home)?;
     }
     fs::remove_dir_all(scratch)?;
     Ok(home)
-}
-
-async fn unpack_debian(scratch: &Path) -> Result<()> {
-    ensure!(
-        find("apt-get").is_some() && find("dpkg").is_some(),
-        "fetching containerd needs `apt-get` and `dpkg`; run this on Debian or in a Debian container"
-    );
-    fs::create_dir_all(scratch.join("lists/partial"))?;
-    // The host's sources, with package lists of our own: the host may have none, and must not change.
-    fs::write(
-        scratch.join("apt.conf"),
-        format!(
-            "Dir::State::Lists \"{0}/lists\";\nDir::Cache \"{0}\";\nAPT::Sandbox::User \"root\";\n\
-             #clear APT::Update::Pre-Invoke;\n#clear APT::Update::Post-Invoke;\n\
-             #clear APT::Update::Post-Invoke-Success;\n",
-            scratch.display()
-        ),
-    )?;
-    let apt = || {
-        let mut apt = Command::new("apt-get");
-        apt.current_dir(scratch).arg("--config-file=apt.conf");
-        apt
-    };
-    // A broken source that we do not need must not stop us, so the update's failure only explains a later one.
-    let update = run(apt().arg("update")).await;
-    if let Err(error) = run(apt().arg("download").args(DEBIAN_PACKAGES)).await {
-        return Err(update.err().unwrap_or(error));
-    }
-    for entry in fs::read_dir(scratch)? {
-        let file = entry?.path();
-        if file.extension().is_some_and(|extension| extension == "deb") {
-            run(Command::new("dpkg").arg("-x").arg(file).arg(scratch)).await?;
-        }
-    }
-    Ok(())
 }
 
 /// An empty folder in the cache, and the lock that makes it ours.

@@ -25,34 +25,28 @@ pub const IDLE: &str = "trap 'exit 0' TERM; busybox sleep 2147483647 & wait";
 /// So that `command: [sleep, ...]` too ends on SIGTERM, and not at the end of the grace period.
 const SLEEP: &str = "#!/bin/sh\ntrap 'exit 143' TERM\nbusybox sleep \"$@\" &\nwait $!\n";
 
+const PATH: &str = "PATH=/usr/local/bin:/usr/bin:/bin";
+
 const PRODUCT_PROGRAMS: [&str; 2] = ["vramshare-webhook", "vramshare-agent"];
 
 /// The archive of the workload and sandbox images.
 pub async fn busybox(runtime: &Path) -> Result<PathBuf> {
-    let program = runtime.join("busybox");
     let archive = checkout::state()?.join("busybox.tar");
     let _lock = cache::lock(archive.with_extension("lock")).await?;
-    if is_current(&archive, &[program.clone(), checkout::root().join(file!())]) {
+    if is_current(&archive, &[runtime.join("busybox")]) {
         return Ok(archive);
     }
     let mut layer = Layer::new(&archive)?;
-    layer.copy("bin/busybox", &program)?;
-    layer.add("bin/sleep", EntryType::Regular, 0o755, SLEEP.as_bytes())?;
-    for applet in run(Command::new(&program).arg("--list")).await?.lines() {
-        if !["busybox", "sleep"].contains(&applet) {
-            layer.link(&format!("bin/{applet}"), "busybox")?;
-        }
-    }
-    let path = ["PATH=/usr/local/bin:/usr/bin:/bin"];
-    let workload = json!({"Env": path, "Cmd": ["sh", "-c", IDLE]});
+    layer.add_busybox(runtime).await?;
+    let workload = json!({"Env": [PATH], "Cmd": ["sh", "-c", IDLE]});
     let sandbox =
-        json!({"Env": path, "Entrypoint": ["busybox", "sleep", "2147483647"], "User": "65535:65535"});
+        json!({"Env": [PATH], "Entrypoint": ["busybox", "sleep", "2147483647"], "User": "65535:65535"});
     layer.pack(&[(WORKLOAD_IMAGE, workload), (SANDBOX_IMAGE, sandbox)]).await?;
     Ok(archive)
 }
 
 /// The archive of vramshare's image, from the programs in `built` and the host's C library.
-pub async fn product(built: &Path) -> Result<PathBuf> {
+pub async fn product(built: &Path, runtime: &Path) -> Result<PathBuf> {
     let profile = built.file_name().unwrap_or_default().display();
     let archive = checkout::state()?.join(format!("vramshare-{profile}.tar"));
     let _lock = cache::lock(archive.with_extension("lock")).await?;
@@ -73,7 +67,9 @@ pub async fn product(built: &Path) -> Result<PathBuf> {
         for library in libraries {
             layer.copy(library.trim_start_matches('/'), Path::new(library))?;
         }
-        let config = json!({"Env": ["PATH=/usr/local/bin"], "User": "65532:65532"});
+        // The released image has a shell too, which `doctor --run-pod` uses.
+        layer.add_busybox(runtime).await?;
+        let config = json!({"Env": [PATH], "User": "65532:65532"});
         layer.pack(&[(&format!("{PRODUCT_REPOSITORY}:{PRODUCT_TAG}"), config)]).await
     })
     .await?;
@@ -82,7 +78,8 @@ pub async fn product(built: &Path) -> Result<PathBuf> {
 
 fn is_current(archive: &Path, sources: &[PathBuf]) -> bool {
     let modified = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
-    sources.iter().all(|source| modified(source) < modified(archive))
+    let recipe = checkout::root().join(file!());
+    sources.iter().chain([&recipe]).all(|source| modified(source) < modified(archive))
 }
 
 /// The one layer of the images in an archive.
@@ -106,6 +103,18 @@ impl Layer {
     fn copy(&mut self, name: &str, source: &Path) -> Result<()> {
         let content = fs::read(source).with_context(|| format!("cannot read {}", source.display()))?;
         Ok(self.add(name, EntryType::Regular, 0o755, &content)?)
+    }
+
+    async fn add_busybox(&mut self, runtime: &Path) -> Result<()> {
+        let program = runtime.join("busybox");
+        self.copy("bin/busybox", &program)?;
+        self.add("bin/sleep", EntryType::Regular, 0o755, SLEEP.as_bytes())?;
+        for applet in run(Command::new(&program).arg("--list")).await?.lines() {
+            if !["busybox", "sleep"].contains(&applet) {
+                self.link(&format!("bin/{applet}"), "busybox")?;
+            }
+        }
+        Ok(())
     }
 
     fn link(&mut self, name: &str, target: &str) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 pub mod cache;
 pub mod checkout;
+mod debian;
 pub mod image;
 pub mod prerequisites;
 pub mod process;

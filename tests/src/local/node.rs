@@ -108,7 +108,7 @@ impl Node {
 
     async fn start_containerd(&self, parts: &Parts) -> Result<()> {
         let machine = self.machine;
-        machine.write_script("/opt/bin/runc-without-cgroups", "exec /opt/bin/runc --rootless=true \"$@\"")?;
+        self.install_nvidia_runtime()?;
         for program in fs::read_dir(&parts.programs.runtime)? {
             let program = program?;
             symlink(program.path(), machine.path("/opt/bin").join(program.file_name()))?;
