@@ -1,0 +1,240 @@
+//! Where a pod's author lets it run, and would like it to.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::{
+    api::core::v1::{
+        NodeSelectorRequirement, NodeSelectorTerm, PodAffinityTerm, PodSpec, PreferredSchedulingTerm, Taint,
+        Toleration,
+    },
+    apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement},
+};
+use kube_core::{Selector, SelectorExt};
+
+use super::PodFacts;
+use crate::names::label;
+
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Constraints {
+    pub node_selector: Labels,
+    /// The user's own terms, without ours.
+    pub required_nodes: Option<Vec<NodeSelectorTerm>>,
+    pub preferred_nodes: Vec<PreferredSchedulingTerm>,
+    pub tolerations: Vec<Toleration>,
+    pub affinity: Vec<PodTerm>,
+    /// With weights; negative for anti-affinity.
+    pub preferred_pods: Vec<(i64, PodTerm)>,
+    pub spread: Vec<Spread>,
+    pub claims: Vec<String>,
+    /// The claims of ephemeral volumes, which are made only after the pod.
+    pub later_claims: Vec<String>,
+}
+
+/// Some pods, and the node label that says what counts as being with them.
+#[derive(Clone, Debug)]
+pub struct PodTerm {
+    pub topology_key: String,
+    selector: Option<Selector>,
+    namespaces: Vec<String>,
+    namespace_selector: Option<Selector>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Spread {
+    pub term: PodTerm,
+    pub max_skew: i64,
+    pub min_domains: usize,
+    /// `DoNotSchedule`.
+    pub required: bool,
+    pub honours_affinity: bool,
+    pub honours_taints: bool,
+}
+
+impl Constraints {
+    pub fn of(spec: &PodSpec, name: &str, namespace: &str, labels: &Labels) -> Self {
+        let affinity = spec.affinity.as_ref();
+        let nodes = affinity.and_then(|a| a.node_affinity.as_ref());
+        let required = nodes.and_then(|a| a.required_during_scheduling_ignored_during_execution.as_ref());
+        let preferred =
+            nodes.iter().flat_map(|a| &a.preferred_during_scheduling_ignored_during_execution).flatten();
+        let with = affinity.and_then(|a| a.pod_affinity.as_ref());
+        let without = affinity.and_then(|a| a.pod_anti_affinity.as_ref());
+        let term = |term| PodTerm::of(term, namespace, labels);
+        let likes =
+            with.iter().flat_map(|a| &a.preferred_during_scheduling_ignored_during_execution).flatten();
+        let dislikes =
+            without.iter().flat_map(|a| &a.preferred_during_scheduling_ignored_during_execution).flatten();
+        let weighted = likes.map(|like| (1, like)).chain(dislikes.map(|dislike| (-1, dislike)));
+        let volumes = || spec.volumes.iter().flatten();
+
+        let spread = spec.topology_spread_constraints.iter().flatten().map(|spread| Spread {
+            term: PodTerm::of(
+                &PodAffinityTerm {
+                    label_selector: spread.label_selector.clone(),
+                    match_label_keys: spread.match_label_keys.clone(),
+                    topology_key: spread.topology_key.clone(),
+                    ..Default::default()
+                },
+                namespace,
+                labels,
+            ),
+            max_skew: spread.max_skew.into(),
+            min_domains: spread.min_domains.unwrap_or(1).try_into().unwrap_or(1),
+            required: spread.when_unsatisfiable == "DoNotSchedule",
+            honours_affinity: spread.node_affinity_policy.as_deref() != Some("Ignore"),
+            honours_taints: spread.node_taints_policy.as_deref() == Some("Honor"),
+        });
+        Self {
+            node_selector: spec.node_selector.clone().unwrap_or_default(),
+            required_nodes: required.and_then(|required| users_terms(&required.node_selector_terms)),
+            preferred_nodes: preferred
+                .filter(|term| !names_a_reservation(&term.preference))
+                .cloned()
+                .collect(),
+            tolerations: spec.tolerations.clone().unwrap_or_default(),
+            affinity: with
+                .iter()
+                .flat_map(|a| &a.required_during_scheduling_ignored_during_execution)
+                .flatten()
+                .map(term)
+                .collect(),
+            preferred_pods: weighted
+                .map(|(sign, w)| (sign * i64::from(w.weight), term(&w.pod_affinity_term)))
+                .collect(),
+            spread: spread.collect(),
+            claims: volumes()
+                .flat_map(|v| &v.persistent_volume_claim)
+                .map(|c| c.claim_name.clone())
+                .collect(),
+            later_claims: volumes()
+                .filter(|v| v.ephemeral.is_some())
+                .map(|v| format!("{name}-{}", v.name))
+                .collect(),
+        }
+    }
+
+    /// Whether a node passes the node selector and the required node affinity.
+    pub fn selects(&self, node: &str, labels: &Labels) -> bool {
+        self.node_selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+            && self
+                .required_nodes
+                .as_ref()
+                .is_none_or(|terms| terms.iter().any(|t| term_matches(t, node, labels)))
+    }
+
+    pub fn tolerates(&self, taint: &Taint) -> bool {
+        self.tolerations.iter().any(|toleration| {
+            let is_or_unset =
+                |set: &Option<String>, value: &str| set.as_ref().is_none_or(|s| s.is_empty() || s == value);
+            let [ours, theirs] =
+                [&toleration.value, &taint.value].map(|value| value.as_deref().unwrap_or_default());
+            is_or_unset(&toleration.effect, &taint.effect)
+                && is_or_unset(&toleration.key, &taint.key)
+                && match toleration.operator.as_deref() {
+                    Some("Exists") => true,
+                    Some(operator @ ("Gt" | "Lt")) => compares(theirs, operator, ours),
+                    _ => ours == theirs,
+                }
+        })
+    }
+
+    /// The first taint that keeps the pod off a node.
+    pub fn barred_by<'a>(&self, taints: &'a [Taint]) -> Option<&'a Taint> {
+        taints.iter().find(|taint| taint.effect != "PreferNoSchedule" && !self.tolerates(taint))
+    }
+}
+
+/// Each of the user's terms was copied once with our invitation added, so those copies give them back.
+fn users_terms(terms: &[NodeSelectorTerm]) -> Option<Vec<NodeSelectorTerm>> {
+    let is_invitation = |rule: &NodeSelectorRequirement| rule.key.starts_with(label::INVITED_PREFIX);
+    let mut own: Vec<_> =
+        terms.iter().filter(|t| t.match_expressions.iter().flatten().any(is_invitation)).cloned().collect();
+    if own.is_empty() {
+        return Some(terms.to_vec());
+    }
+    for rules in own.iter_mut().flat_map(|term| &mut term.match_expressions) {
+        rules.retain(|rule| !is_invitation(rule));
+    }
+    (!own.iter().any(is_empty)).then_some(own)
+}
+
+fn names_a_reservation(term: &NodeSelectorTerm) -> bool {
+    let mut keys = term.match_expressions.iter().flatten().map(|rule| &rule.key);
+    keys.any(|key| key.starts_with(label::INVITED_PREFIX) || key.starts_with(label::REVOKED_PREFIX))
+}
+
+fn is_empty(term: &NodeSelectorTerm) -> bool {
+    [&term.match_expressions, &term.match_fields].into_iter().flatten().all(Vec::is_empty)
+}
+
+/// As in the scheduler, an empty term matches no node.
+pub fn term_matches(term: &NodeSelectorTerm, node: &str, labels: &Labels) -> bool {
+    let holds = |rule: &NodeSelectorRequirement, value: Option<&str>| {
+        let values = rule.values.as_deref().unwrap_or_default();
+        let is_listed = value.is_some_and(|value| values.iter().any(|listed| listed == value));
+        match rule.operator.as_str() {
+            "In" => is_listed,
+            "NotIn" => !is_listed,
+            "Exists" => value.is_some(),
+            "DoesNotExist" => value.is_none(),
+            operator => {
+                value.zip(values.first()).is_some_and(|(value, bound)| compares(value, operator, bound))
+            }
+        }
+    };
+    !is_empty(term)
+        && term
+            .match_expressions
+            .iter()
+            .flatten()
+            .all(|rule| holds(rule, labels.get(&rule.key).map(String::as_str)))
+        && term
+            .match_fields
+            .iter()
+            .flatten()
+            .all(|rule| rule.key == "metadata.name" && holds(rule, Some(node)))
+}
+
+fn compares(value: &str, operator: &str, bound: &str) -> bool {
+    match (value.parse::<i64>(), operator, bound.parse::<i64>()) {
+        (Ok(value), "Gt", Ok(bound)) => value > bound,
+        (Ok(value), "Lt", Ok(bound)) => value < bound,
+        _ => false,
+    }
+}
+
+impl PodTerm {
+    /// `namespace` and `labels` are those of the pod that has the term.
+    pub fn of(term: &PodAffinityTerm, namespace: &str, labels: &Labels) -> Self {
+        // The API server folds these keys into the selector, but only after admission.
+        let with_keys = |mut selector: LabelSelector| {
+            for (keys, operator) in [(&term.match_label_keys, "In"), (&term.mismatch_label_keys, "NotIn")] {
+                for (key, value) in keys.iter().flatten().filter_map(|key| labels.get_key_value(key)) {
+                    let (key, values) = (key.clone(), Some(vec![value.clone()]));
+                    let rule = LabelSelectorRequirement { key, operator: operator.into(), values };
+                    selector.match_expressions.get_or_insert_default().push(rule);
+                }
+            }
+            selector
+        };
+        let mut namespaces = term.namespaces.clone().unwrap_or_default();
+        if namespaces.is_empty() && term.namespace_selector.is_none() {
+            namespaces.push(namespace.to_owned());
+        }
+        Self {
+            topology_key: term.topology_key.clone(),
+            selector: term.label_selector.clone().and_then(|selector| with_keys(selector).try_into().ok()),
+            namespaces,
+            namespace_selector: term.namespace_selector.clone().and_then(|selector| selector.try_into().ok()),
+        }
+    }
+
+    pub fn selects(&self, pod: &PodFacts, namespaces: &BTreeMap<String, Labels>) -> bool {
+        let by_labels = self.namespace_selector.as_ref();
+        let in_scope = self.namespaces.contains(&pod.namespace)
+            || by_labels.is_some_and(|s| s.matches(namespaces.get(&pod.namespace).unwrap_or(&Labels::new())));
+        in_scope && self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
+    }
+}

@@ -1,0 +1,188 @@
+//! An index of the cluster: what one process knows of nodes, pods and ledgers.
+//!
+//! Watch events enter through plain methods, in any order across kinds, and may be stale. Nothing decided from
+//! the index is final until a compare-and-swap on the ledger has confirmed it.
+
+mod books;
+mod constraints;
+mod mix;
+mod node;
+mod pod;
+mod pods;
+mod resources;
+mod volumes;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+
+pub use self::{
+    books::{Edit, Write},
+    constraints::{Constraints, Labels, PodTerm, Spread, term_matches},
+    mix::{Demand, Mix},
+    node::{NodeFacts, NodeState, PUBLISHED, Presence},
+    pod::{Condition, End, HostPort, PodFacts, QueueKey, Sharing, Unbound},
+    pods::Pods,
+    resources::Resources,
+    volumes::{Claim, Class, Reach, Volumes},
+};
+use crate::ledger::GpuNode;
+
+#[derive(Clone, Debug, Default)]
+pub struct Cluster {
+    nodes: BTreeMap<String, NodeState>,
+    pods: Pods,
+    /// The nodes on which each id is reserved: one, but for a moment after a fault.
+    holders: HashMap<String, Vec<String>>,
+    with_unseen: BTreeSet<String>,
+    /// Nodes that have changed since the reconciler last looked.
+    touched: BTreeSet<String>,
+    /// The labels of each namespace.
+    pub namespaces: BTreeMap<String, Labels>,
+    pub volumes: Volumes,
+}
+
+/// Resource versions of one kind are increasing integers. They let the answer to a write enter the index at once,
+/// without the watch then setting it back.
+pub fn version(meta: &ObjectMeta) -> u64 {
+    meta.resource_version.as_deref().and_then(|version| version.parse().ok()).unwrap_or(0)
+}
+
+impl Cluster {
+    pub fn node(&self, name: &str) -> Option<&NodeState> {
+        self.nodes.get(name)
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &NodeState> + Clone {
+        self.nodes.values()
+    }
+
+    pub fn pods(&self) -> &Pods {
+        &self.pods
+    }
+
+    pub fn holders(&self, id: &str) -> &[String] {
+        self.holders.get(id).map_or(&[], Vec::as_slice)
+    }
+
+    /// The nodes that have reservations whose pods have not appeared.
+    pub fn nodes_with_unseen(&self) -> impl Iterator<Item = &NodeState> {
+        self.with_unseen.iter().filter_map(|name| self.nodes.get(name))
+    }
+
+    pub fn take_touched(&mut self) -> BTreeSet<String> {
+        std::mem::take(&mut self.touched)
+    }
+
+    pub fn apply_node(&mut self, node: &Node) {
+        let (name, facts) = (node.metadata.name.as_deref().unwrap_or_default(), NodeFacts::of(node));
+        self.change(name, |state| {
+            if state.facts.as_ref().is_none_or(|known| known.version <= facts.version) {
+                state.facts = Some(facts);
+            }
+        });
+    }
+
+    pub fn remove_node(&mut self, name: &str) {
+        self.change(name, |state| state.facts = None);
+    }
+
+    pub fn apply_ledger(&mut self, mut ledger: GpuNode) {
+        ledger.status = None;
+        ledger.metadata.managed_fields = None;
+        self.change_books(&ledger.metadata.name.clone().unwrap_or_default(), |state| {
+            if state.ledger.as_ref().is_none_or(|known| version(&known.metadata) <= version(&ledger.metadata))
+            {
+                state.ledger = Some(ledger);
+            }
+        });
+    }
+
+    pub fn remove_ledger(&mut self, name: &str) {
+        self.change_books(name, |state| state.ledger = None);
+    }
+
+    pub fn apply_pod(&mut self, pod: PodFacts) {
+        if self.pods.get(&pod.uid).is_some_and(|known| known.version > pod.version) {
+            return;
+        }
+        if let (Some(End::Rejected(at)), Some(node), Some(_), false) =
+            (pod.end, &pod.node, pod.id(), pod.terminating)
+        {
+            self.change(node, |state| state.rejected_at = state.rejected_at.max(Some(at)));
+        }
+        let uid = pod.uid.clone();
+        self.replace_pod(&uid, Some(pod));
+    }
+
+    pub fn remove_pod(&mut self, uid: &str) {
+        self.replace_pod(uid, None);
+    }
+
+    /// Call about once a minute, to let go of the ids of pods that are long gone.
+    pub fn forget_departed(&mut self) {
+        self.pods.forget_departed();
+    }
+
+    fn replace_pod(&mut self, uid: &str, pod: Option<PodFacts>) {
+        let (old, new) = self.pods.replace(uid, pod);
+        let Some(pod) = new.as_ref().or(old.as_ref()) else { return };
+        if let Some(node) = &pod.node {
+            self.change(node, |state| match &new {
+                Some(pod) if pod.end.is_none() => drop(state.bound.insert(uid.to_owned(), pod.clone())),
+                _ => drop(state.bound.remove(uid)),
+            });
+        }
+        let Some(sharing) = &pod.sharing else { return };
+        let holders = self.holders(&sharing.id).to_vec();
+        self.pods.set_held(&sharing.id, !holders.is_empty());
+        for node in
+            holders.iter().chain(&sharing.steering.pin).filter(|node| Some(*node) != pod.node.as_ref())
+        {
+            self.change(node, |_| {});
+        }
+    }
+
+    fn change(&mut self, name: &str, change: impl FnOnce(&mut NodeState)) {
+        let new = || NodeState { name: name.to_owned(), ..Default::default() };
+        let state = self.nodes.entry(name.to_owned()).or_insert_with(new);
+        change(state);
+        state.derive(|id| self.pods.presence(id));
+        if state.unseen.is_empty() {
+            self.with_unseen.remove(name);
+        } else {
+            self.with_unseen.insert(name.to_owned());
+        }
+        if state.is_unused() {
+            self.nodes.remove(name);
+            self.touched.remove(name);
+        } else {
+            self.touched.insert(name.to_owned());
+        }
+    }
+
+    /// A change that may add or remove reservations.
+    fn change_books(&mut self, name: &str, change: impl FnOnce(&mut NodeState)) {
+        let ids = |cluster: &Self| -> BTreeSet<String> {
+            cluster
+                .node(name)
+                .into_iter()
+                .flat_map(NodeState::reservations)
+                .map(|held| held.id.clone())
+                .collect()
+        };
+        let before = ids(self);
+        self.change(name, change);
+        let after = ids(self);
+        for id in before.symmetric_difference(&after) {
+            let holders = self.holders.entry(id.clone()).or_default();
+            holders.retain(|holder| holder != name);
+            holders.extend(after.contains(id).then(|| name.to_owned()));
+            let is_held = !holders.is_empty();
+            if !is_held {
+                self.holders.remove(id);
+            }
+            self.pods.set_held(id, is_held);
+        }
+    }
+}

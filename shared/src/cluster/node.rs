@@ -1,0 +1,158 @@
+//! One node: its Node object, its ledger and its pods, with the totals that placement reads.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::{Node, Taint};
+
+use super::{Labels, PodFacts, Resources, version};
+use crate::{
+    ledger::{GpuNode, GpuNodeSpec, Reservation, Room},
+    names::{label, resource},
+    quantity,
+};
+
+/// A kubelet reports a dead plugin within its 10 s status period. Until then it rejects every pod sent to it.
+const COOLING: SignedDuration = SignedDuration::from_secs(12);
+
+/// The node resources that the reconciler may publish.
+pub const PUBLISHED: [&str; 3] = [resource::GPU_MEM, resource::ALIYUN_COUNT, resource::ALIYUN_MEM];
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeFacts {
+    pub version: u64,
+    pub labels: Labels,
+    pub taints: Vec<Taint>,
+    pub cordoned: bool,
+    pub ready: bool,
+    pub allocatable: Resources,
+    pub max_pods: u64,
+    /// Whether the kubelet has a live agent.
+    pub has_plugin: bool,
+    /// Whether the reconciler has given it the label and the capacity that a reserved pod needs.
+    pub is_published: bool,
+    /// The capacity and the allocatable amount of each of [`PUBLISHED`].
+    pub published: [[Option<u64>; 2]; 3],
+}
+
+impl NodeFacts {
+    pub fn of(node: &Node) -> Self {
+        let (spec, status) = (node.spec.as_ref(), node.status.as_ref());
+        let lists = [status.and_then(|s| s.capacity.as_ref()), status.and_then(|s| s.allocatable.as_ref())];
+        let amounts = |name: &str| lists.map(|list| quantity::units(&list?.get(name)?.0).ok());
+        let labels = node.metadata.labels.clone().unwrap_or_default();
+        let mut conditions = status.iter().flat_map(|status| &status.conditions).flatten();
+        Self {
+            version: version(&node.metadata),
+            taints: spec.and_then(|spec| spec.taints.clone()).unwrap_or_default(),
+            cordoned: spec.is_some_and(|spec| spec.unschedulable == Some(true)),
+            ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+            allocatable: Resources::listed(lists[1]),
+            max_pods: amounts("pods")[1].unwrap_or(0),
+            has_plugin: amounts(resource::SHARE)[1].is_some_and(|shares| shares > 0),
+            is_published: labels.contains_key(label::NODE) && amounts(resource::GPU_MEM)[1].is_some(),
+            published: PUBLISHED.map(amounts),
+            labels,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct NodeState {
+    pub name: String,
+    /// `None` while only a ledger or pods name this node.
+    pub facts: Option<NodeFacts>,
+    pub ledger: Option<GpuNode>,
+    /// Reservations that this process has decided on and not yet written.
+    pub(super) tentative: Vec<Reservation>,
+    /// Its unfinished pods, by UID.
+    pub bound: BTreeMap<String, Arc<PodFacts>>,
+    pub(super) rejected_at: Option<Timestamp>,
+
+    // The rest is derived from the above whenever that changes.
+    pub rooms: Vec<Room>,
+    /// The requests of the bound pods and of those on their way.
+    pub load: Resources,
+    pub pod_count: u64,
+    /// Pods that are reserved here and not yet bound.
+    pub expected: Vec<Arc<PodFacts>>,
+    /// Reservations whose pods have not appeared.
+    pub unseen: Vec<Reservation>,
+    /// Whether one of its pods has a required anti-affinity.
+    pub repels: bool,
+}
+
+impl NodeState {
+    pub fn spec(&self) -> Option<&GpuNodeSpec> {
+        self.ledger.as_ref().map(|ledger| &ledger.spec)
+    }
+
+    /// The reservations that are in the ledger.
+    pub fn written(&self) -> &[Reservation] {
+        self.spec().map_or(&[], |spec| &spec.reservations)
+    }
+
+    /// The written reservations, then the tentative ones.
+    pub fn reservations(&self) -> impl Iterator<Item = &Reservation> + Clone {
+        let unwritten = |held: &&Reservation| self.written().iter().all(|written| written.id != held.id);
+        self.written().iter().chain(self.tentative.iter().filter(unwritten))
+    }
+
+    /// The pods that are here or on their way.
+    pub fn occupants(&self) -> impl Iterator<Item = &PodFacts> {
+        self.bound.values().chain(&self.expected).map(Arc::as_ref)
+    }
+
+    /// Whether the kubelet has just rejected a sharing pod. Its controller makes another at once, which would be
+    /// rejected in turn, so the node rests for a moment unless the agent has registered since.
+    pub fn is_cooling(&self, now: Timestamp) -> bool {
+        let Some(rejected) = self.rejected_at else { return false };
+        let registered = self.spec().and_then(|spec| spec.agent.registered_at.as_ref());
+        now.duration_since(rejected) < COOLING
+            && registered.is_none_or(|at| at.0.as_second() <= rejected.as_second())
+    }
+
+    pub(super) fn is_unused(&self) -> bool {
+        self.facts.is_none() && self.ledger.is_none() && self.tentative.is_empty() && self.bound.is_empty()
+    }
+
+    pub(super) fn derive<'a>(&mut self, pod_of: impl Fn(&str) -> Presence<'a>) {
+        let (mut expected, mut unseen) = (Vec::new(), Vec::new());
+        for held in self.reservations().filter(|held| !held.is_started()) {
+            match pod_of(&held.id) {
+                Presence::Present(pod) if pod.node.is_none() => expected.push(pod.clone()),
+                Presence::Unseen => unseen.push(held.clone()),
+                Presence::Present(_) | Presence::Departed => {}
+            }
+        }
+        (self.expected, self.unseen) = (expected, unseen);
+
+        let reservations: Vec<_> = self.reservations().collect();
+        let rooms =
+            self.spec().map(|spec| spec.rooms_beside(reservations.iter().copied())).unwrap_or_default();
+        let mut load = Resources::default();
+        self.occupants().for_each(|pod| load.add(&pod.resources));
+        for held in &self.unseen {
+            load.add(&Resources {
+                cpu_milli: held.cpu_milli,
+                memory_bytes: held.memory_mib.bytes(),
+                other: Vec::new(),
+            });
+        }
+        // Counting reservations too caps the ledger at the node's pod limit, even while pods linger in it.
+        self.pod_count = (self.occupants().count() + self.unseen.len()).max(reservations.len()) as u64;
+        (self.rooms, self.load) = (rooms, load);
+        let repels = self.occupants().any(|pod| !pod.anti_affinity.is_empty());
+        self.repels = repels;
+    }
+}
+
+/// What is known of the pod that a reservation is for.
+#[derive(Clone, Copy, Debug)]
+pub enum Presence<'a> {
+    /// It is still being created, or its create failed.
+    Unseen,
+    Present(&'a Arc<PodFacts>),
+    /// It has finished or been deleted.
+    Departed,
+}

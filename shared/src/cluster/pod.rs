@@ -1,0 +1,240 @@
+//! The little that is kept of each pod. A cluster's pods would not fit in memory whole.
+
+use std::cmp::Reverse;
+
+use jiff::Timestamp;
+use k8s_openapi::{
+    api::core::v1::{Pod, PodSpec, PodStatus},
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
+};
+
+use super::{Constraints, Labels, PodTerm, Resources, version};
+use crate::{
+    Mib, mirror,
+    names::{self, annotation, label, resource},
+    quantity,
+    request::{Request, all_containers, effective, is_sidecar, resource_of},
+    text::digest,
+    ticket::{Steering, Ticket},
+};
+
+#[derive(Clone, Debug, Default)]
+pub struct PodFacts {
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+    pub version: u64,
+    /// Kept of every pod, since any pod's affinity may select it.
+    pub labels: Labels,
+    pub created: Timestamp,
+    pub priority: i32,
+    /// A digest of its controller, or else of its labels. Pods with the same one are taken to be alike.
+    pub owner: String,
+    pub has_controller: bool,
+    pub node: Option<String>,
+    pub terminating: bool,
+    pub end: Option<End>,
+    pub resources: Resources,
+    pub ports: Vec<HostPort>,
+    pub anti_affinity: Vec<PodTerm>,
+    /// See [`mirror::fingerprint`].
+    pub fingerprint: u64,
+    pub sharing: Option<Box<Sharing>>,
+}
+
+/// How a finished pod ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Succeeded(Timestamp),
+    /// The kubelet could not get devices for it.
+    Rejected(Timestamp),
+    Failed,
+}
+
+/// What only a sharing pod has.
+#[derive(Clone, Debug)]
+pub struct Sharing {
+    pub id: String,
+    pub request: Request,
+    pub steering: Steering,
+    /// Its `vramshare.io/gpu-mem`, which is what the scheduler counts.
+    pub charged: Mib,
+    pub condition: Option<Condition>,
+    /// Whether its annotations name another node than the one it is bound to.
+    pub misplaced: bool,
+    /// Dropped once the pod is bound.
+    pub unbound: Option<Box<Unbound>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Unbound {
+    pub constraints: Constraints,
+    /// Pods of one shape fit in the same places, so one answer serves them all.
+    pub shape: u64,
+    pub gated: bool,
+    /// The node on which the scheduler is preempting for it.
+    pub nominated: Option<String>,
+    /// Since when the scheduler finds no node for it.
+    pub unschedulable: Option<Timestamp>,
+}
+
+/// Our pod condition.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Condition {
+    pub reserved: bool,
+    pub reason: String,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostPort {
+    pub port: i32,
+    protocol: String,
+    /// `None` for all addresses.
+    address: Option<String>,
+}
+
+impl HostPort {
+    pub fn clashes(&self, other: &Self) -> bool {
+        (self.port, &self.protocol) == (other.port, &other.protocol)
+            && (self.address.is_none() || other.address.is_none() || self.address == other.address)
+    }
+}
+
+/// Priority, then age.
+pub type QueueKey = (Reverse<i32>, Timestamp, String);
+
+impl PodFacts {
+    /// A pod as the API server has it.
+    pub fn of(pod: &Pod) -> Self {
+        let ticket = pod.spec.as_ref().and_then(Ticket::of);
+        Self::build(pod, ticket.map(|ticket| (ticket.id, ticket.request, ticket.steering)), false)
+    }
+
+    /// A pod that does not exist yet.
+    pub fn proposed(pod: &Pod, id: &str, request: Request) -> Self {
+        Self::build(pod, Some((id.to_owned(), request, Steering::default())), true)
+    }
+
+    fn build(pod: &Pod, ticket: Option<(String, Request, Steering)>, proposed: bool) -> Self {
+        let (no_spec, no_status) = (PodSpec::default(), PodStatus::default());
+        let (meta, spec) = (&pod.metadata, pod.spec.as_ref().unwrap_or(&no_spec));
+        let status = pod.status.as_ref().filter(|_| !proposed).unwrap_or(&no_status);
+        let namespace = meta.namespace.clone().unwrap_or_default();
+        let annotated = |key: &str| meta.annotations.as_ref()?.get(key);
+        let mut labels = meta.labels.clone().unwrap_or_default();
+        let labelled_id = labels.remove(label::RESERVATION).filter(|_| ticket.is_some());
+        let created = meta.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
+        let controller = meta.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
+        let without = spec.affinity.iter().flat_map(|affinity| &affinity.pod_anti_affinity);
+        let anti_affinity =
+            without.flat_map(|a| &a.required_during_scheduling_ignored_during_execution).flatten();
+
+        let mut facts = Self {
+            uid: meta.uid.clone().unwrap_or_default(),
+            name: meta.name.clone().unwrap_or_default(),
+            version: version(meta),
+            created,
+            priority: spec.priority.unwrap_or(0),
+            owner: owner(controller, &namespace, &labels),
+            has_controller: controller.is_some(),
+            node: spec.node_name.clone().filter(|node| !node.is_empty()),
+            terminating: meta.deletion_timestamp.is_some(),
+            end: end(status, created),
+            resources: Resources::requested_by(spec),
+            ports: host_ports(spec),
+            anti_affinity: anti_affinity.map(|term| PodTerm::of(term, &namespace, &labels)).collect(),
+            fingerprint: mirror::fingerprint(annotated, labelled_id.as_deref()),
+            sharing: None,
+            namespace,
+            labels,
+        };
+        let Some((id, request, steering)) = ticket else { return facts };
+
+        let condition =
+            |kind: &str| status.conditions.iter().flatten().find(|condition| condition.type_ == kind);
+        let unbound = (proposed || facts.node.is_none()).then(|| {
+            let constraints = Constraints::of(spec, &facts.name, &facts.namespace, &facts.labels);
+            let PodFacts { owner, priority, resources, ports, anti_affinity, .. } = &facts;
+            let shape =
+                format!("{:?}", (owner, priority, resources, ports, anti_affinity, &request, &constraints));
+            let refusal = condition("PodScheduled").filter(|c| c.reason.as_deref() == Some("Unschedulable"));
+            Box::new(Unbound {
+                constraints,
+                shape: digest([shape.as_str()]),
+                gated: spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty()),
+                nominated: status.nominated_node_name.clone().filter(|node| !node.is_empty()),
+                unschedulable: refusal
+                    .map(|c| c.last_transition_time.as_ref().map_or(created, |time| time.0)),
+            })
+        });
+        let charge =
+            |c: &_| resource_of(c, resource::GPU_MEM).and_then(|q| quantity::units(q).ok()).unwrap_or(0);
+        facts.sharing = Some(Box::new(Sharing {
+            id,
+            request,
+            steering,
+            charged: Mib::from_bytes_up(effective(spec, charge)),
+            condition: condition(names::CONDITION).map(|condition| Condition {
+                reserved: condition.status == "True",
+                reason: condition.reason.clone().unwrap_or_default(),
+                message: condition.message.clone().unwrap_or_default(),
+            }),
+            misplaced: facts.node.is_some() && annotated(annotation::RESERVED_NODE) != facts.node.as_ref(),
+            unbound,
+        }));
+        facts
+    }
+
+    pub fn id(&self) -> Option<&str> {
+        self.sharing.as_ref().map(|sharing| sharing.id.as_str())
+    }
+
+    pub fn unbound(&self) -> Option<&Unbound> {
+        self.sharing.as_ref()?.unbound.as_deref()
+    }
+
+    pub fn queue_key(&self) -> QueueKey {
+        (Reverse(self.priority), self.created, self.id().unwrap_or_default().to_owned())
+    }
+}
+
+fn owner(controller: Option<&OwnerReference>, namespace: &str, labels: &Labels) -> String {
+    let digest = match controller {
+        Some(controller) => digest([namespace, &controller.uid]),
+        None => digest(labels.iter().flat_map(|(key, value)| [key.as_str(), value]).chain([namespace])),
+    };
+    format!("{:012x}", digest >> 16)
+}
+
+fn end(status: &PodStatus, created: Timestamp) -> Option<End> {
+    match (status.phase.as_deref()?, status.reason.as_deref()) {
+        ("Succeeded", _) => {
+            let states = status.container_statuses.iter().flatten().flat_map(|container| &container.state);
+            let times = states.flat_map(|state| &state.terminated).flat_map(|ended| &ended.finished_at);
+            Some(End::Succeeded(times.map(|time| time.0).max().unwrap_or(created)))
+        }
+        ("Failed", Some("UnexpectedAdmissionError")) => {
+            Some(End::Rejected(status.start_time.as_ref().map_or(created, |time| time.0)))
+        }
+        ("Failed", _) => Some(End::Failed),
+        _ => None,
+    }
+}
+
+fn host_ports(spec: &PodSpec) -> Vec<HostPort> {
+    let inits = spec.init_containers.as_ref().map_or(0, Vec::len);
+    let lasting =
+        all_containers(spec).enumerate().filter(|(at, container)| *at >= inits || is_sidecar(container));
+    let ports = lasting.flat_map(|(_, container)| container.ports.iter().flatten());
+    ports
+        .filter_map(|port| {
+            let on_host = (spec.host_network == Some(true)).then_some(port.container_port);
+            Some(HostPort {
+                port: port.host_port.filter(|port| *port > 0).or(on_host)?,
+                protocol: port.protocol.clone().unwrap_or_else(|| "TCP".into()),
+                address: port.host_ip.clone().filter(|address| !["", "0.0.0.0"].contains(&address.as_str())),
+            })
+        })
+        .collect()
+}

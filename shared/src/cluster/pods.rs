@@ -1,0 +1,165 @@
+//! The index's pods: by UID, by reservation id, and in the order in which they are served.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
+
+use super::{End, Mix, PodFacts, Presence, QueueKey};
+
+type Queue = BTreeMap<QueueKey, Arc<PodFacts>>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Pods {
+    /// The unfinished pods, and the few finished ones that are in `groups` or `misplaced`.
+    by_uid: HashMap<String, Arc<PodFacts>>,
+    by_id: HashMap<String, Arc<PodFacts>>,
+    /// Two generations of ids whose pods are gone. A ledger event can arrive after its pod's deletion.
+    departed: [HashSet<String>; 2],
+    unbound: Queue,
+    /// The unbound pods that hold nothing and could, by shape.
+    waiting: HashMap<u64, Queue>,
+    /// By namespace and group: the members that run, or ran to success.
+    groups: HashMap<(String, String), BTreeMap<String, Arc<PodFacts>>>,
+    misplaced: BTreeMap<String, Arc<PodFacts>>,
+    mix: Mix,
+}
+
+impl Pods {
+    pub fn get(&self, uid: &str) -> Option<&Arc<PodFacts>> {
+        self.by_uid.get(uid)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<PodFacts>> {
+        self.by_uid.values()
+    }
+
+    pub fn presence(&self, id: &str) -> Presence<'_> {
+        match self.by_id.get(id) {
+            Some(pod) => Presence::Present(pod),
+            None if self.departed.iter().any(|ids| ids.contains(id)) => Presence::Departed,
+            None => Presence::Unseen,
+        }
+    }
+
+    /// The sharing pods that have no node yet, by priority and then age.
+    pub fn unbound(&self) -> impl ExactSizeIterator<Item = &Arc<PodFacts>> {
+        self.unbound.values()
+    }
+
+    /// One waiting pod of each shape, and how many there are like it.
+    pub fn waiting(&self) -> impl Iterator<Item = (&PodFacts, usize)> + Clone {
+        self.waiting.values().filter_map(|queue| Some((queue.values().next()?.as_ref(), queue.len())))
+    }
+
+    /// Finished pods whose annotations name a node that they did not run on.
+    pub fn misplaced(&self) -> impl Iterator<Item = &Arc<PodFacts>> {
+        self.misplaced.values()
+    }
+
+    pub fn mix(&self) -> &Mix {
+        &self.mix
+    }
+
+    /// Whether a member's group is already under way, so that it need not wait for the others. Members left over
+    /// from an earlier run under the same name do not count.
+    pub fn group_has_started(&self, pod: &PodFacts) -> bool {
+        let mut members =
+            group_of(pod).and_then(|key| self.groups.get(&key)).into_iter().flat_map(BTreeMap::values);
+        members.any(|member| match member.end {
+            Some(End::Succeeded(at)) => at > pod.created || (pod.has_controller && member.owner == pod.owner),
+            _ => true,
+        })
+    }
+
+    pub(super) fn forget_departed(&mut self) {
+        self.departed = [HashSet::new(), std::mem::take(&mut self.departed[0])];
+    }
+
+    /// Returns what was known of the pod before, and what is now.
+    pub(super) fn replace(
+        &mut self,
+        uid: &str,
+        pod: Option<PodFacts>,
+    ) -> (Option<Arc<PodFacts>>, Option<Arc<PodFacts>>) {
+        let old = self.by_uid.remove(uid).inspect(|old| self.unlink(old));
+        let new = pod.map(|mut pod| {
+            // A ticket copied past the webhook must not take over the first pod's reservation.
+            pod.sharing.take_if(|sharing| self.by_id.contains_key(&sharing.id));
+            Arc::new(pod)
+        });
+        if let Some(pod) = &new {
+            self.link(pod);
+        }
+        if let Some(id) = new.as_ref().or(old.as_ref()).and_then(|pod| pod.id())
+            && !self.by_id.contains_key(id)
+        {
+            self.departed[0].insert(id.to_owned());
+        }
+        (old, new)
+    }
+
+    fn link(&mut self, pod: &Arc<PodFacts>) {
+        let will_never_run = pod.terminating && pod.node.is_none();
+        let mut keep = pod.end.is_none() && !will_never_run;
+        if let Some(sharing) = &pod.sharing {
+            if keep {
+                self.by_id.insert(sharing.id.clone(), pod.clone());
+                self.mix.add(pod);
+                if pod.node.is_none() {
+                    self.unbound.insert(pod.queue_key(), pod.clone());
+                }
+            } else if sharing.misplaced {
+                self.misplaced.insert(pod.uid.clone(), pod.clone());
+                keep = true;
+            }
+            let counts =
+                pod.node.is_some() && !pod.terminating && matches!(pod.end, None | Some(End::Succeeded(_)));
+            if let Some(key) = group_of(pod).filter(|_| counts) {
+                self.groups.entry(key).or_default().insert(pod.uid.clone(), pod.clone());
+                keep = true;
+            }
+        }
+        if keep {
+            self.by_uid.insert(pod.uid.clone(), pod.clone());
+        }
+    }
+
+    fn unlink(&mut self, pod: &PodFacts) {
+        let Some(id) = pod.id() else { return };
+        if self.by_id.get(id).is_some_and(|known| known.uid == pod.uid) {
+            self.set_held(id, true);
+            self.by_id.remove(id);
+            self.mix.remove(pod);
+            self.unbound.remove(&pod.queue_key());
+        }
+        self.misplaced.remove(&pod.uid);
+        if let Some(key) = group_of(pod)
+            && let Some(members) = self.groups.get_mut(&key)
+        {
+            members.remove(&pod.uid);
+            if members.is_empty() {
+                self.groups.remove(&key);
+            }
+        }
+    }
+
+    /// Keeps who waits apart from who holds.
+    pub(super) fn set_held(&mut self, id: &str, is_held: bool) {
+        let Some(pod) = self.by_id.get(id) else { return };
+        let Some(unbound) = pod.unbound().filter(|unbound| !unbound.gated) else { return };
+        let queue = self.waiting.entry(unbound.shape).or_default();
+        if is_held {
+            queue.remove(&pod.queue_key());
+        } else {
+            queue.insert(pod.queue_key(), pod.clone());
+        }
+        if queue.is_empty() {
+            self.waiting.remove(&unbound.shape);
+        }
+    }
+}
+
+fn group_of(pod: &PodFacts) -> Option<(String, String)> {
+    Some((pod.namespace.clone(), pod.sharing.as_ref()?.request.group.as_ref()?.name.clone()))
+}

@@ -1,0 +1,120 @@
+//! Fitting a request onto the cards of one node.
+
+use std::{cmp::Reverse, fmt};
+
+use itertools::Itertools;
+
+use super::{Card, GpuNodeSpec, Room, Shares};
+use crate::{
+    Mib,
+    request::{Amount, Request},
+    text::count,
+};
+
+/// Beyond this many cards the sets are too many to compare, and only the cheapest cards are tried.
+const MAX_CANDIDATES: usize = 16;
+
+/// Why a node's cards cannot take a request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Shortfall {
+    /// Too few cards pass the pod's selector, whatever is booked.
+    TooFewCards { matching: usize },
+    /// Too few cards are large enough, whatever is booked.
+    TooSmall { largest: Mib },
+    /// The cards that would do are faulty or cordoned.
+    OutOfService,
+    /// `fitting` cards have room; `free` is the most on any other, the card at `index`.
+    Full { fitting: usize, free: Mib, index: u32 },
+}
+
+impl fmt::Display for Shortfall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::TooFewCards { matching: 0 } => f.write_str("no matching card"),
+            Self::TooFewCards { matching } => write!(f, "only {}", count(*matching, "matching card")),
+            Self::TooSmall { largest } => write!(f, "cards too small (the largest has {largest})"),
+            Self::OutOfService => f.write_str("cards faulty or cordoned"),
+            Self::Full { fitting: 0, free, index } => {
+                write!(f, "the largest free share is {free}, on card {index}")
+            }
+            Self::Full { fitting, .. } => write!(f, "room on only {}", count(*fitting, "card")),
+        }
+    }
+}
+
+/// Whether one card has room for `amount`.
+pub fn fits(amount: Amount, room: Room) -> bool {
+    match amount {
+        Amount::Whole => room.idle && !room.capacity.is_zero(),
+        _ => amount.on(room.capacity) <= room.free,
+    }
+}
+
+/// The positions of the best-connected cards that have room; among equals, those of least `cost`.
+pub fn choose_cards(
+    cards: &[Card],
+    rooms: &[Room],
+    request: &Request,
+    mut cost: impl FnMut(usize) -> i64,
+) -> Option<Vec<usize>> {
+    let wanted = usize::from(request.cards);
+    let fitting = (0..rooms.len())
+        .filter(|&at| fits(request.amount, rooms[at]) && request.selector.accepts(&cards[at]));
+    if wanted == 1 {
+        return fitting.min_by_key(|&at| cost(at)).map(|at| vec![at]);
+    }
+
+    let mut fitting = fitting.map(|at| (cost(at), at)).sorted().collect_vec();
+    fitting.truncate(MAX_CANDIDATES.max(wanted));
+    let link = |a: usize, b: usize| u32::from(cards[a].links.get(b).copied().unwrap_or(0));
+    let pairs = fitting.iter().array_combinations();
+    if pairs.map(|[a, b]| link(a.1, b.1)).all_equal() {
+        return fitting.get(..wanted).map(|set| set.iter().map(|(_, at)| *at).sorted().collect());
+    }
+    // A collective runs at the speed of its slowest link, so that counts before the sum.
+    let best = fitting.iter().combinations(wanted).min_by_key(|set| {
+        let links = || set.iter().array_combinations().map(|[a, b]| link(a.1, b.1));
+        (Reverse(links().min()), Reverse(links().sum::<u32>()), set.iter().map(|(cost, _)| cost).sum::<i64>())
+    });
+    best.map(|set| set.into_iter().map(|(_, at)| *at).sorted().collect())
+}
+
+impl GpuNodeSpec {
+    /// What `amount` comes to on the cards at these positions.
+    pub fn shares(&self, positions: &[usize], amount: Amount) -> Shares {
+        let cards = positions.iter().map(|&at| &self.cards[at]);
+        cards.map(|card| (card.uuid.clone(), amount.on(card.capacity_mib))).collect()
+    }
+
+    /// Whether there is room for `amount` on each of these very cards.
+    pub fn has_room(&self, rooms: &[Room], shares: &Shares, amount: Amount) -> bool {
+        shares.iter().all(|(uuid, size)| {
+            let room = self.cards.iter().zip(rooms).find(|(card, _)| card.uuid == *uuid);
+            room.is_some_and(|(_, room)| fits(amount, *room) && amount.on(room.capacity) == *size)
+        })
+    }
+
+    /// Why [`choose_cards`] finds nothing.
+    pub fn shortfall(&self, rooms: &[Room], request: &Request) -> Shortfall {
+        let wanted = usize::from(request.cards);
+        let mut cards =
+            self.cards.iter().zip(rooms).filter(|(card, _)| request.selector.accepts(card)).collect_vec();
+        if cards.len() < wanted {
+            return Shortfall::TooFewCards { matching: cards.len() };
+        }
+        let largest = cards.iter().map(|(card, _)| card.capacity_mib).max().unwrap_or_default();
+        cards.retain(|(card, _)| request.amount.on(card.capacity_mib) <= card.capacity_mib);
+        if cards.len() < wanted {
+            return Shortfall::TooSmall { largest };
+        }
+        cards.retain(|(card, _)| self.in_service(card));
+        if cards.len() < wanted {
+            return Shortfall::OutOfService;
+        }
+        let (fitting, full): (Vec<_>, Vec<_>) =
+            cards.into_iter().partition(|(_, room)| fits(request.amount, **room));
+        let best = full.into_iter().min_by_key(|(_, room)| Reverse(room.free));
+        let (free, index) = best.map(|(card, room)| (room.free, card.index)).unwrap_or_default();
+        Shortfall::Full { fitting: fitting.len(), free, index }
+    }
+}

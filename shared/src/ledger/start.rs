@@ -1,0 +1,104 @@
+//! The agent's decision, and the last word on the first two promises: whether a pod that the kubelet is about to
+//! start gets cards, and which.
+
+use itertools::Itertools;
+use jiff::Timestamp;
+
+use super::{GpuNodeSpec, PodRef, Reservation, Room, Shares, Shortfall, choose_cards, fits};
+use crate::{Mib, request::Request, text::digest};
+
+/// A pod that the kubelet is admitting.
+#[derive(Clone, Debug)]
+pub struct Arrival {
+    /// The id on its ticket. A pod that the webhook never saw has none.
+    pub id: Option<String>,
+    pub namespace: String,
+    pub pod: PodRef,
+    pub request: Request,
+    /// UUIDs to prefer if the pod has no reservation here: those that its annotations promise.
+    pub hint: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Started {
+    pub reservation: Reservation,
+    /// The ids of the reservations that made way for it.
+    pub displaced: Vec<String>,
+}
+
+impl Arrival {
+    /// A started reservation of these cards, for a pod that had none.
+    pub fn claim(&self, ledger: &GpuNodeSpec, cards: Shares, now: Timestamp) -> Reservation {
+        let id = self.id.clone().filter(|id| ledger.reservation(id).is_none());
+        let id = id.unwrap_or_else(|| format!("{:016x}", digest([self.pod.uid.as_str()])));
+        Reservation {
+            pod: Some(self.pod.clone()),
+            uncounted: self.id.is_none(),
+            ..Reservation::new(&id, &self.namespace, cards, now)
+        }
+    }
+}
+
+impl GpuNodeSpec {
+    /// Starts the pod's reservation, or else claims cards that have room. To make room it displaces reservations
+    /// of pods that are not bound to this node; the reconciler places those again. On refusal nothing changes.
+    pub fn start(
+        &mut self,
+        arrival: &Arrival,
+        is_bound_here: impl Fn(&Reservation) -> bool,
+        now: Timestamp,
+    ) -> Result<Started, Shortfall> {
+        if let Some(started) = self.reservations.iter().find(|held| held.uid() == Some(&arrival.pod.uid)) {
+            return Ok(Started { reservation: started.clone(), displaced: Vec::new() });
+        }
+        let is_own = |held: &Reservation| {
+            !held.is_started() && Some(&held.id) == arrival.id.as_ref() && held.namespace == arrival.namespace
+        };
+        if let Some(at) = self.reservations.iter().position(|held| is_own(held) && self.can_start(held)) {
+            let held = &mut self.reservations[at];
+            let cards = std::mem::take(&mut held.cards);
+            let pod = Some(arrival.pod.clone());
+            *held = Reservation { pod, ..Reservation::new(&held.id, &held.namespace, cards, held.at.0) };
+            return Ok(Started { reservation: held.clone(), displaced: Vec::new() });
+        }
+
+        let request = &arrival.request;
+        let others = || self.reservations.iter().filter(|held| !is_own(held));
+        let is_firm = |held: &&Reservation| held.is_started() || is_bound_here(held);
+        let firm_rooms = self.rooms_beside(others().filter(is_firm));
+        let choose = |rooms: &[Room]| {
+            choose_cards(&self.cards, rooms, request, |at| {
+                if arrival.hint.contains(&self.cards[at].uuid) { -1 } else { rooms[at].free.get() as i64 }
+            })
+        };
+        let positions = choose(&self.rooms_beside(others())).or_else(|| choose(&firm_rooms));
+        let positions = positions.ok_or_else(|| self.shortfall(&firm_rooms, request))?;
+
+        let mut displaced = Vec::new();
+        for &at in &positions {
+            let on_card =
+                others().filter(|held| !is_firm(held) && held.cards.contains_key(&self.cards[at].uuid));
+            for youngest in on_card.sorted_by_key(|held| held.at.0).rev() {
+                let left = others().filter(|held| !displaced.contains(&held.id));
+                if !fits(request.amount, self.rooms_beside(left)[at]) && !displaced.contains(&youngest.id) {
+                    displaced.push(youngest.id.clone());
+                }
+            }
+        }
+        self.reservations.retain(|held| !is_own(held) && !displaced.contains(&held.id));
+        let reservation = arrival.claim(self, self.shares(&positions, request.amount), now);
+        self.reservations.push(reservation.clone());
+        Ok(Started { reservation, displaced })
+    }
+
+    /// The books are checked once more against what has really started: a card may have failed or shrunk since.
+    fn can_start(&self, reservation: &Reservation) -> bool {
+        let started = |uuid: &str| -> Mib {
+            self.reservations.iter().filter(|held| held.is_started()).map(|held| held.on(uuid)).sum()
+        };
+        reservation.cards.iter().all(|(uuid, size)| {
+            self.card(uuid)
+                .is_some_and(|card| card.fault.is_none() && started(uuid) + *size <= card.capacity_mib)
+        })
+    }
+}

@@ -1,0 +1,110 @@
+//! Every resource, label, annotation and variable name that is part of vramshare's interface.
+
+use crate::text::digest;
+
+pub const PREFIX: &str = "vramshare.io/";
+
+pub mod resource {
+    /// Bytes of GPU memory. Every sharing pod carries it, so that one quota covers every spelling.
+    pub const GPU_MEM: &str = "vramshare.io/gpu-mem";
+    /// One for each GPU container, so that the kubelet calls the agent.
+    pub const SHARE: &str = "vramshare.io/share";
+    pub const ALIYUN_MEM: &str = "aliyun.com/gpu-mem";
+    pub const ALIYUN_COUNT: &str = "aliyun.com/gpu-count";
+    pub const NVIDIA_GPU: &str = "nvidia.com/gpu";
+}
+
+pub mod label {
+    /// On a namespace, opts it in. On a node, runs the agent there.
+    pub const ENABLED: &str = "vramshare.io/enabled";
+    /// On a namespace: `warn` or `evict`.
+    pub const ENFORCEMENT: &str = "vramshare.io/enforcement";
+    /// On a pod: its reservation id.
+    pub const RESERVATION: &str = "vramshare.io/reservation";
+    pub const NODE: &str = "vramshare.io/node";
+    pub const INVITE_ONLY: &str = "vramshare.io/invite-only";
+    pub const INVITED_PREFIX: &str = "invited.vramshare.io/";
+    pub const REVOKED_PREFIX: &str = "revoked.vramshare.io/";
+
+    pub fn invited(id: &str) -> String {
+        format!("{INVITED_PREFIX}{id}")
+    }
+
+    pub fn revoked(id: &str) -> String {
+        format!("{REVOKED_PREFIX}{id}")
+    }
+
+    /// Whether the reconciler owns this node label.
+    pub fn is_steering(key: &str) -> bool {
+        key == NODE
+            || key == INVITE_ONLY
+            || key.starts_with(INVITED_PREFIX)
+            || key.starts_with(REVOKED_PREFIX)
+    }
+}
+
+pub mod annotation {
+    // Written by users, on pods.
+    pub const FRACTION: &str = "vramshare.io/fraction";
+    pub const CARDS: &str = "vramshare.io/cards";
+    pub const CONTAINERS: &str = "vramshare.io/containers";
+    pub const MODELS: &str = "vramshare.io/models";
+    pub const AVOID_MODELS: &str = "vramshare.io/avoid-models";
+    pub const UUIDS: &str = "vramshare.io/uuids";
+    pub const AVOID_UUIDS: &str = "vramshare.io/avoid-uuids";
+    pub const POLICY: &str = "vramshare.io/policy";
+    pub const GROUP: &str = "vramshare.io/group";
+    pub const GROUP_SIZE: &str = "vramshare.io/group-size";
+
+    // Written by users, on nodes.
+    pub const INCLUDE_CARDS: &str = "vramshare.io/include-cards";
+    pub const EXCLUDE_CARDS: &str = "vramshare.io/exclude-cards";
+
+    // Written by vramshare, on pods.
+    pub const RESERVED_NODE: &str = "vramshare.io/reserved-node";
+    pub const GPU_INDEX: &str = "vramshare.io/gpu-index";
+    pub const GPU_UUID: &str = "vramshare.io/gpu-uuid";
+}
+
+/// Aliyun gpushare uses these both as annotations and as variables.
+pub mod aliyun {
+    pub const IDX: &str = "ALIYUN_COM_GPU_MEM_IDX";
+    pub const POD: &str = "ALIYUN_COM_GPU_MEM_POD";
+    pub const CONTAINER: &str = "ALIYUN_COM_GPU_MEM_CONTAINER";
+    pub const DEV: &str = "ALIYUN_COM_GPU_MEM_DEV";
+    pub const ASSIGNED: &str = "ALIYUN_COM_GPU_MEM_ASSIGNED";
+    pub const ASSUME_TIME: &str = "ALIYUN_COM_GPU_MEM_ASSUME_TIME";
+}
+
+pub mod env {
+    pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
+    pub const TICKET: &str = "VRAMSHARE_TICKET";
+    pub const UUIDS: &str = "VRAMSHARE_GPU_UUIDS";
+    pub const BYTES: &str = "VRAMSHARE_GPU_MEM_BYTES";
+    pub const FRACTION: &str = "VRAMSHARE_GPU_MEM_FRACTION";
+}
+
+/// The pod condition that says why a pod is waiting.
+pub const CONDITION: &str = "vramshare.io/Reserved";
+
+/// The value of a node's `vramshare.io/node` label. A name may have 253 characters, a label value only 63.
+pub fn node_label_value(node: &str) -> String {
+    if node.len() <= 63 {
+        return node.to_owned();
+    }
+    let head: String = node.chars().take(46).collect();
+    format!("{head}-{:016x}", digest([node]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_node_names_get_distinct_label_values_that_fit() {
+        let [a, b] = ["a", "b"].map(|end| node_label_value(&format!("{}{end}", "n".repeat(100))));
+        assert_eq!(a.len(), 63);
+        assert_ne!(a, b);
+        assert_eq!(node_label_value("gpu-1"), "gpu-1");
+    }
+}

@@ -1,0 +1,211 @@
+//! Choosing a node and cards for a pod: a pure function of the index.
+//!
+//! A pod's affinity cannot change after admission, so the picker applies the scheduler's main rules in order to be
+//! right the first time. It need not know them all: where the scheduler refuses its choice, the reconciler moves
+//! the reservation.
+
+mod fragmentation;
+mod neighbours;
+mod policy;
+mod refusal;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Taint;
+
+pub use self::refusal::{Reason, Refusal};
+use self::{
+    neighbours::Neighbours,
+    policy::{Cost, Scorer},
+};
+use crate::{
+    cluster::{Cluster, NodeFacts, NodeState, PodFacts, Reach, Unbound, term_matches},
+    ledger::{AgentState, GpuNodeSpec, Shares, fits},
+    request::{Policy, Request},
+};
+
+/// After a conflict, the choice is made at random among this many of the best nodes.
+const RUNNERS_UP: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub node: String,
+    pub cards: Shares,
+}
+
+/// A rank (lower is better), a node, and the positions of its best cards.
+type Candidate<'a> = ((i64, Cost), &'a NodeState, &'a GpuNodeSpec, Vec<usize>);
+
+/// Answers questions about where one pod can go.
+pub struct Picker<'a> {
+    cluster: &'a Cluster,
+    pod: &'a PodFacts,
+    request: &'a Request,
+    unbound: &'a Unbound,
+    now: Timestamp,
+    neighbours: Neighbours<'a>,
+    volumes: Vec<(&'a str, Option<Reach>)>,
+    avoid: Vec<&'a str>,
+}
+
+impl<'a> Picker<'a> {
+    /// `None` unless the pod is a sharing pod that is proposed or unbound.
+    pub fn new(cluster: &'a Cluster, pod: &'a PodFacts, now: Timestamp) -> Option<Self> {
+        let unbound = pod.unbound()?;
+        Some(Self {
+            cluster,
+            pod,
+            request: &pod.sharing.as_ref()?.request,
+            unbound,
+            now,
+            neighbours: Neighbours::new(cluster, pod, &unbound.constraints),
+            volumes: cluster.volumes.reaches(&pod.namespace, &unbound.constraints),
+            avoid: Vec::new(),
+        })
+    }
+
+    /// Leaves out nodes that the scheduler has lately refused the pod.
+    pub fn avoiding(mut self, nodes: impl IntoIterator<Item = &'a str>) -> Self {
+        self.avoid.extend(nodes);
+        self
+    }
+
+    /// The best place: first by what the pod prefers, then by the policy, then by name.
+    ///
+    /// Packing sends every replica to the same node. After losing a race, pass a random number as `scatter`.
+    pub fn pick(&self, default_policy: Policy, scatter: Option<u64>) -> Option<Placement> {
+        let policy = self.request.policy.unwrap_or(default_policy);
+        let mut scorer = Scorer::new(policy, self.cluster, self.pod, self.request);
+        let keep = if scatter.is_some() { RUNNERS_UP } else { 1 };
+        let mut best: Vec<Candidate<'_>> = Vec::with_capacity(keep + 1);
+        for node in self.candidates() {
+            if !node.rooms.iter().any(|room| fits(self.request.amount, *room)) {
+                continue;
+            }
+            let Ok((facts, spec)) = self.admits(node) else { continue };
+            if self.has_space(node, facts).is_err() {
+                continue;
+            }
+            let Some((cards, cost)) = scorer.best_cards(node, facts, spec) else { continue };
+            let rank = (-self.preference(node, facts), cost);
+            let at = best.partition_point(|(other, ..)| *other <= rank);
+            if at < keep {
+                best.insert(at, (rank, node, spec, cards));
+                best.truncate(keep);
+            }
+        }
+        let most_preferred = best.first()?.0.0;
+        best.retain(|((preference, _), ..)| *preference == most_preferred);
+        let (_, node, spec, cards) = &best[(scatter.unwrap_or(0) % best.len() as u64) as usize];
+        Some(Placement { node: node.name.clone(), cards: spec.shares(cards, self.request.amount) })
+    }
+
+    /// Why each GPU node that cannot take the pod cannot.
+    pub fn refusal(&self) -> Refusal {
+        let nodes = self.candidates().filter_map(|node| Some((node.name.clone(), self.check(node).err()?)));
+        Refusal { request: self.request.clone(), nodes: nodes.collect() }
+    }
+
+    /// Whether the pod could be reserved on this node now.
+    pub fn check(&self, node: &NodeState) -> Result<(), Reason> {
+        let (facts, spec) = self.admits(node)?;
+        let fitting = spec.cards.iter().zip(&node.rooms);
+        let fitting = fitting
+            .filter(|(card, room)| fits(self.request.amount, **room) && self.request.selector.accepts(card));
+        if fitting.count() < self.request.cards.into() {
+            return Err(Reason::Cards(spec.shortfall(&node.rooms, self.request)));
+        }
+        self.has_space(node, facts)
+    }
+
+    /// Whether the pod could be reserved on these very cards now.
+    pub fn confirms(&self, node: &str, cards: &Shares) -> bool {
+        self.cluster.node(node).is_some_and(|node| {
+            self.check(node).is_ok()
+                && node.spec().is_some_and(|s| s.has_room(&node.rooms, cards, self.request.amount))
+        })
+    }
+
+    /// The checks that do not depend on what else is on the node, and so also apply to a pod reserved there.
+    pub fn admits<'n>(&self, node: &'n NodeState) -> Result<(&'n NodeFacts, &'n GpuNodeSpec), Reason> {
+        let facts = node.facts.as_ref().ok_or(Reason::NoNode)?;
+        let constraints = &self.unbound.constraints;
+        if !constraints.selects(&node.name, &facts.labels) {
+            return Err(Reason::Selector);
+        }
+        // A pod that names its node passes the scheduler by, and with it cordons and taints.
+        if self.pod.node.is_none() {
+            let cordon = || Taint {
+                key: "node.kubernetes.io/unschedulable".into(),
+                effect: "NoSchedule".into(),
+                ..Default::default()
+            };
+            if facts.cordoned && !constraints.tolerates(&cordon()) {
+                return Err(Reason::Cordoned);
+            }
+            if !facts.ready {
+                return Err(Reason::NotReady);
+            }
+            if let Some(taint) = constraints.barred_by(&facts.taints) {
+                return Err(Reason::Taint(taint.key.clone()));
+            }
+        }
+        let spec = node.spec().ok_or(Reason::NoAgent)?;
+        match spec.agent.state {
+            AgentState::Serving if !facts.has_plugin => return Err(Reason::NoAgent),
+            AgentState::Serving if !facts.is_published => return Err(Reason::Agent(AgentState::Starting)),
+            AgentState::Serving if node.is_cooling(self.now) => return Err(Reason::Cooling),
+            AgentState::Serving => {}
+            state => return Err(Reason::Agent(state)),
+        }
+        for (claim, reach) in self.volumes.iter().filter(|_| self.pod.node.is_none()) {
+            let Reach(terms) = reach.as_ref().ok_or_else(|| Reason::ClaimNotReady(claim.to_string()))?;
+            if !terms.is_empty() && !terms.iter().any(|term| term_matches(term, &node.name, &facts.labels)) {
+                return Err(Reason::VolumeElsewhere(claim.to_string()));
+            }
+        }
+        if self.avoid.contains(&node.name.as_str()) {
+            return Err(Reason::SchedulerRefused);
+        }
+        Ok((facts, spec))
+    }
+
+    fn candidates(&self) -> impl Iterator<Item = &'a NodeState> {
+        let named = self.pod.node.as_ref();
+        self.cluster
+            .nodes()
+            .filter(move |node| named.map_or(node.ledger.is_some(), |named| *named == node.name))
+    }
+
+    /// The checks against the node's other pods, counting those on their way.
+    fn has_space(&self, node: &NodeState, facts: &NodeFacts) -> Result<(), Reason> {
+        if node.pod_count >= facts.max_pods {
+            return Err(Reason::PodLimit(facts.max_pods));
+        }
+        if let Some((name, need, free)) = self.pod.resources.lacking(&facts.allocatable, &node.load) {
+            return Err(Reason::Resource { name: name.to_owned(), need, free });
+        }
+        for wanted in &self.pod.ports {
+            let mut taken = neighbours::company(node, self.pod).flat_map(|other| &other.ports);
+            if taken.any(|port| port.clashes(wanted)) {
+                return Err(Reason::HostPort(wanted.port));
+            }
+        }
+        if self.pod.node.is_some() { Ok(()) } else { self.neighbours.allow(&facts.labels) }
+    }
+
+    /// In the scheduler's weights, which run from 1 to 100.
+    fn preference(&self, node: &NodeState, facts: &NodeFacts) -> i64 {
+        if self.unbound.nominated.as_ref() == Some(&node.name) {
+            return i64::MAX;
+        }
+        let constraints = &self.unbound.constraints;
+        let liked = constraints
+            .preferred_nodes
+            .iter()
+            .filter(|t| term_matches(&t.preference, &node.name, &facts.labels));
+        let shunned =
+            facts.taints.iter().filter(|t| t.effect == "PreferNoSchedule" && !constraints.tolerates(t));
+        liked.map(|term| i64::from(term.weight)).sum::<i64>() - 100 * shunned.count() as i64
+            + self.neighbours.preference(&facts.labels)
+    }
+}

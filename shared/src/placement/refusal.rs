@@ -1,0 +1,164 @@
+//! Why a pod does not fit, with the numbers.
+
+use std::{cmp::Reverse, fmt, mem::discriminant};
+
+use itertools::Itertools;
+
+use crate::{
+    Mib,
+    ledger::{AgentState, Shortfall},
+    request::Request,
+    text::{count, quote},
+};
+
+/// Why one node cannot take a pod.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reason {
+    NoNode,
+    Selector,
+    Cordoned,
+    NotReady,
+    Taint(String),
+    NoAgent,
+    Agent(AgentState),
+    Cooling,
+    ClaimNotReady(String),
+    VolumeElsewhere(String),
+    SchedulerRefused,
+    Cards(Shortfall),
+    PodLimit(u64),
+    Resource { name: String, need: u64, free: u64 },
+    HostPort(i32),
+    PodAffinity,
+    PodAntiAffinity,
+    Spread(String),
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoNode => f.write_str("no such node"),
+            Self::Selector => f.write_str("excluded by the pod's node selector or affinity"),
+            Self::Cordoned => f.write_str("cordoned"),
+            Self::NotReady => f.write_str("not ready"),
+            Self::Taint(key) => write!(f, "taint {} is not tolerated", quote(key)),
+            Self::NoAgent | Self::Agent(AgentState::Stopped) => f.write_str("no live vramshare agent"),
+            Self::Agent(AgentState::Starting | AgentState::Serving) => f.write_str("the agent is starting"),
+            Self::Agent(AgentState::NoDriver) => f.write_str("the agent cannot reach the NVIDIA driver"),
+            Self::Agent(AgentState::NoCards) => f.write_str("the agent has no card to share"),
+            Self::Agent(AgentState::WaitingForOldPlugin) => f.write_str("Aliyun's device plugin still runs"),
+            Self::Cooling => f.write_str("resting for a few seconds, as the kubelet has just rejected a pod"),
+            Self::ClaimNotReady(claim) => write!(f, "volume claim {} is missing or not bound", quote(claim)),
+            Self::VolumeElsewhere(claim) => write!(f, "the volume of claim {} is elsewhere", quote(claim)),
+            Self::SchedulerRefused => {
+                f.write_str("refused by the scheduler (see the pod's FailedScheduling events)")
+            }
+            Self::Cards(shortfall) => shortfall.fmt(f),
+            Self::PodLimit(pods) => write!(f, "at its limit of {pods} pods"),
+            Self::Resource { name, need, free } => {
+                let (need, free) = match name.as_str() {
+                    "cpu" => (format!("{need}m"), format!("{free}m")),
+                    "memory" | "ephemeral-storage" => {
+                        (Mib::from_bytes_up(*need).to_string(), Mib::from_bytes_down(*free).to_string())
+                    }
+                    _ => (need.to_string(), free.to_string()),
+                };
+                write!(f, "not enough {} (needs {need}, {free} free)", name.escape_debug())
+            }
+            Self::HostPort(port) => write!(f, "host port {port} is taken"),
+            Self::PodAffinity => f.write_str("the pod's affinity to other pods is not met"),
+            Self::PodAntiAffinity => f.write_str("excluded by a pod anti-affinity"),
+            Self::Spread(key) => write!(f, "would break the pod's spread over {}", quote(key)),
+        }
+    }
+}
+
+impl Reason {
+    /// Whether two reasons differ in their numbers at most.
+    fn is_like(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Cards(a), Self::Cards(b)) => discriminant(a) == discriminant(b),
+            (Self::Resource { name: a, .. }, Self::Resource { name: b, .. }) => a == b,
+            (Self::PodLimit(_), Self::PodLimit(_)) => true,
+            _ => self == other,
+        }
+    }
+
+    /// Among like reasons, higher for the node that comes closer to fitting.
+    fn closeness(&self) -> (usize, u64) {
+        match self {
+            Self::Cards(Shortfall::Full { fitting, free, .. }) => (*fitting, free.get()),
+            Self::Cards(Shortfall::TooSmall { largest }) => (0, largest.get()),
+            Self::Cards(Shortfall::TooFewCards { matching }) => (*matching, 0),
+            Self::Resource { free, .. } => (0, *free),
+            _ => (0, 0),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    pub request: Request,
+    /// Each GPU node that cannot take the pod.
+    pub nodes: Vec<(String, Reason)>,
+}
+
+impl Refusal {
+    /// The nodes, grouped by reason. The largest group is first, and in each the node closest to fitting.
+    pub fn groups(&self) -> Vec<Vec<&(String, Reason)>> {
+        let mut groups: Vec<Vec<&(String, Reason)>> = Vec::new();
+        for node in &self.nodes {
+            match groups.iter_mut().find(|group| group[0].1.is_like(&node.1)) {
+                Some(group) => group.push(node),
+                None => groups.push(vec![node]),
+            }
+        }
+        groups.iter_mut().for_each(|group| group.sort_by_key(|(_, reason)| Reverse(reason.closeness())));
+        groups.sort_by_key(|group| Reverse(group.len()));
+        groups
+    }
+
+    /// The reason for a pod's condition and events.
+    pub fn code(&self) -> &'static str {
+        match () {
+            () if self.nodes.is_empty() => "NoGpuNodes",
+            () if self
+                .nodes
+                .iter()
+                .any(|(_, reason)| matches!(reason, Reason::Cards(Shortfall::Full { .. }))) =>
+            {
+                "NoRoom"
+            }
+            () => "NoSuitableNode",
+        }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 5;
+        write!(f, "needs {}", self.request)?;
+        if self.nodes.is_empty() {
+            return f
+                .write_str("; no node has a vramshare agent (label GPU nodes vramshare.io/enabled=true)");
+        }
+        let groups = self.groups();
+        let full_first =
+            groups.iter().sorted_by_key(|group| !matches!(group[0].1, Reason::Cards(Shortfall::Full { .. })));
+        for group in full_first.take(SHOWN) {
+            match group[0] {
+                (node, Reason::Cards(Shortfall::Full { fitting: 0, free, index })) => {
+                    write!(f, "; the largest free share is {free}, on {node}/{index}")?;
+                }
+                (node, reason) if group.len() == 1 => write!(f, "; node {node}: {reason}")?,
+                (node, reason) => {
+                    write!(f, "; node {node} and {}: {reason}", count(group.len() - 1, "other"))?
+                }
+            }
+        }
+        if groups.len() > SHOWN {
+            write!(f, "; and {}", count(groups.len() - SHOWN, "more reason"))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,94 @@
+//! What a pass can ask for.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use crate::{
+    cluster::{Condition, Edit, Labels, PodFacts},
+    mirror::Mirror,
+};
+
+#[derive(Clone, Debug)]
+pub enum Action {
+    Edit {
+        node: String,
+        edit: Edit,
+    },
+    /// Read the pod live, and drop the reservation if [`Verification::may_drop`].
+    Verify(Verification),
+    /// Read the ledger live, in case the cache is behind.
+    RefreshLedger {
+        node: String,
+    },
+    /// Delete the ledger if a live read confirms that its node is gone.
+    DeleteLedger {
+        node: String,
+    },
+    /// One write, so that a node never has its capacity without the labels that guard it. `None` removes.
+    PatchNode {
+        node: String,
+        version: u64,
+        labels: BTreeMap<String, Option<String>>,
+        resources: BTreeMap<&'static str, Option<String>>,
+    },
+    PatchPod(PodPatch),
+    /// Tell a pod that its reservation is being taken back.
+    Moving {
+        pod: Arc<PodFacts>,
+        notice: Notice,
+    },
+    Evict {
+        pod: Arc<PodFacts>,
+        notice: Notice,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct PodPatch {
+    pub pod: Arc<PodFacts>,
+    /// Replaces the whole mirror, and restores the reservation label.
+    pub mirror: Option<Mirror>,
+    pub condition: Option<Condition>,
+    pub notice: Option<Notice>,
+}
+
+/// An event for a pod.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Notice {
+    pub is_warning: bool,
+    pub reason: String,
+    pub message: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Verification {
+    pub node: String,
+    pub id: String,
+    pub namespace: String,
+    /// The pod, if the cache has it. Otherwise look for it by its reservation label.
+    pub pod: Option<Arc<PodFacts>>,
+}
+
+impl Verification {
+    /// Whether the reservation can go, given the live pod that has its id.
+    pub fn may_drop(&self, live: Option<&PodFacts>) -> bool {
+        live.is_none_or(|live| match &live.node {
+            _ if live.end.is_some() => true,
+            Some(node) => *node != self.node,
+            // A pod that the cache had missed gets a fresh look before it loses anything.
+            None => self.pod.is_some() || live.terminating,
+        })
+    }
+}
+
+/// The changes that turn `current` into `desired`, among the keys that are `ours`.
+pub(super) fn label_changes(
+    current: &Labels,
+    desired: &Labels,
+    ours: impl Fn(&str) -> bool,
+) -> BTreeMap<String, Option<String>> {
+    let removed =
+        current.keys().filter(|key| ours(key) && !desired.contains_key(*key)).map(|key| (key, None));
+    let changed = desired.iter().filter(|(key, value)| current.get(*key) != Some(value));
+    let changed = changed.map(|(key, value)| (key, Some(value.clone())));
+    removed.chain(changed).map(|(key, value)| (key.clone(), value)).collect()
+}

@@ -1,0 +1,110 @@
+//! Watching over a pod that is reserved and not yet bound, and taking the reservation back if it is stuck.
+//!
+//! Moving takes three steps, so that a bind that is already under way does no harm: the reservation is marked
+//! withdrawn; the node's labels stop matching the pod; and after a grace period and a live read the memory is
+//! freed. The pod then waits like any other, and is invited to its next node.
+
+use std::sync::Arc;
+
+use jiff::SignedDuration;
+
+use super::{Action, Notice, Pass};
+use crate::{
+    cluster::{Edit, NodeState, PodFacts, Sharing, Unbound},
+    ledger::Reservation,
+    placement::Picker,
+};
+
+/// Time for a bind that the scheduler has already decided on to show.
+const SETTLE: SignedDuration = SignedDuration::from_secs(2);
+/// An invited pod was Unschedulable before, so only time tells that it was refused again. The scheduler retries
+/// within its longest backoff, 10 s.
+const RETRY: SignedDuration = SignedDuration::from_secs(12);
+/// How long a node that refused a pod is left out. It doubles with each move, three times.
+const SHUN: SignedDuration = SignedDuration::from_secs(20);
+
+enum Trouble {
+    /// The picker itself would no longer choose the node.
+    Known(String),
+    /// The scheduler applies a rule that the picker does not know.
+    Refused,
+}
+
+impl Pass<'_> {
+    pub(super) fn tend(&mut self, pod: &Arc<PodFacts>, sharing: &Sharing, unbound: &Unbound) {
+        let id = &sharing.id;
+        let nodes = self.cluster.holders(id).iter().filter_map(|node| self.cluster.node(node));
+        let mut active: Vec<_> = nodes
+            .filter_map(|node| Some((node, node.written().iter().find(|held| held.id == *id)?)))
+            .filter(|(_, held)| !held.is_withdrawn() && !held.is_started())
+            .collect();
+        // A write whose answer was lost, or a second leader, can leave two. Every leader keeps the same one.
+        active.sort_by_key(|(node, held)| {
+            (sharing.steering.pin.as_ref() != Some(&node.name), held.at.0, &node.name)
+        });
+        let withdraw = |node: &NodeState| Action::Edit {
+            node: node.name.clone(),
+            edit: Edit::Withdraw { id: id.clone() },
+        };
+        let Some((&(node, held), spares)) = active.split_first() else { return };
+        self.actions.extend(spares.iter().map(|(node, _)| withdraw(node)));
+
+        let Some(trouble) = self.trouble(pod, sharing, unbound, node, held) else {
+            let patch = self.show_reservation(pod, node, held);
+            self.actions.extend(patch);
+            return;
+        };
+        self.actions.push(withdraw(node));
+        let history = self.planner.history.entry(id.clone()).or_default();
+        history.refused.retain(|(_, until)| *until > self.now);
+        if history.refused.iter().any(|(refused, _)| *refused == node.name) {
+            return;
+        }
+        let (cause, shun) = match trouble {
+            Trouble::Known(cause) => (cause, SETTLE),
+            Trouble::Refused => {
+                history.moves += 1;
+                ("the scheduler does not accept it".into(), SHUN * (1 << (history.moves - 1).min(3)))
+            }
+        };
+        history.refused.push((node.name.clone(), self.now + shun));
+        let message = format!("giving up the reservation on node {}: {cause}", node.name);
+        self.actions.push(Action::Moving {
+            pod: pod.clone(),
+            notice: Notice { is_warning: false, reason: "Moving".into(), message },
+        });
+    }
+
+    fn trouble(
+        &self,
+        pod: &PodFacts,
+        sharing: &Sharing,
+        unbound: &Unbound,
+        node: &NodeState,
+        held: &Reservation,
+    ) -> Option<Trouble> {
+        let age = self.now.duration_since(held.at.0);
+        if age < SETTLE
+            || self.cluster.volumes.is_provisioning(&pod.namespace, &unbound.constraints, &node.name)
+        {
+            return None;
+        }
+        if unbound.gated {
+            return Some(Trouble::Known("the pod has scheduling gates".into()));
+        }
+        let spec = match Picker::new(self.cluster, pod, self.now)?.admits(node) {
+            Ok((_, spec)) => spec,
+            Err(reason) => return Some(Trouble::Known(reason.to_string())),
+        };
+        if !held.cards.keys().all(|uuid| spec.card(uuid).is_some_and(|card| spec.in_service(card))) {
+            return Some(Trouble::Known("its card is faulty or cordoned".into()));
+        }
+
+        let refused_at = unbound.unschedulable.filter(|_| unbound.nominated.is_none())?;
+        let is_first_try = sharing.steering.pin.as_ref() == Some(&node.name)
+            && held.at.0.as_second() <= refused_at.as_second();
+        // Condition times are cut to the second.
+        let patience = if is_first_try { SETTLE + SignedDuration::from_secs(1) } else { RETRY };
+        (self.now.duration_since(refused_at.max(held.at.0)) >= patience).then_some(Trouble::Refused)
+    }
+}

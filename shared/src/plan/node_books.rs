@@ -1,0 +1,98 @@
+//! Mending one node's ledger against its pods.
+
+use jiff::SignedDuration;
+
+use super::{Action, Notice, Pass, Verification};
+use crate::{
+    cluster::{Edit, NodeState, Presence},
+    ledger::Reservation,
+    names::label,
+};
+
+/// The API server gives a create 34 s.
+pub(super) const EXPIRY: SignedDuration = SignedDuration::from_secs(60);
+/// While real pods wait, a pod that has not appeared loses its place sooner. Should it come after all, the node
+/// is revoked for it and it waits its turn.
+const EXPIRY_UNDER_PRESSURE: SignedDuration = SignedDuration::from_secs(5);
+/// How long the scheduler gets to notice that a node is closed to a pod.
+const GRACE: SignedDuration = SignedDuration::from_secs(2);
+/// Nobody is evicted on a reading older than this.
+const READING_IS_FRESH: SignedDuration = SignedDuration::from_secs(15);
+
+impl Pass<'_> {
+    /// Returns whether the passing of time alone may call for more.
+    pub(super) fn mend_books(&mut self, name: &str) -> bool {
+        let Some(node) = self.cluster.node(name).filter(|node| node.ledger.is_some()) else { return false };
+        let Some(facts) = &node.facts else {
+            self.actions.push(Action::DeleteLedger { node: name.to_owned() });
+            return true;
+        };
+
+        for held in node.written() {
+            if held.is_started() {
+                let Some(pod) = held.uid().and_then(|uid| node.bound.get(uid)) else { continue };
+                let actions = [self.show_reservation(pod, node, held), self.eviction(node, held)];
+                self.actions.extend(actions.into_iter().flatten());
+                continue;
+            }
+            let id = held.id.clone();
+            let edit = |edit| Action::Edit { node: name.to_owned(), edit };
+            let pod = match self.cluster.pods().presence(&id) {
+                Presence::Present(pod) if pod.node.as_deref() == Some(name) => {
+                    let patch = self.show_reservation(pod, node, held);
+                    self.actions.extend(patch);
+                    continue;
+                }
+                Presence::Present(pod) if pod.node.is_none() => Some(pod),
+                // Bound elsewhere: the booking follows the pod, and that node's agent makes it.
+                Presence::Present(_) | Presence::Departed => {
+                    self.actions.push(edit(Edit::Drop { id }));
+                    continue;
+                }
+                Presence::Unseen => None,
+            };
+
+            let age = self.now.duration_since(held.at.0);
+            let may_be_pinned = pod.is_none_or(|pod| {
+                pod.sharing.as_ref().is_some_and(|sharing| sharing.steering.pin.as_deref() == Some(name))
+            });
+            let is_closed = held.is_withdrawn()
+                && !facts.labels.contains_key(&label::invited(&id))
+                && (!may_be_pinned || facts.labels.contains_key(&label::revoked(&id)));
+            let closed_since = is_closed
+                .then(|| *self.planner.closed_since.entry((name.to_owned(), id.clone())).or_insert(self.now));
+            if closed_since.is_some_and(|since| self.now.duration_since(since) >= GRACE)
+                || (pod.is_none() && age >= EXPIRY)
+            {
+                let (node, namespace) = (name.to_owned(), held.namespace.clone());
+                self.actions.push(Action::Verify(Verification { node, id, namespace, pod: pod.cloned() }));
+            } else if pod.is_none()
+                && !held.is_withdrawn()
+                && self.waiting > 0
+                && age >= EXPIRY_UNDER_PRESSURE
+            {
+                self.actions.push(edit(Edit::Withdraw { id }));
+            }
+        }
+        node.written().iter().any(|held| !held.is_started() || held.violation.is_some())
+    }
+
+    fn eviction(&self, node: &NodeState, held: &Reservation) -> Option<Action> {
+        let pod = node.bound.get(held.uid()?).filter(|pod| !pod.terminating)?;
+        let age = self.now.duration_since(held.violation.as_ref()?.seen_at.0);
+        let chosen =
+            self.cluster.namespaces.get(&pod.namespace).and_then(|labels| labels.get(label::ENFORCEMENT));
+        if !chosen.map_or(self.settings.evict, |policy| policy == "evict") {
+            return None;
+        }
+        if age.abs() >= READING_IS_FRESH {
+            return Some(Action::Edit {
+                node: node.name.clone(),
+                edit: Edit::Recheck { id: held.id.clone() },
+            });
+        }
+        let message = format!("evicted because it {}", held.offence()?);
+        let notice = Notice { is_warning: true, reason: "EvictedForGpuMemory".into(), message };
+        Some(Action::Evict { pod: pod.clone(), notice })
+    }
+}

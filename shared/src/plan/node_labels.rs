@@ -1,0 +1,153 @@
+//! What a Node should show: the labels that steer pods to it or away, and its capacity.
+//!
+//! A restarting kubelet checks its pods' affinity and resources again, and kills those that fail. So a bound pod
+//! always keeps a term that matches, and capacity never drops below what is bound.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use super::{Action, Pass, action::label_changes, node_books::EXPIRY};
+use crate::{
+    Mib,
+    cluster::{Labels, NodeFacts, NodeState, PUBLISHED, Presence, Sharing},
+    ledger::{AgentState, GpuNodeSpec},
+    names::{label, node_label_value, resource},
+};
+
+fn residents(node: &NodeState) -> impl Iterator<Item = &Sharing> {
+    node.bound.values().filter_map(|pod| pod.sharing.as_deref())
+}
+
+impl Pass<'_> {
+    /// Returns whether the passing of time alone may call for more.
+    pub(super) fn mend_node(&mut self, name: &str) -> bool {
+        let Some(node) = self.cluster.node(name) else { return false };
+        let Some(facts) = &node.facts else { return false };
+        let is_ours = node.ledger.is_some()
+            || (facts.labels.contains_key(label::NODE)
+                && (facts.has_plugin || residents(node).next().is_some()));
+
+        let desired = if is_ours { self.labels(node, facts) } else { Labels::new() };
+        let labels = label_changes(&facts.labels, &desired, label::is_steering);
+        let amounts = match node.spec() {
+            Some(spec) => self.capacity(node, spec),
+            // A lost ledger is the agent's to restore; a node that the agent has left is wiped.
+            None if is_ours => Vec::new(),
+            None => vec![(resource::GPU_MEM, None)],
+        };
+        let mut resources = BTreeMap::new();
+        for (resource, amount) in amounts {
+            if PUBLISHED
+                .iter()
+                .zip(facts.published)
+                .any(|(name, now)| *name == resource && now != [amount; 2])
+            {
+                let text = |n| {
+                    if resource == resource::GPU_MEM {
+                        Mib::from_bytes_up(n).quantity()
+                    } else {
+                        n.to_string()
+                    }
+                };
+                resources.insert(resource, amount.map(text));
+            }
+        }
+        if !labels.is_empty() || !resources.is_empty() {
+            self.actions.push(Action::PatchNode {
+                node: name.to_owned(),
+                version: facts.version,
+                labels,
+                resources,
+            });
+        }
+        node.is_cooling(self.now) || desired.keys().any(|key| key.starts_with(label::REVOKED_PREFIX))
+    }
+
+    fn labels(&self, node: &NodeState, facts: &NodeFacts) -> Labels {
+        // Only on a sound one-card node is the scheduler's own sum of GPU memory the whole truth.
+        let is_open = !self.settings.strict
+            && !node.is_cooling(self.now)
+            && node.spec().is_some_and(|spec| {
+                spec.agent.state == AgentState::Serving
+                    && matches!(&spec.cards[..], [card] if spec.in_service(card))
+            });
+        let mut labels = Labels::from([(label::NODE.to_owned(), node_label_value(&node.name))]);
+        let mut set = |key: String| labels.insert(key, "true".into());
+        if !is_open {
+            set(label::INVITE_ONLY.into());
+        }
+
+        let needs_invitation =
+            |pod: &Sharing| pod.steering.invited && pod.steering.pin.as_ref() != Some(&node.name);
+        for pod in residents(node).filter(|pod| needs_invitation(pod)) {
+            let invitation = label::invited(&pod.id);
+            if !(is_open && pod.steering.open) || facts.labels.contains_key(&invitation) {
+                set(invitation);
+            }
+        }
+        for id in self.revoked.get(&node.name).into_iter().flatten() {
+            set(label::revoked(id));
+        }
+        for held in
+            node.written().iter().filter(|held| !held.is_withdrawn() && !self.held_back.contains(&held.id))
+        {
+            let invitation = label::invited(&held.id);
+            let is_invited = match self.cluster.pods().presence(&held.id) {
+                Presence::Present(pod) => {
+                    pod.node.is_none() && pod.sharing.as_deref().is_some_and(needs_invitation)
+                }
+                // Another leader has seen a pod that this one has not.
+                Presence::Unseen => facts.labels.contains_key(&invitation),
+                Presence::Departed => false,
+            };
+            if is_invited {
+                set(invitation);
+            }
+        }
+
+        // A pod that lost its place before it appeared stays revoked for as long as it could still appear. The
+        // label's value is the time of its admission.
+        let is_unseen = |id: &str| matches!(self.cluster.pods().presence(id), Presence::Unseen);
+        let withdrawn =
+            node.written().iter().filter(|held| held.is_withdrawn()).map(|held| (&*held.id, held.at.0));
+        let earlier = facts.labels.iter().filter_map(|(key, value)| {
+            Some((
+                key.strip_prefix(label::REVOKED_PREFIX)?,
+                Timestamp::from_second(value.parse().ok()?).ok()?,
+            ))
+        });
+        for (id, admitted) in withdrawn.chain(earlier) {
+            if is_unseen(id) && self.now.duration_since(admitted).abs() < EXPIRY {
+                labels.insert(label::revoked(id), admitted.as_second().to_string());
+            }
+        }
+        labels
+    }
+
+    /// The scheduler subtracts what pods are charged, which is not always what they hold: a fraction may be on
+    /// a smaller card than it was charged for, and an adopted pod is not charged at all. So the capacity is what
+    /// is free plus what is charged, which normally is just the sum of the cards.
+    fn capacity(&self, node: &NodeState, spec: &GpuNodeSpec) -> Vec<(&'static str, Option<u64>)> {
+        let free: Mib =
+            spec.cards.iter().map(|card| card.capacity_mib - card.outside_mib - spec.booked(card)).sum();
+        let charged = spec.reservations.iter().filter(|held| !held.uncounted).map(|held| {
+            match self.cluster.pods().presence(&held.id) {
+                Presence::Present(pod) => {
+                    pod.sharing.as_ref().map_or(held.total(), |sharing| sharing.charged)
+                }
+                Presence::Unseen | Presence::Departed => held.total(),
+            }
+        });
+        let bound: Mib = residents(node).map(|pod| pod.charged).sum();
+        let mut amounts = vec![(resource::GPU_MEM, Some((free + charged.sum()).max(bound).bytes()))];
+        if spec.agent.state == AgentState::Serving {
+            amounts.push((resource::ALIYUN_COUNT, Some(spec.cards.len() as u64)));
+            if !spec.serves_aliyun_devices() {
+                let bound = node.bound.values().map(|pod| pod.resources.get(resource::ALIYUN_MEM)).sum();
+                amounts.push((resource::ALIYUN_MEM, Some(spec.aliyun_units().max(bound))));
+            }
+        }
+        amounts
+    }
+}

@@ -1,0 +1,114 @@
+//! HAMi's `nvidia.com/` resources and annotations.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::api::core::v1::Container;
+
+use super::{
+    Amount, CardSelector, Denial, ModelPattern, Reading, Source, all_containers, effective, memory,
+    resource_of, values::Field,
+};
+use crate::{Fraction, Mib, names::resource::NVIDIA_GPU};
+
+const MEMORY: &str = "nvidia.com/gpumem";
+const PERCENTAGE: &str = "nvidia.com/gpumem-percentage";
+const CORES: &str = "nvidia.com/gpucores";
+const PRIORITY: &str = "nvidia.com/priority";
+const SELECTORS: [&str; 4] = [
+    "nvidia.com/use-gputype",
+    "nvidia.com/nouse-gputype",
+    "nvidia.com/use-gpuuuid",
+    "nvidia.com/nouse-gpuuuid",
+];
+const CARD_POLICY: &str = "hami.io/gpu-scheduler-policy";
+const NODE_POLICY: &str = "hami.io/node-scheduler-policy";
+
+pub(super) fn read(source: Source<'_>) -> Result<Option<Reading>, Denial> {
+    let has = |key| all_containers(source.spec).any(|container| resource_of(container, key).is_some());
+    // `nvidia.com/gpu` alone belongs to NVIDIA's plugin.
+    if ![MEMORY, PERCENTAGE, CORES].into_iter().any(has) {
+        return Ok(None);
+    }
+
+    let (mut shares, mut counts) = (BTreeMap::new(), BTreeSet::new());
+    for container in all_containers(source.spec) {
+        if let Some((amount, cards)) =
+            share_of(container).map_err(|denial| memory::within(container, denial))?
+        {
+            shares.insert(container.name.clone(), amount);
+            counts.insert(cards);
+        }
+    }
+    let amount = total(source, &shares)?;
+    let mut reading = Reading::new(MEMORY, amount, shares, matches!(amount, Amount::Memory(_)));
+    let asked = &mut reading.asked;
+    asked.consumed = &[NVIDIA_GPU, MEMORY, PERCENTAGE, CORES, PRIORITY];
+    asked.request.cards = counts.last().copied().unwrap_or(1);
+    if counts.len() > 1 {
+        let cards = asked.request.cards;
+        asked.warnings.push(format!("{NVIDIA_GPU} differs by container; each gets the same {cards} cards"));
+    }
+    for key in [CORES, PRIORITY].into_iter().filter(|key| has(key)) {
+        asked
+            .warnings
+            .push(format!("{key} is not enforced: vramshare shares memory, and does not limit compute"));
+    }
+
+    let field = |key| Field::get(source.annotations, key);
+    asked.request.selector = CardSelector::read(SELECTORS.map(field), ModelPattern::substring)?;
+    // A pod's cards are always the best-connected, which is all that `topology-aware` asks for.
+    let policy =
+        |key| field(key).filter(|f| f.text.trim() != "topology-aware").map(Field::policy).transpose();
+    let (card, node) = (policy(CARD_POLICY)?, policy(NODE_POLICY)?);
+    asked.request.policy = card.or(node);
+    if card.is_some() && node.is_some() && card != node {
+        asked.warnings.push(format!("{NODE_POLICY} is ignored: {CARD_POLICY} chooses both node and card"));
+    }
+    if field("nvidia.com/numa-bind").is_some() {
+        asked.warnings.push("nvidia.com/numa-bind is not enforced: one NUMA node is only preferred".into());
+    }
+    Ok(Some(reading))
+}
+
+fn share_of(container: &Container) -> Result<Option<(Amount, u8)>, Denial> {
+    let field = |key| memory::field(container, key);
+    let cards = field(NVIDIA_GPU)?.map(Field::cards).transpose()?;
+    let cores = field(CORES)?.map(|field| field.within(0..=100, "50")).transpose()?;
+    let amount = match (field(MEMORY)?, field(PERCENTAGE)?) {
+        (Some(size), Some(_)) => {
+            return Err(size.deny(format!("comes with {PERCENTAGE}"), "keep one of the two"));
+        }
+        (Some(size), None) => Amount::Memory(size.mib()?),
+        (None, Some(percent)) => part(percent.within(1..=100, "50")? * 10_000)?,
+        (None, None) if cards.is_some() || cores.is_some() => Amount::Whole,
+        (None, None) => return Ok(None),
+    };
+    Ok(Some((amount, cards.unwrap_or(1))))
+}
+
+fn total(source: Source<'_>, shares: &BTreeMap<String, Amount>) -> Result<Amount, Denial> {
+    let sizes = shares.values().filter(|amount| matches!(amount, Amount::Memory(_))).count();
+    let sum = effective(source.spec, |container| match shares.get(&container.name) {
+        Some(Amount::Memory(size)) => size.get(),
+        Some(Amount::Fraction(part)) => part.millionths().into(),
+        Some(Amount::Whole) => Fraction::ONE.millionths().into(),
+        None => 0,
+    });
+    match sizes {
+        0 => part(sum),
+        _ if sizes == shares.len() => Ok(Amount::Memory(Mib::new(sum))),
+        _ => {
+            Err(Denial(format!("a pod's containers share the same cards; give every GPU container {MEMORY}")))
+        }
+    }
+}
+
+fn part(millionths: u64) -> Result<Amount, Denial> {
+    Fraction::from_millionths(millionths.into()).map(Amount::from).ok_or_else(|| {
+        Denial(format!(
+            "a pod's containers share the same cards, and these ask for {}% of each; give each a {PERCENTAGE} so \
+             that they add up to 100 at most",
+            millionths / 10_000
+        ))
+    })
+}

@@ -1,0 +1,134 @@
+//! Our own annotations. They can also refine a request made in any other spelling.
+
+use super::{
+    Amount, Asked, CardSelector, Denial, Group, ModelPattern, Reading, Source, all_containers, resource_of,
+    values::{Field, nearest},
+};
+use crate::{
+    mirror,
+    names::{PREFIX, annotation::*, label, resource},
+    quantity,
+    text::quote,
+};
+
+const KEYS: [&str; 10] =
+    [FRACTION, CARDS, CONTAINERS, MODELS, AVOID_MODELS, UUIDS, AVOID_UUIDS, POLICY, GROUP, GROUP_SIZE];
+pub(super) const MAX_GROUP: u64 = 1000;
+
+/// Denies keys that are slips for ours, since ignoring one would run the pod on the wrong card or on none. Other
+/// unknown keys may come from a newer release, and get a warning.
+pub(super) fn check_keys(source: Source<'_>) -> Result<Vec<String>, Denial> {
+    let lists = all_containers(source.spec).flat_map(|c| &c.resources).flat_map(|r| [&r.limits, &r.requests]);
+    for key in lists.flatten().flat_map(|list| list.keys()).filter(|key| key.starts_with(PREFIX)) {
+        if key != resource::GPU_MEM {
+            let fix = match nearest(key, &KEYS) {
+                Some(annotation) => format!("did you mean the pod annotation {annotation}?"),
+                None => format!("did you mean {}?", resource::GPU_MEM),
+            };
+            return Err(Denial(format!("{} is not a resource that pods ask for; {fix}", quote(key))));
+        }
+    }
+
+    let annotations = source.annotations.keys().filter(|key| !KEYS.contains(&key.as_str()));
+    let annotations = annotations.filter(|key| !mirror::KEYS.contains(&key.as_str()));
+    let labels =
+        source.labels.keys().filter(|key| ![label::RESERVATION, label::ENABLED].contains(&key.as_str()));
+    let keys = annotations.map(|key| ("annotation", key)).chain(labels.map(|key| ("label", key)));
+    let mut warnings = Vec::new();
+    for (kind, key) in keys.filter(|(_, key)| key.starts_with(PREFIX)) {
+        let fix = match (nearest(key, &KEYS), nearest(key, &[resource::GPU_MEM])) {
+            (Some(known), _) => format!("did you mean the annotation {known}?"),
+            (None, Some(known)) => format!("did you mean {known}, under a container's resources.limits?"),
+            (None, None) => {
+                warnings.push(format!("the {kind} {} is not one that vramshare reads", quote(key)));
+                continue;
+            }
+        };
+        return Err(Denial(format!("the {kind} {} is not one that vramshare reads; {fix}", quote(key))));
+    }
+    warnings.truncate(8);
+    Ok(warnings)
+}
+
+pub(super) fn read_fraction(source: Source<'_>) -> Result<Option<Reading>, Denial> {
+    let Some(field) = Field::get(source.annotations, FRACTION) else { return Ok(None) };
+    Ok(Some(Reading::common(FRACTION, field.fraction()?.into(), containers(source)?)))
+}
+
+/// The containers that hold a pod-wide share: those named, or else every regular one.
+fn containers(source: Source<'_>) -> Result<Vec<&str>, Denial> {
+    match Field::get(source.annotations, CONTAINERS) {
+        Some(field) => named_containers(source, field),
+        None => Ok(source.spec.containers.iter().map(|container| container.name.as_str()).collect()),
+    }
+}
+
+pub(super) fn named_containers<'a>(source: Source<'a>, field: Field<'a>) -> Result<Vec<&'a str>, Denial> {
+    let names = field.list()?;
+    let known: Vec<_> = all_containers(source.spec).map(|container| container.name.as_str()).collect();
+    if names.is_empty() || names.iter().any(|name| !known.contains(name)) {
+        let fix = format!("choose from {}", quote(&known.join(", ")));
+        return Err(field.deny("does not name containers of this pod", fix));
+    }
+    Ok(names)
+}
+
+pub(super) fn refine(source: Source<'_>, reading: Option<Reading>) -> Result<Option<Asked>, Denial> {
+    let field = |key| Field::get(source.annotations, key);
+    let Reading { field: spelling, mut asked } = match reading {
+        Some(reading) => reading,
+        None if field(CARDS).is_some() => Reading::common(CARDS, Amount::Whole, containers(source)?),
+        None => {
+            let Some(key) = KEYS.into_iter().find(|key| field(key).is_some()) else { return Ok(None) };
+            return Err(Denial(format!(
+                "the pod has the annotation {key} but asks for no GPU; add {}: 4Gi to a container's limits, \
+                 or the annotation {FRACTION} or {CARDS}",
+                resource::GPU_MEM
+            )));
+        }
+    };
+    if field(CONTAINERS).is_some() && ![FRACTION, CARDS].contains(&spelling) {
+        asked
+            .warnings
+            .push(format!("{CONTAINERS} is ignored: {spelling} already says which containers get the card"));
+    }
+
+    let request = &mut asked.request;
+    if let Some(field) = field(CARDS) {
+        let cards = field.cards()?;
+        if request.cards != 1 && request.cards != cards {
+            let cause = format!("differs from the {} cards that go with {spelling}", request.cards);
+            return Err(field.deny(cause, "keep one of the two"));
+        }
+        request.cards = cards;
+    }
+    let lists = [MODELS, AVOID_MODELS, UUIDS, AVOID_UUIDS].map(field);
+    request.selector.overlay(CardSelector::read(lists, ModelPattern::words)?);
+    if let Some(field) = field(POLICY) {
+        request.policy = Some(field.policy()?);
+    }
+    match (field(GROUP), field(GROUP_SIZE)) {
+        (Some(name), Some(size)) => {
+            request.group =
+                Some(Group { name: name.group_name()?, size: size.within(1..=MAX_GROUP, "4")? as u32 });
+        }
+        (Some(name), None) => return Err(name.deny("has no size", format!("add {GROUP_SIZE}: \"4\""))),
+        (None, Some(size)) => return Err(size.deny("has no group", format!("add {GROUP}: \"my-job\""))),
+        (None, None) => {}
+    }
+    request.group.take_if(|group| group.size == 1);
+    Ok(Some(asked))
+}
+
+/// A container that also asks NVIDIA's plugin for a card would get two conflicting answers.
+pub(super) fn check_rivals(source: Source<'_>, asked: &Asked) -> Result<(), Denial> {
+    let asks_nvidia = |c| resource_of(c, resource::NVIDIA_GPU).is_some_and(|n| quantity::units(n) != Ok(0));
+    if asked.consumed.contains(&resource::NVIDIA_GPU) || !all_containers(source.spec).any(asks_nvidia) {
+        return Ok(());
+    }
+    Err(Denial(format!(
+        "the pod asks both for a GPU share and for {}, a whole card from NVIDIA's plugin; remove one of the two \
+         (for several cards, add the annotation {CARDS})",
+        resource::NVIDIA_GPU
+    )))
+}

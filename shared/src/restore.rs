@@ -1,0 +1,120 @@
+//! Turning a pod that carries our fields back into the pod that its author wrote.
+//!
+//! Such pods are common: YAML copied from a running pod, a restored backup, or the API server calling the webhook
+//! a second time. The work is done on JSON, so that fields newer than our types are left alone.
+
+use k8s_openapi::api::core::v1::Pod;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::{
+    mirror,
+    names::{aliyun, env, label, resource},
+    ticket::Ticket,
+};
+
+/// The variables that the webhook or the agent sets. A pod's own value would beat the agent's.
+pub const VARIABLES: [&str; 9] = [
+    env::VISIBLE_DEVICES,
+    env::TICKET,
+    env::UUIDS,
+    env::BYTES,
+    env::FRACTION,
+    aliyun::IDX,
+    aliyun::POD,
+    aliyun::CONTAINER,
+    aliyun::DEV,
+];
+pub const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
+pub const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
+
+/// Strips our fields from `object`. Returns the pod that is left, and the ticket that it had.
+pub fn restore(object: &mut Value) -> serde_json::Result<(Pod, Option<Ticket>)> {
+    let pod = Pod::deserialize(&*object)?;
+    let ticket = pod.spec.as_ref().and_then(Ticket::of);
+    let mut changed = ticket.is_some();
+
+    for (map, keys) in
+        [("/metadata/annotations", &mirror::KEYS[..]), ("/metadata/labels", &[label::RESERVATION])]
+    {
+        if let Some(map) = object.pointer_mut(map).and_then(Value::as_object_mut) {
+            keys.iter().for_each(|key| changed |= map.remove(*key).is_some());
+        }
+    }
+    for container in containers(object) {
+        let name = container.get("name").and_then(Value::as_str).unwrap_or_default();
+        let replaced = ticket.as_ref().and_then(|ticket| ticket.replaced.get(name));
+        changed |= set_resource(container, resource::SHARE, None).is_some();
+        for (resource, original) in replaced.into_iter().flatten() {
+            set_resource(container, resource, original.as_deref());
+        }
+        if ticket.is_some() {
+            remove_variables(container, &VARIABLES);
+        }
+    }
+    if let Some(affinity) = object.pointer_mut("/spec/affinity/nodeAffinity").and_then(Value::as_object_mut) {
+        changed |= restore_affinity(affinity);
+    }
+    Ok((if changed { Pod::deserialize(&*object)? } else { pod }, ticket))
+}
+
+/// A pod's init containers, then its others.
+pub fn containers(pod: &mut Value) -> impl Iterator<Item = &mut Value> {
+    let fields = pod.get_mut("spec").and_then(Value::as_object_mut).into_iter().flatten();
+    let mut lists: Vec<_> =
+        fields.filter(|(key, _)| ["initContainers", "containers"].contains(&key.as_str())).collect();
+    lists.sort_by_key(|(key, _)| *key == "containers");
+    lists.into_iter().filter_map(|(_, list)| list.as_array_mut()).flatten()
+}
+
+/// Sets or removes both the limit and the request, and returns what the limit was.
+pub fn set_resource(container: &mut Value, resource: &str, amount: Option<&str>) -> Option<String> {
+    let [_, limit] = ["requests", "limits"].map(|list| match amount {
+        Some(amount) => Some(std::mem::replace(&mut container["resources"][list][resource], amount.into())),
+        None => container.get_mut("resources")?.get_mut(list)?.as_object_mut()?.remove(resource),
+    });
+    limit?.as_str().map(str::to_owned)
+}
+
+/// Returns whether there were any.
+pub fn remove_variables(container: &mut Value, names: &[&str]) -> bool {
+    let Some(variables) = container.get_mut("env").and_then(Value::as_array_mut) else { return false };
+    let before = variables.len();
+    variables.retain(|variable| !names.iter().any(|name| variable["name"] == *name));
+    variables.len() < before
+}
+
+/// Whether a node selector term has any rule. One that has none matches no node.
+pub fn has_rules(term: &Value) -> bool {
+    ["matchExpressions", "matchFields"]
+        .iter()
+        .any(|key| term[key].as_array().is_some_and(|rules| !rules.is_empty()))
+}
+
+/// Each of the user's terms was copied once with our invitation added, so those copies give them back.
+fn restore_affinity(affinity: &mut Map<String, Value>) -> bool {
+    let is_rule = |rule: &Value, prefix| rule["key"].as_str().is_some_and(|key| key.starts_with(prefix));
+    let has = |term: &Value, prefix| {
+        term["matchExpressions"].as_array().into_iter().flatten().any(|r| is_rule(r, prefix))
+    };
+
+    let required =
+        affinity.get_mut(REQUIRED).and_then(|required| required.get_mut("nodeSelectorTerms")?.as_array_mut());
+    let Some(terms) = required.filter(|terms| terms.iter().any(|term| has(term, label::INVITED_PREFIX)))
+    else {
+        return false;
+    };
+    terms.retain(|term| has(term, label::INVITED_PREFIX));
+    for rules in terms.iter_mut().filter_map(|term| term["matchExpressions"].as_array_mut()) {
+        rules.retain(|rule| !is_rule(rule, label::INVITED_PREFIX));
+    }
+    if !terms.iter().all(has_rules) {
+        affinity.remove(REQUIRED);
+    }
+    if let Some(preferred) = affinity.get_mut(PREFERRED).and_then(Value::as_array_mut) {
+        preferred.retain(|term| {
+            ![label::INVITED_PREFIX, label::REVOKED_PREFIX].iter().any(|p| has(&term["preference"], p))
+        });
+    }
+    true
+}

@@ -1,0 +1,36 @@
+//! What an agent serves at `/usage`. Usage changes all the time, so it is fetched on demand and never stored.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::Mib;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeUsage {
+    /// By UUID. A card whose latest reading failed or is stale is absent.
+    pub cards: BTreeMap<String, CardUsage>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CardUsage {
+    pub read_at: Timestamp,
+    pub used_mib: Mib,
+    /// Held by processes that belong to no sharing pod.
+    pub outside_mib: Mib,
+    /// The sharing pods that have processes on the card. `None` where the driver lists no processes.
+    pub pods: Option<Vec<PodUsage>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PodUsage {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    /// `None` where the driver gives no figure for a process.
+    pub used_mib: Option<Mib>,
+}
