@@ -1,0 +1,101 @@
+//! The webhook's Prometheus metrics. Label values are all constants.
+
+use jiff::Timestamp;
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::{Metric, Registry},
+};
+
+use crate::cache::Cache;
+
+type Outcomes = Family<[(&'static str, &'static str); 1], Counter>;
+
+pub struct Metrics {
+    registry: Registry,
+    admissions: Outcomes,
+    ledger_writes: Outcomes,
+    pub admission_seconds: Histogram,
+    pub moves: Counter,
+    pub evictions: Counter,
+    pub leader: Gauge,
+    waiting: Gauge,
+    longest_wait: Gauge,
+    certificate_expiry: Gauge,
+}
+
+fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+/// Each outcome starts at zero, so that its first occurrence shows in a rate.
+fn outcomes(names: &[&'static str]) -> Outcomes {
+    let family = Outcomes::default();
+    names.iter().for_each(|name| drop(family.get_or_create(&[("outcome", name)])));
+    family
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let mut registry = Registry::with_prefix("vramshare");
+        let r = &mut registry;
+        let admissions = outcomes(&["reserved", "waiting", "denied", "ignored", "not_opted_in"]);
+        let seconds = Histogram::new(exponential_buckets(0.001, 2.0, 14));
+        let writes = outcomes(&["written", "conflict", "error"]);
+        Self {
+            admissions: register(r, "admissions", "Pod reviews, by outcome", admissions),
+            admission_seconds: register(
+                r,
+                "admission_duration_seconds",
+                "Time to answer a pod review",
+                seconds,
+            ),
+            ledger_writes: register(r, "ledger_writes", "Attempts to write a ledger, by outcome", writes),
+            moves: register(r, "moves", "Reservations taken back from stuck pods", Counter::default()),
+            evictions: register(r, "evictions", "Pods evicted for leaving their share", Counter::default()),
+            leader: register(r, "leader", "1 on the replica that reconciles", Gauge::default()),
+            waiting: register(r, "waiting_pods", "Sharing pods that hold no reservation", Gauge::default()),
+            longest_wait: register(
+                r,
+                "longest_wait_seconds",
+                "The age of the oldest waiting pod",
+                Gauge::default(),
+            ),
+            certificate_expiry: register(
+                r,
+                "certificate_expiry_timestamp_seconds",
+                "When the serving certificate expires; 0 until there is one",
+                Gauge::default(),
+            ),
+            registry,
+        }
+    }
+
+    pub fn admission(&self, outcome: &'static str) {
+        self.admissions.get_or_create(&[("outcome", outcome)]).inc();
+    }
+
+    pub fn ledger_write(&self, outcome: &'static str) {
+        self.ledger_writes.get_or_create(&[("outcome", outcome)]).inc();
+    }
+
+    pub fn render(&self, cache: &Cache, certificate_expiry: Option<Timestamp>) -> String {
+        cache.read(|cluster| {
+            let waiting = cluster.pods().waiting();
+            self.waiting.set(waiting.clone().map(|(_, count)| count as i64).sum());
+            let oldest = waiting.map(|(pod, _)| pod.created).min();
+            self.longest_wait
+                .set(oldest.map_or(0, |created| Timestamp::now().duration_since(created).as_secs()));
+        });
+        self.certificate_expiry.set(certificate_expiry.map_or(0, |expiry| expiry.as_second()));
+        let mut text = String::new();
+        encode(&mut text, &self.registry).ok();
+        text
+    }
+}

@@ -1,0 +1,130 @@
+//! The command line.
+
+use std::net::SocketAddr;
+
+use clap::{Parser, ValueEnum};
+use k8s_openapi::api::core::v1::Toleration;
+use vramshare_shared::{
+    Mib, Settings, Unit,
+    request::{Policy, Spellings},
+};
+
+use crate::admission::Rewriting;
+
+#[derive(Parser, Debug)]
+#[command(version, about = "Reserves GPU memory for pods as they are created, and keeps the books true")]
+pub struct Options {
+    /// Where admission is served, over TLS.
+    #[arg(long, default_value = "0.0.0.0:8443")]
+    pub listen: SocketAddr,
+    /// Where /healthz, /readyz and /metrics are served.
+    #[arg(long, default_value = "0.0.0.0:8080")]
+    pub http_listen: SocketAddr,
+    /// The namespace that vramshare is installed in.
+    #[arg(long, env = "POD_NAMESPACE", default_value = "vramshare-system")]
+    pub namespace: String,
+    /// This replica's name in the Lease and in events [default: a random one].
+    #[arg(long, env = "POD_NAME")]
+    pub identity: Option<String>,
+    /// The Lease that decides which replica reconciles.
+    #[arg(long, default_value = "vramshare")]
+    pub lease_name: String,
+    /// How long to go on serving after SIGTERM, while the API server learns that this replica is leaving.
+    #[arg(long, default_value_t = 5)]
+    pub drain_seconds: u64,
+
+    /// The scheduler for sharing pods that name none, the default one or a legacy one.
+    #[arg(long, default_value = "default-scheduler")]
+    scheduler_name: String,
+    /// A scheduler name to replace, beside those of Aliyun gpushare and KubeShare. May be repeated.
+    #[arg(long)]
+    legacy_scheduler_name: Vec<String>,
+    /// The RuntimeClass for sharing pods that name none.
+    #[arg(long)]
+    runtime_class: Option<String>,
+    /// Tolerations to add to sharing pods, as a JSON list.
+    #[arg(long, default_value = "[]", value_parser = tolerations)]
+    tolerations: Tolerations,
+
+    /// What one of aliyun.com/gpu-mem means: GiB or MiB.
+    #[arg(long, default_value = "GiB")]
+    aliyun_unit: Unit,
+    /// Read HAMi's resources and annotations.
+    #[arg(long)]
+    read_hami: bool,
+    /// Read KAI Scheduler's annotations.
+    #[arg(long)]
+    read_kai: bool,
+    /// Who has the last word on a pod's node.
+    #[arg(long, value_enum, default_value_t = PlacementMode::Auto)]
+    placement: PlacementMode,
+    /// How to choose among the cards that fit: fragmentation, pack or spread.
+    #[arg(long, default_value = "fragmentation")]
+    policy: Policy,
+    /// The largest card that an autoscaler may add, such as 80Gi. Requests up to it wait and are not denied.
+    #[arg(long)]
+    largest_card: Option<Mib>,
+    /// What happens to a pod that stays outside its share, where its namespace does not say.
+    #[arg(long, value_enum, default_value_t = Enforcement::Warn)]
+    enforcement: Enforcement,
+
+    #[arg(long, value_enum, default_value_t = LogFormat::Text)]
+    pub log_format: LogFormat,
+    /// Print the GpuNode CustomResourceDefinition and exit.
+    #[arg(long)]
+    pub print_crd: bool,
+    #[command(flatten)]
+    pub tls: vramshare_certs::Options,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug, PartialEq)]
+enum PlacementMode {
+    /// The scheduler may choose any one-card node that has room, so preemption works there.
+    Auto,
+    /// Every pod runs where it is reserved.
+    Strict,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug, PartialEq)]
+enum Enforcement {
+    Warn,
+    Evict,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Debug)]
+struct Tolerations(Vec<Toleration>);
+
+fn tolerations(json: &str) -> serde_json::Result<Tolerations> {
+    serde_json::from_str(json).map(Tolerations)
+}
+
+impl Options {
+    pub fn settings(&self) -> Settings {
+        Settings {
+            spellings: Spellings { aliyun_unit: self.aliyun_unit, hami: self.read_hami, kai: self.read_kai },
+            policy: self.policy,
+            strict: self.placement == PlacementMode::Strict,
+            largest_card: self.largest_card,
+            evict: self.enforcement == Enforcement::Evict,
+        }
+    }
+
+    pub fn rewriting(&self) -> Rewriting {
+        let always = ["gpushare-scheduler", "gpushare-schd-extender", "kubeshare-scheduler"].map(Some);
+        let opted = [self.read_hami.then_some("hami-scheduler"), self.read_kai.then_some("kai-scheduler")];
+        let built_in = always.into_iter().chain(opted).flatten().map(str::to_owned);
+        Rewriting {
+            scheduler: self.scheduler_name.clone(),
+            legacy_schedulers: built_in.chain(self.legacy_scheduler_name.iter().cloned()).collect(),
+            runtime_class: self.runtime_class.clone().filter(|name| !name.is_empty()),
+            tolerations: self.tolerations.0.clone(),
+            unit: self.aliyun_unit,
+        }
+    }
+}

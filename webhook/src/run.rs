@@ -1,0 +1,86 @@
+//! Starting the parts, and stopping them in order.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, bail};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+    task::JoinSet,
+};
+use tokio_util::sync::CancellationToken;
+use tracing::info;
+
+use crate::{
+    admission::Admission,
+    books::Books,
+    cache::Cache,
+    metrics::Metrics,
+    options::Options,
+    reconciler::{Election, Reconciler},
+    server::{self, Lifecycle},
+};
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let client = kube::Client::try_default().await.context("cannot find credentials for the API server")?;
+    let bind = async |address| {
+        TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
+    };
+    let (cache, metrics) = (Arc::new(Cache::default()), Arc::new(Metrics::new()));
+    let lifecycle = Arc::new(Lifecycle::default());
+
+    // None of these ends by itself. If one does, the process exits and Kubernetes starts a sound one.
+    let mut tasks = JoinSet::new();
+    tasks.spawn(server::serve_status(
+        bind(options.http_listen).await?,
+        lifecycle.clone(),
+        cache.clone(),
+        metrics.clone(),
+    ));
+    tasks.spawn(cache.clone().follow(client.clone()));
+
+    let starting = async {
+        let certificates =
+            vramshare_certs::start(options.tls.clone(), client.clone(), &options.namespace).await?;
+        cache.synced().await;
+        anyhow::Ok(certificates)
+    };
+    let certificates = tokio::select! {
+        certificates = starting => certificates?,
+        _ = terminate.recv() => return Ok(()),
+        ended = tasks.join_next() => bail!("a task ended unexpectedly: {ended:?}"),
+    };
+
+    let books = Books::new(client.clone(), cache.clone(), metrics.clone());
+    let admission = Admission {
+        cache: cache.clone(),
+        books: books.clone(),
+        settings: options.settings(),
+        rewriting: options.rewriting(),
+        metrics: metrics.clone(),
+    };
+    let stop = CancellationToken::new();
+    let (listener, tls) = (bind(options.listen).await?, certificates.server_config());
+    let serving =
+        tokio::spawn(server::serve_admission(listener, tls, admission, lifecycle.clone(), stop.clone()));
+
+    let identity = options.identity.clone().unwrap_or_else(|| format!("{:016x}", rand::random::<u64>()));
+    let election = Election::new(client.clone(), &options.namespace, &options.lease_name, &identity);
+    let reconciler = Reconciler::new(client, cache, books, options.settings(), metrics, &identity);
+    lifecycle.serve(certificates);
+    info!(address = %options.listen, "serving admission");
+    tokio::select! {
+        () = election.lead(|| reconciler.run()) => {}
+        _ = terminate.recv() => {}
+        ended = tasks.join_next() => bail!("a task ended unexpectedly: {ended:?}"),
+    }
+
+    info!(seconds = options.drain_seconds, "draining");
+    lifecycle.drain();
+    tokio::join!(election.resign(), tokio::time::sleep(Duration::from_secs(options.drain_seconds)));
+    stop.cancel();
+    // The API server gives up on a review after 10 s, so nothing older is worth finishing.
+    tokio::time::timeout(Duration::from_secs(10), serving).await.ok();
+    Ok(())
+}
