@@ -1,0 +1,105 @@
+//! The agent's Prometheus metrics. Gauges are built afresh for each scrape, so no series outlives its pod or card.
+
+use jiff::Timestamp;
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{counter::Counter, family::Family, gauge::Gauge},
+    registry::Registry,
+};
+use vramshare_shared::ledger::{AgentState, ViolationKind};
+
+use crate::node::Node;
+
+type Labels = Vec<(&'static str, String)>;
+
+#[derive(Default)]
+pub struct Counters {
+    /// Containers that were given their cards.
+    pub granted: Counter,
+    pub refused: Counter,
+    pub conflicts: Counter,
+}
+
+/// Label values are written out as they are, so anything that could end one is replaced.
+fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
+    pairs
+        .map(|(name, value)| (name, value.replace(|c: char| c.is_control() || c == '"' || c == '\\', "_")))
+        .into()
+}
+
+pub fn render(node: &Node) -> String {
+    let mut registry = Registry::with_prefix("vramshare");
+    let mut gauge = |name: &str, help: &str| {
+        let family = Family::<Labels, Gauge>::default();
+        registry.register(name, help, family.clone());
+        move |labels: &Labels, value: u64| {
+            _ = family.get_or_create(labels).set(value.try_into().unwrap_or(i64::MAX))
+        }
+    };
+    let serving = gauge("agent_serving", "1 while the node takes sharing pods");
+    let capacity = gauge("card_capacity_bytes", "Memory that the card can hand out");
+    let booked = gauge("card_booked_bytes", "Memory reserved on the card");
+    let used = gauge("card_used_bytes", "Memory in use on the card; absent without a fresh reading");
+    let outside = gauge("card_outside_bytes", "Memory held by processes outside any sharing pod");
+    let healthy = gauge("card_healthy", "0 while the card is withdrawn for a fault");
+    let cordoned = gauge("card_cordoned", "1 while an operator has closed the card to new pods");
+    let pod_booked = gauge("pod_booked_bytes", "Memory that a started pod holds on a card");
+    let pod_used =
+        gauge("pod_used_bytes", "Memory that a pod uses on a card; absent without a fresh reading");
+    let violation =
+        gauge("pod_violation", "1 while a pod is outside its share for longer than the grace period");
+
+    node.read(|state| {
+        let spec = state.ledger.as_ref().map(|ledger| &ledger.spec);
+        let is_serving = spec.is_some_and(|spec| spec.agent.state == AgentState::Serving);
+        serving(&labels([("node", node.name())]), is_serving.into());
+        let Some(spec) = spec else { return };
+        let usage = state.usage.report(Timestamp::now());
+        for card in &spec.cards {
+            let index = card.index.to_string();
+            let place = labels([("node", node.name()), ("card", &index), ("uuid", &card.uuid)]);
+            let of_card = [place.clone(), labels([("model", &card.model)])].concat();
+            capacity(&of_card, card.capacity_mib.bytes());
+            booked(&of_card, spec.booked(card).bytes());
+            healthy(&of_card, card.fault.is_none().into());
+            cordoned(&of_card, spec.cordoned.contains(&card.uuid).into());
+            let reading = usage.cards.get(&card.uuid);
+            if let Some(reading) = reading {
+                used(&of_card, reading.used_mib.bytes());
+                outside(&of_card, reading.outside_mib.bytes());
+            }
+
+            for (held, pod) in spec.reservations.iter().filter_map(|held| Some((held, held.pod.as_ref()?))) {
+                let of_pod =
+                    [place.clone(), labels([("namespace", &held.namespace), ("pod", &pod.name)])].concat();
+                let users = reading.and_then(|reading| reading.pods.as_ref());
+                let own = users.and_then(|users| users.iter().find(|user| user.uid == pod.uid));
+                if let Some(size) = held.cards.get(&card.uuid) {
+                    pod_booked(&of_pod, size.bytes());
+                }
+                match own.map(|own| own.used_mib) {
+                    Some(Some(size)) => pod_used(&of_pod, size.bytes()),
+                    None if users.is_some() && held.cards.contains_key(&card.uuid) => pod_used(&of_pod, 0),
+                    _ => {}
+                }
+                if let Some(found) = held.violation.as_ref().filter(|found| found.card == card.uuid) {
+                    let kind =
+                        if found.kind == ViolationKind::OverShare { "over_share" } else { "wrong_card" };
+                    violation(&[of_pod, labels([("kind", kind)])].concat(), 1);
+                }
+            }
+        }
+    });
+
+    let Counters { granted, refused, conflicts } = &node.counters;
+    registry.register("agent_grants", "Containers that were given their cards", granted.clone());
+    registry.register("agent_refusals", "Calls from the kubelet that were refused", refused.clone());
+    registry.register(
+        "agent_conflicts",
+        "Ledger writes that lost a race and were tried again",
+        conflicts.clone(),
+    );
+    let mut text = String::new();
+    encode(&mut text, &registry).ok();
+    text
+}

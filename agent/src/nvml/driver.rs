@@ -1,0 +1,161 @@
+//! All that the agent asks of NVML. Every call here can block for as long as the driver likes.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use nvml_wrapper::{
+    Device, Nvml,
+    bitmasks::event::EventTypes,
+    enum_wrappers::device::{EccCounter, MemoryError, TopologyLevel},
+    enums::{device::UsedGpuMemory, event::XidError},
+    error::NvmlError,
+};
+use vramshare_shared::{Mib, ledger::Card};
+
+const LIBRARY: &str = "libnvidia-ml.so.1";
+const LIBRARY_FOLDERS: [&str; 7] =
+    ["usr/lib64", "usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib", "lib64", "lib", ""];
+const MAX_NVLINKS: u32 = 18;
+/// Above every PCIe level.
+const NVLINK_BASE: u8 = 10;
+/// The Xid of a double-bit ECC error.
+const ECC_XID: u64 = 48;
+
+pub struct Driver(Nvml);
+
+pub struct Probe {
+    pub card: Card,
+    pub used: Mib,
+    /// Bytes by PID. `None` if the driver lists no processes, and for a process whose size it does not know.
+    pub processes: Option<BTreeMap<u32, Option<u64>>>,
+}
+
+impl Driver {
+    pub fn open(root: Option<&Path>) -> Result<Self, String> {
+        let mut candidates =
+            root.iter().flat_map(|root| LIBRARY_FOLDERS.map(|folder| root.join(folder).join(LIBRARY)));
+        let library = candidates.find(|path| path.exists()).unwrap_or_else(|| PathBuf::from(LIBRARY));
+        Nvml::builder().lib_path(library.as_os_str()).init().map(Self).map_err(|error| match error {
+            NvmlError::LibloadingError(_) => format!(
+                "cannot load {LIBRARY}; install the NVIDIA driver, and either run the agent with NVIDIA's runtime \
+                 or set agent.driverRoot to the driver's folder"
+            ),
+            error => format!("the NVIDIA driver does not answer ({error}); check nvidia-smi on the node"),
+        })
+    }
+
+    pub fn count(&self) -> Result<u32, NvmlError> {
+        self.0.device_count()
+    }
+
+    /// Only a card's identity and memory are needed. Any other query may be unsupported.
+    pub fn probe(&self, index: u32) -> Result<Probe, NvmlError> {
+        let device = self.0.device_by_index(index)?;
+        let memory = device.memory_info()?;
+        let uncorrected =
+            device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile).unwrap_or(0);
+        let fault = if device.mig_mode().is_ok_and(|mode| mode.current != 0) {
+            Some("MIG mode is on".to_owned())
+        } else {
+            (uncorrected > 0).then(|| "uncorrectable ECC errors; reset the card".to_owned())
+        };
+        let card = Card {
+            uuid: device.uuid()?,
+            index,
+            minor: device.minor_number().unwrap_or(index),
+            model: device.name().unwrap_or_else(|_| "unknown".into()),
+            total_mib: Mib::from_bytes_down(memory.total),
+            capacity_mib: Mib::from_bytes_down(memory.total.saturating_sub(memory.reserved)),
+            fault,
+            ..Default::default()
+        };
+        Ok(Probe { card, used: Mib::from_bytes_up(memory.used), processes: processes(&device) })
+    }
+
+    /// How well each two of these cards are connected; see [`Card::links`].
+    pub fn links(&self, uuids: &[String]) -> Vec<Vec<u8>> {
+        let device = |uuid: &String| self.0.device_by_uuid(uuid.as_str()).ok();
+        let buses: Vec<_> = uuids.iter().map(|uuid| Some(device(uuid)?.pci_info().ok()?.bus_id)).collect();
+        let peers: Vec<_> =
+            uuids.iter().map(|uuid| device(uuid).map(|d| nvlink_peers(&d)).unwrap_or_default()).collect();
+        // A link that leads to none of the cards leads to a switch, which joins every card that is on it.
+        let switched = |at: usize| {
+            peers[at].iter().filter(|peer| !buses.iter().flatten().any(|bus| bus == *peer)).count()
+        };
+        let link = |a: usize, b: usize| {
+            let direct = peers[a].iter().filter(|peer| Some(*peer) == buses[b].as_ref()).count();
+            match direct + switched(a).min(switched(b)) {
+                _ if a == b => 0,
+                0 => device(&uuids[a]).zip(device(&uuids[b])).map_or(0, |(a, b)| pcie_level(&a, b)),
+                nvlinks => NVLINK_BASE + nvlinks as u8,
+            }
+        };
+        (0..uuids.len()).map(|a| (0..uuids.len()).map(|b| link(a, b)).collect()).collect()
+    }
+
+    /// Calls `report` about once a second, with an Xid if the card has raised one, until it returns false.
+    pub fn follow_xids(
+        &self,
+        uuid: &str,
+        mut report: impl FnMut(Option<u64>) -> bool,
+    ) -> Result<(), NvmlError> {
+        let device = self.0.device_by_uuid(uuid)?;
+        let wanted = device.supported_event_types()?
+            & (EventTypes::CRITICAL_XID_ERROR | EventTypes::DOUBLE_BIT_ECC_ERROR);
+        if wanted.is_empty() {
+            return Err(NvmlError::NotSupported);
+        }
+        let events =
+            device.register_events(wanted, self.0.create_event_set()?).map_err(|failure| failure.error)?;
+        loop {
+            let xid = match events.wait(1000) {
+                Ok(event) if event.event_type.contains(EventTypes::DOUBLE_BIT_ECC_ERROR) => Some(ECC_XID),
+                Ok(event) => match event.event_data {
+                    Some(XidError::Value(xid)) => Some(xid),
+                    Some(XidError::Unknown) | None => None,
+                },
+                Err(NvmlError::Timeout) => None,
+                Err(error) => return Err(error),
+            };
+            if !report(xid) {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// A process that both computes and draws is in both lists, with its whole size in each.
+fn processes(device: &Device<'_>) -> Option<BTreeMap<u32, Option<u64>>> {
+    let all = device
+        .running_compute_processes()
+        .ok()?
+        .into_iter()
+        .chain(device.running_graphics_processes().unwrap_or_default());
+    let sized = all.map(|process| match process.used_gpu_memory {
+        UsedGpuMemory::Used(bytes) => (process.pid, Some(bytes)),
+        UsedGpuMemory::Unavailable => (process.pid, None),
+    });
+    Some(sized.collect())
+}
+
+/// The bus at the far end of each active NVLink.
+fn nvlink_peers(device: &Device<'_>) -> Vec<String> {
+    let active = (0..MAX_NVLINKS)
+        .map(|link| device.link_wrapper_for(link))
+        .filter(|link| link.is_active().unwrap_or(false));
+    active.map(|link| link.remote_pci_info().map(|pci| pci.bus_id).unwrap_or_default()).collect()
+}
+
+fn pcie_level(a: &Device<'_>, b: Device<'_>) -> u8 {
+    match a.topology_common_ancestor(b) {
+        Ok(TopologyLevel::Internal) => 6,
+        Ok(TopologyLevel::Single) => 5,
+        Ok(TopologyLevel::Multiple) => 4,
+        Ok(TopologyLevel::HostBridge) => 3,
+        Ok(TopologyLevel::Node) => 2,
+        Ok(TopologyLevel::System) => 1,
+        Err(_) => 0,
+    }
+}

@@ -1,0 +1,57 @@
+//! The command line.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use clap::{Parser, ValueEnum};
+use vramshare_shared::{Mib, Unit};
+
+use crate::plugin::Handover;
+
+#[derive(Parser, Debug)]
+#[command(version, about = "Shares this node's NVIDIA cards by memory")]
+pub struct Options {
+    /// This node's name in Kubernetes.
+    #[arg(long, env = "NODE_NAME")]
+    pub node_name: String,
+    /// Where /healthz, /readyz, /metrics and /usage are served.
+    #[arg(long, default_value = "0.0.0.0:8080")]
+    pub http_listen: SocketAddr,
+    /// The kubelet's folder for device plugin sockets.
+    #[arg(long, default_value = "/var/lib/kubelet/device-plugins")]
+    pub device_plugin_dir: PathBuf,
+    #[arg(long, default_value = "/var/lib/kubelet/pod-resources/kubelet.sock")]
+    pub pod_resources_socket: PathBuf,
+    /// Where the agent keeps its record of the pods that it has started. It must outlive the agent's pod.
+    #[arg(long, default_value = "/var/lib/vramshare")]
+    pub state_dir: PathBuf,
+    /// Where the driver's files are mounted, if the container runtime does not supply libnvidia-ml.so.1.
+    #[arg(long)]
+    pub driver_root: Option<PathBuf>,
+
+    /// What one of aliyun.com/gpu-mem means: GiB or MiB.
+    #[arg(long, default_value = "GiB")]
+    pub aliyun_unit: Unit,
+    /// Memory to keep back on every card, such as 256Mi.
+    #[arg(long, default_value = "0")]
+    pub headroom: Mib,
+    /// Give a card to pods that ask for aliyun.com/gpu-mem and were not seen by the webhook.
+    #[arg(long)]
+    pub adopt: bool,
+    /// How long a pod may stay outside its share before it is reported.
+    #[arg(long, default_value_t = 60)]
+    pub grace_seconds: u32,
+    /// How long after its last fatal Xid a card that answers is put back in service.
+    #[arg(long, default_value_t = 300)]
+    pub recovery_seconds: u32,
+    #[command(flatten)]
+    pub handover: Handover,
+
+    #[arg(long, value_enum, default_value_t = LogFormat::Text)]
+    pub log_format: LogFormat,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug)]
+pub enum LogFormat {
+    Text,
+    Json,
+}

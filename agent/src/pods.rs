@@ -1,0 +1,219 @@
+//! The pods that are bound to this node.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::{Duration, Instant},
+};
+
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use kube::ResourceExt;
+use vramshare_shared::{
+    Unit,
+    cluster::version,
+    ledger::{Arrival, PodRef},
+    names::{aliyun, annotation, resource},
+    quantity,
+    request::{self, Amount, Request, Spellings, all_containers, resource_of},
+    ticket::Ticket,
+};
+
+/// Far longer than a live read can be in flight.
+const REMEMBER_DELETED: Duration = Duration::from_secs(120);
+
+/// The resources for which the kubelet calls the agent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Served {
+    Share,
+    Aliyun,
+}
+
+impl Served {
+    pub fn resource(self) -> &'static str {
+        match self {
+            Self::Share => resource::SHARE,
+            Self::Aliyun => resource::ALIYUN_MEM,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct LocalPod {
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+    pub node: String,
+    pub version: u64,
+    /// Whether the kubelet has reported taking it on.
+    pub is_admitted: bool,
+    pub is_terminating: bool,
+    pub is_finished: bool,
+    /// The containers that ask for a served resource, in the order of the kubelet's calls.
+    pub calls: Vec<Call>,
+    pub wants: Option<Wants>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub served: Served,
+    pub container: String,
+    pub is_init: bool,
+    /// JAX refuses to start if its memory fraction is set under both of its names.
+    pub sets_jax_fraction: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Wants {
+    /// `None` for a pod that the webhook never saw.
+    pub id: Option<String>,
+    pub request: Request,
+    pub shares: BTreeMap<String, Amount>,
+    /// What its annotations say: our UUIDs, and Aliyun's minor number.
+    pub noted_uuids: Vec<String>,
+    pub noted_minor: Option<u32>,
+}
+
+impl LocalPod {
+    pub fn of(pod: &Pod, unit: Unit) -> Self {
+        let calls = pod.spec.as_ref().map(calls).unwrap_or_default();
+        let status = pod.status.as_ref();
+        Self {
+            uid: pod.uid().unwrap_or_default(),
+            namespace: pod.namespace().unwrap_or_default(),
+            name: pod.name_any(),
+            node: pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default(),
+            version: version(&pod.metadata),
+            is_admitted: status.is_some_and(|status| status.start_time.is_some()),
+            is_terminating: pod.metadata.deletion_timestamp.is_some(),
+            is_finished: matches!(
+                status.and_then(|status| status.phase.as_deref()),
+                Some("Succeeded" | "Failed")
+            ),
+            wants: if calls.is_empty() { None } else { wants(pod, unit) },
+            calls,
+        }
+    }
+
+    pub fn calls(&self, served: Served) -> impl Iterator<Item = &Call> {
+        self.calls.iter().filter(move |call| call.served == served)
+    }
+
+    pub fn id(&self) -> Option<&str> {
+        self.wants.as_ref()?.id.as_deref()
+    }
+
+    pub fn arrival(&self) -> Option<Arrival> {
+        let wants = self.wants.as_ref()?;
+        Some(Arrival {
+            id: wants.id.clone(),
+            namespace: self.namespace.clone(),
+            pod: PodRef { name: self.name.clone(), uid: self.uid.clone() },
+            request: wants.request.clone(),
+            hint: wants.noted_uuids.clone(),
+        })
+    }
+}
+
+fn calls(spec: &PodSpec) -> Vec<Call> {
+    let inits = spec.init_containers.as_ref().map_or(0, Vec::len);
+    let mut calls = Vec::new();
+    for (at, container) in all_containers(spec).enumerate() {
+        for served in [Served::Share, Served::Aliyun] {
+            if resource_of(container, served.resource())
+                .is_some_and(|amount| quantity::units(amount) != Ok(0))
+            {
+                let sets_jax_fraction =
+                    container.env.iter().flatten().any(|env| env.name == "XLA_CLIENT_MEM_FRACTION");
+                calls.push(Call {
+                    served,
+                    container: container.name.clone(),
+                    is_init: at < inits,
+                    sets_jax_fraction,
+                });
+            }
+        }
+    }
+    calls
+}
+
+fn wants(pod: &Pod, aliyun_unit: Unit) -> Option<Wants> {
+    let (id, request, shares) = match Ticket::of(pod.spec.as_ref()?) {
+        Some(ticket) => (Some(ticket.id), ticket.request, ticket.shares),
+        None => {
+            // Only the spec: its annotations can be edited, and nobody has checked them.
+            let bare = Pod { spec: pod.spec.clone(), ..Default::default() };
+            let asked = request::read(&bare, Spellings { aliyun_unit, ..Default::default() }).ok()??;
+            (None, asked.request, asked.shares)
+        }
+    };
+    let noted = |key| pod.annotations().get(key);
+    let noted_uuids =
+        noted(annotation::GPU_UUID).iter().flat_map(|list| list.split(',')).map(str::to_owned).collect();
+    Some(Wants {
+        id,
+        request,
+        shares,
+        noted_uuids,
+        noted_minor: noted(aliyun::IDX).and_then(|n| n.parse().ok()),
+    })
+}
+
+/// How a pod stands in the API server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Live,
+    Terminating,
+    Finished,
+    /// Deleted, without the kubelet having reported its end.
+    Vanished,
+}
+
+#[derive(Default)]
+pub struct Pods {
+    by_uid: HashMap<String, LocalPod>,
+    /// Whether each had finished, and when it was deleted.
+    deleted: HashMap<String, (bool, Instant)>,
+}
+
+impl Pods {
+    pub fn get(&self, uid: &str) -> Option<&LocalPod> {
+        self.by_uid.get(uid)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &LocalPod> {
+        self.by_uid.values()
+    }
+
+    pub fn named(&self, namespace: &str, name: &str) -> Option<&LocalPod> {
+        self.iter().filter(|pod| pod.name == name && pod.namespace == namespace).max_by_key(|pod| pod.version)
+    }
+
+    pub fn standing(&self, uid: &str) -> Standing {
+        match (self.get(uid), self.deleted.get(uid)) {
+            (Some(LocalPod { is_finished: true, .. }), _) | (None, Some((true, _))) => Standing::Finished,
+            (Some(pod), _) if pod.is_terminating => Standing::Terminating,
+            (Some(_), _) => Standing::Live,
+            (None, _) => Standing::Vanished,
+        }
+    }
+
+    /// Takes in a pod from the watch or from a live read, whichever is ahead.
+    pub fn observe(&mut self, pod: LocalPod) {
+        if !self.deleted.contains_key(&pod.uid)
+            && self.get(&pod.uid).is_none_or(|known| known.version <= pod.version)
+        {
+            self.by_uid.insert(pod.uid.clone(), pod);
+        }
+    }
+
+    pub fn remove(&mut self, pod: &LocalPod) {
+        self.by_uid.remove(&pod.uid);
+        self.deleted.retain(|_, (_, at)| at.elapsed() < REMEMBER_DELETED);
+        self.deleted.insert(pod.uid.clone(), (pod.is_finished, Instant::now()));
+    }
+
+    pub fn replace(&mut self, listed: Vec<LocalPod>) {
+        self.by_uid.retain(|uid, _| listed.iter().any(|pod| pod.uid == *uid));
+        listed.into_iter().for_each(|pod| self.observe(pod));
+    }
+}
