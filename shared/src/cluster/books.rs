@@ -106,7 +106,7 @@ impl Cluster {
                 (Edit::Recheck { .. }, Some(at)) => reservations[at].violation = None,
                 (_, Some(at)) if reservations[at].is_started() => return false,
                 (Edit::Withdraw { .. }, Some(at)) => {
-                    drop(reservations[at].withdrawn_at.get_or_insert(MicroTime(now)))
+                    reservations[at].withdrawn_at.get_or_insert(MicroTime(now));
                 }
                 (Edit::Drop { .. }, Some(at)) => drop(reservations.remove(at)),
             }

@@ -13,7 +13,9 @@ use std::collections::BTreeSet;
 
 use itertools::Itertools;
 use k8s_openapi::{
-    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+        CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray, JSONSchemaPropsOrBool,
+    },
     apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, MicroTime},
 };
 use kube_core::CustomResourceExt;
@@ -195,6 +197,11 @@ impl GpuNode {
         let mut definition = Self::crd();
         for version in &mut definition.spec.versions {
             version.subresources = None;
+            version
+                .schema
+                .iter_mut()
+                .flat_map(|schema| &mut schema.open_api_v3_schema)
+                .for_each(use_signed_formats);
         }
         definition
     }
@@ -214,5 +221,19 @@ impl GpuNode {
         // One empty entry turns field tracking off. Nobody applies a ledger, and tracking slows every write.
         self.metadata.managed_fields = Some(vec![ManagedFieldsEntry::default()]);
         self
+    }
+}
+
+/// The API server knows no unsigned formats, and warns of each at install.
+fn use_signed_formats(schema: &mut JSONSchemaProps) {
+    if schema.type_.as_deref() == Some("integer") {
+        schema.format = Some("int64".into());
+    }
+    schema.properties.iter_mut().flat_map(|fields| fields.values_mut()).for_each(use_signed_formats);
+    if let Some(JSONSchemaPropsOrArray::Schema(item)) = &mut schema.items {
+        use_signed_formats(item);
+    }
+    if let Some(JSONSchemaPropsOrBool::Schema(value)) = &mut schema.additional_properties {
+        use_signed_formats(value);
     }
 }

@@ -1,0 +1,272 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpunodes.vramshare.io
+spec:
+  group: vramshare.io
+  names:
+    kind: GpuNode
+    plural: gpunodes
+    singular: gpunode
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.agent.state
+      name: Agent
+      type: string
+    - jsonPath: .status.cards
+      name: Cards
+      type: string
+    - jsonPath: .status.models
+      name: Model
+      type: string
+    - jsonPath: .status.capacity
+      name: Capacity
+      type: string
+    - jsonPath: .status.booked
+      name: Booked
+      type: string
+    - jsonPath: .status.largestFree
+      name: Largest-Free
+      type: string
+    - jsonPath: .status.pods
+      name: Pods
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .spec.agent.message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: "The ledger of one node: its GPU cards, and the memory reserved on them."
+        properties:
+          spec:
+            description: A node's cards, and the memory reserved on them.
+            properties:
+              agent:
+                description: What the node's agent last said of itself.
+                properties:
+                  aliyunUnit:
+                    default: GiB
+                    description: What one of aliyun.com/gpu-mem means on this node.
+                    enum:
+                    - GiB
+                    - MiB
+                    type: string
+                  message:
+                    description: Why the node takes no pods, or a warning.
+                    nullable: true
+                    type: string
+                  registeredAt:
+                    description: When the agent last registered with the kubelet.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  state:
+                    enum:
+                    - Starting
+                    - Serving
+                    - NoDriver
+                    - NoCards
+                    - WaitingForOldPlugin
+                    - Stopped
+                    type: string
+                required:
+                - state
+                type: object
+              cards:
+                default: []
+                description: The cards that the agent shares.
+                items:
+                  description: A physical GPU.
+                  properties:
+                    capacityMib:
+                      description: The total, less the driver's reserved memory and the headroom.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    fault:
+                      description: Why the card is withdrawn, if it is.
+                      nullable: true
+                      type: string
+                    index:
+                      description: The index that nvidia-smi shows. It can shift, so nothing is booked by it.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    links:
+                      description: "How well it is connected to each card of this list, in order: 1 to 6 over PCIe, above 10 over NVLink."
+                      items:
+                        format: int64
+                        maximum: 255.0
+                        minimum: 0.0
+                        type: integer
+                      type: array
+                    minor:
+                      description: The N of /dev/nvidiaN.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    model:
+                      type: string
+                    outsideMib:
+                      description: Held by processes outside any sharing pod, and therefore not handed out.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    totalMib:
+                      description: An amount of memory in mebibytes.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    uuid:
+                      type: string
+                  required:
+                  - capacityMib
+                  - index
+                  - minor
+                  - model
+                  - totalMib
+                  - uuid
+                  type: object
+                type: array
+              cordoned:
+                description: The UUIDs of cards that an operator has closed to new pods.
+                items:
+                  type: string
+                type: array
+              reservations:
+                default: []
+                items:
+                  description: Memory held for one pod.
+                  properties:
+                    at:
+                      description: When it was made.
+                      format: date-time
+                      type: string
+                    cards:
+                      additionalProperties:
+                        description: An amount of memory in mebibytes.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      description: MiB by card UUID.
+                      type: object
+                    cpuMilli:
+                      description: "Until it starts: the pod's CPU request."
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    id:
+                      type: string
+                    memoryMib:
+                      description: "Until it starts: the pod's request for the node's own memory."
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    namespace:
+                      type: string
+                    owner:
+                      description: |-
+                        Until it starts: a digest of the pod's controller or labels. The pod may not exist yet, so this and the
+                        next two fields stand in for it.
+                      type: string
+                    pod:
+                      description: >-
+                        The pod whose containers were given the cards. Its presence marks the
+                        reservation as started.
+                      nullable: true
+                      properties:
+                        name:
+                          type: string
+                        uid:
+                          type: string
+                      required:
+                      - name
+                      - uid
+                      type: object
+                    uncounted:
+                      description: |-
+                        The scheduler does not count this memory: the webhook never saw the pod, or the pod was force-deleted and
+                        its containers still run.
+                      type: boolean
+                    violation:
+                      description: Set while the pod is outside its share for longer than the grace period.
+                      nullable: true
+                      properties:
+                        card:
+                          description: The card's UUID.
+                          type: string
+                        kind:
+                          enum:
+                          - OverShare
+                          - WrongCard
+                          type: string
+                        seenAt:
+                          description: The time of a reading that showed it. Nobody is evicted on an old one.
+                          format: date-time
+                          type: string
+                        usedMib:
+                          description: An amount of memory in mebibytes.
+                          format: int64
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - card
+                      - kind
+                      - seenAt
+                      - usedMib
+                      type: object
+                    withdrawnAt:
+                      description: >-
+                        When the reconciler began to take it back. The memory stays held until the pod
+                        is known not to be bound.
+                      format: date-time
+                      nullable: true
+                      type: string
+                  required:
+                  - at
+                  - cards
+                  - id
+                  - namespace
+                  type: object
+                type: array
+            required:
+            - agent
+            type: object
+          status:
+            description: Totals for `kubectl get`, derived from the spec on every write.
+            nullable: true
+            properties:
+              booked:
+                default: ""
+                type: string
+              capacity:
+                default: ""
+                type: string
+              cards:
+                default: ""
+                description: Cards in service, over all cards.
+                type: string
+              largestFree:
+                default: ""
+                type: string
+              models:
+                default: ""
+                type: string
+              pods:
+                default: 0
+                format: int64
+                minimum: 0.0
+                type: integer
+            type: object
+        required:
+        - spec
+        title: GpuNode
+        type: object
+    served: true
+    storage: true
