@@ -1,0 +1,151 @@
+//! Finds the cluster as kubectl does. Exec plugins (EKS, AKS, GKE) and OIDC logins come with the kubeconfig.
+
+use std::{fmt::Debug, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, bail};
+use k8s_openapi::NamespaceResourceScope;
+use kube::{
+    Api, Client, Config, Resource,
+    api::ListParams,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use serde::de::DeserializeOwned;
+
+/// Objects in one answer, as kubectl has it.
+const PAGE: u32 = 500;
+
+#[derive(clap::Args, Debug, Default)]
+#[group(id = "connection")]
+#[command(next_help_heading = "Cluster")]
+pub struct Options {
+    /// The kubeconfig file [default: $KUBECONFIG, then ~/.kube/config]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+
+    /// The kubeconfig context to use
+    #[arg(long, global = true, value_name = "NAME")]
+    pub context: Option<String>,
+
+    /// The namespace [default: the context's]
+    #[arg(short, long, global = true, value_name = "NAME", value_parser = parse_name)]
+    pub namespace: Option<String>,
+
+    /// All namespaces, whatever -n says
+    #[arg(short = 'A', long, global = true)]
+    pub all_namespaces: bool,
+
+    /// Act as this user
+    #[arg(long = "as", global = true, value_name = "USER")]
+    pub impersonate: Option<String>,
+
+    /// How long to wait for the API server, such as 30s; 0 waits for ever
+    #[arg(long, global = true, value_name = "DURATION", value_parser = parse_timeout)]
+    pub request_timeout: Option<Duration>,
+}
+
+/// A cluster, and the namespaces that the user means.
+#[derive(Clone)]
+pub struct Cluster {
+    pub client: Client,
+    /// From `-n`, or else the context.
+    pub namespace: String,
+    pub all_namespaces: bool,
+}
+
+impl Options {
+    pub async fn connect(&self) -> Result<Cluster> {
+        let mut config = self.config().await?;
+        config.connect_timeout = Some(Duration::from_secs(10));
+        if let Some(timeout) = self.request_timeout {
+            config.read_timeout = Some(timeout).filter(|timeout| !timeout.is_zero());
+        }
+        if self.impersonate.is_some() {
+            config.auth_info.impersonate = self.impersonate.clone();
+        }
+        let namespace = self.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
+        let login = match config.auth_info.exec.as_ref().and_then(|exec| exec.command.as_ref()) {
+            Some(command) => format!("cannot log in with `{command}`, which the kubeconfig names"),
+            None => format!("cannot set up a connection to {}", config.cluster_url),
+        };
+        let client = Client::try_from(config).context(login)?;
+        Ok(Cluster { client, namespace, all_namespaces: self.all_namespaces })
+    }
+
+    async fn config(&self) -> Result<Config> {
+        let kubeconfig = match &self.kubeconfig {
+            Some(path) => Kubeconfig::read_from(path),
+            None => Kubeconfig::read(),
+        };
+        let is_chosen = self.kubeconfig.is_some()
+            || self.context.is_some()
+            || std::env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty());
+        // In a pod, and only when nothing points elsewhere: a mistyped path must not reach another cluster.
+        if kubeconfig.is_err()
+            && !is_chosen
+            && let Ok(config) = Config::incluster()
+        {
+            return Ok(config);
+        }
+        let kubeconfig = kubeconfig.context("no usable kubeconfig (set KUBECONFIG or pass --kubeconfig)")?;
+        let names: Vec<_> = kubeconfig.contexts.iter().map(|context| context.name.as_str()).collect();
+        let known = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+        match self.context.as_deref().or(kubeconfig.current_context.as_deref()) {
+            Some(name) if names.contains(&name) => {}
+            None | Some("") => {
+                bail!("the kubeconfig has no current context; pass --context (it has: {known})")
+            }
+            Some(name) => bail!("the kubeconfig has no context `{name}` (it has: {known})"),
+        }
+        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        Config::from_custom_kubeconfig(kubeconfig, &options).await.context("cannot use the kubeconfig")
+    }
+}
+
+impl Cluster {
+    /// Objects of a kind throughout the cluster.
+    pub fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
+        Api::all(self.client.clone())
+    }
+
+    pub fn within<K>(&self, namespace: &str) -> Api<K>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
+    {
+        Api::namespaced(self.client.clone(), namespace)
+    }
+}
+
+/// Lists page by page and drops what `keep` refuses, so that a large cluster's pods need not fit in memory.
+pub async fn list<K>(api: &Api<K>, params: ListParams, keep: impl Fn(&K) -> bool) -> kube::Result<Vec<K>>
+where
+    K: Clone + Debug + DeserializeOwned,
+{
+    let mut params = params.limit(PAGE);
+    let mut kept = Vec::new();
+    loop {
+        let page = api.list(&params).await?;
+        kept.extend(page.items.into_iter().filter(&keep));
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(kept);
+        }
+    }
+}
+
+/// Names become parts of URLs, so anything that Kubernetes would never accept stops here.
+pub fn parse_name(text: &str) -> Result<String, String> {
+    let is_inner = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-' || c == '.';
+    if text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.chars().all(is_inner) {
+        Ok(text.to_owned())
+    } else {
+        Err("a name has only lower-case letters, digits, '-' and '.'".to_owned())
+    }
+}
+
+/// As in kubectl, a bare number is seconds.
+pub fn parse_timeout(text: &str) -> Result<Duration, String> {
+    let with_unit = || text.parse::<jiff::SignedDuration>().ok()?.try_into().ok();
+    let parsed = text.parse().ok().map(Duration::from_secs).or_else(with_unit);
+    let sane = parsed.filter(|timeout: &Duration| timeout.as_secs() <= u64::from(u32::MAX));
+    sane.ok_or_else(|| "give a duration such as 30s or 2m".to_owned())
+}

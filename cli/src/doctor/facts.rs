@@ -1,0 +1,131 @@
+//! What several checks need to know.
+
+use anyhow::{Context, Result};
+use k8s_openapi::{
+    api::{
+        admissionregistration::v1::MutatingWebhookConfiguration,
+        apps::v1::{DaemonSet, Deployment},
+        core::v1::{Namespace, Node, Pod},
+    },
+    apimachinery::pkg::version::Info,
+};
+use kube::{ResourceExt, api::ListParams};
+use vramshare_shared::{
+    names::label,
+    request::{self, Spellings},
+};
+
+use super::rivals;
+use crate::{
+    connection::{Cluster, list},
+    install,
+    objects::is_finished,
+};
+
+#[derive(Default)]
+pub struct Facts {
+    pub version: Info,
+    /// Where vramshare is installed.
+    pub namespace: String,
+    pub configuration: Option<MutatingWebhookConfiguration>,
+    pub webhook: Option<Deployment>,
+    pub agents: Option<DaemonSet>,
+    /// The webhook's and the agents' pods.
+    pub own_pods: Vec<Pod>,
+    pub nodes: Vec<Node>,
+    pub opted_in: Vec<String>,
+}
+
+impl Facts {
+    pub async fn read(cluster: &Cluster) -> Result<Self> {
+        let version = cluster.client.apiserver_version().await.context("cannot reach the cluster")?;
+        let configuration = cluster.all::<MutatingWebhookConfiguration>().get_opt(install::NAME).await;
+        let configuration = configuration.context("cannot read the webhook configuration")?;
+        let namespace = match configuration.as_ref().and_then(install::namespace_of) {
+            Some(namespace) => namespace.to_owned(),
+            None => {
+                let named = ListParams::default().fields(&format!("metadata.name={}", install::WEBHOOK));
+                let found = cluster.all::<Deployment>().list(&named).await;
+                let found = found.context("cannot look for the webhook")?;
+                found
+                    .items
+                    .first()
+                    .and_then(ResourceExt::namespace)
+                    .unwrap_or(install::DEFAULT_NAMESPACE.into())
+            }
+        };
+        let webhook = cluster.within(&namespace).get_opt(install::WEBHOOK).await;
+        let agents = cluster.within(&namespace).get_opt(install::AGENT).await;
+        let ours = ListParams::default().labels(install::OUR_PODS);
+        let own_pods = list(&cluster.within(&namespace), ours, |pod: &Pod| !is_finished(pod)).await;
+        let nodes = list(&cluster.all(), ListParams::default(), |_| true).await;
+        let labelled = ListParams::default().labels(&format!("{}=true", label::ENABLED));
+        let opted_in = list(&cluster.all::<Namespace>(), labelled, |_| true).await;
+        Ok(Self {
+            version,
+            namespace,
+            configuration,
+            webhook: webhook.context("cannot read the webhook's Deployment")?,
+            agents: agents.context("cannot read the agents' DaemonSet")?,
+            own_pods: own_pods.context("cannot list vramshare's pods")?,
+            nodes: nodes.context("cannot list nodes")?,
+            opted_in: opted_in.context("cannot list namespaces")?.iter().map(ResourceExt::name_any).collect(),
+        })
+    }
+
+    pub fn webhook_flag(&self, name: &str) -> Option<&str> {
+        install::flag(&self.webhook.as_ref()?.spec.as_ref()?.template, name)
+    }
+
+    pub fn agent_flag(&self, name: &str) -> Option<&str> {
+        install::flag(&self.agents.as_ref()?.spec.as_ref()?.template, name)
+    }
+
+    /// `component` is `webhook` or `agent`. Pods that are stopping are left out.
+    pub fn pods_of(&self, component: &str) -> impl Iterator<Item = &Pod> {
+        self.own_pods.iter().filter(move |pod| {
+            pod.metadata.deletion_timestamp.is_none()
+                && pod.labels().get("app.kubernetes.io/component").is_some_and(|own| own == component)
+        })
+    }
+
+    pub fn has_opted_in(&self, namespace: &str) -> bool {
+        self.opted_in.iter().any(|name| name == namespace)
+    }
+
+    /// The context's namespace, unless only others have opted in.
+    pub fn test_namespace(&self, current: &str) -> String {
+        let other = self.opted_in.first().filter(|_| !self.has_opted_in(current));
+        other.map_or(current, String::as_str).to_owned()
+    }
+
+    /// The fix for anything that the chart would put back.
+    pub fn reapply(&self) -> String {
+        format!("apply the chart again: {}", self.upgrade(""))
+    }
+
+    /// The command that changes one value.
+    pub fn set(&self, setting: &str) -> String {
+        self.upgrade(&format!(" --set {setting}"))
+    }
+
+    fn upgrade(&self, more: &str) -> String {
+        format!("helm upgrade vramshare CHART -n {} --reuse-values{more}", self.namespace)
+    }
+
+    pub fn webhook_logs(&self) -> String {
+        format!("kubectl logs -n {} deployment/{}", self.namespace, install::WEBHOOK)
+    }
+}
+
+/// One pass over the cluster's pods serves two checks.
+pub async fn sharing_pods_and_rivals(cluster: &Cluster, facts: &Facts) -> Result<Vec<Pod>> {
+    let matters = |pod: &Pod| !is_finished(pod) && (rivals::which(pod).is_some() || is_left_out(facts, pod));
+    list(&cluster.all(), ListParams::default(), matters).await.context("cannot list the cluster's pods")
+}
+
+/// Whether the pod asks to share in a namespace that has not opted in.
+pub fn is_left_out(facts: &Facts, pod: &Pod) -> bool {
+    !facts.has_opted_in(pod.metadata.namespace.as_deref().unwrap_or_default())
+        && !matches!(request::read(pod, Spellings::default()), Ok(None))
+}

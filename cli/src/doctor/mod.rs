@@ -1,0 +1,94 @@
+//! `doctor`: says whether vramshare works and, where it does not, why and what to do.
+//!
+//! The facts that most checks share are read once. A check that needs more reads it itself, so that a right
+//! the user lacks costs that one check and not the report.
+
+mod admission;
+mod certificate;
+mod definition;
+mod facts;
+mod finding;
+mod namespaces;
+mod nodes;
+mod programs;
+mod rights;
+mod rivals;
+mod test_pod;
+
+use std::{process::ExitCode, time::Duration};
+
+use anyhow::Result;
+
+use self::{
+    facts::Facts,
+    finding::{Finding, Report},
+};
+use crate::connection::{self, parse_name, parse_timeout};
+
+#[derive(clap::Args)]
+#[command(after_help = "Test pods go to the namespace given with -n, or else to one that has opted in.\n\
+                        With -A, the dry run is made in every such namespace. Exits with 1 if a check fails.")]
+pub struct Args {
+    /// Also start a small sharing pod, check the card inside it, and delete it
+    #[arg(long)]
+    run_pod: bool,
+
+    /// The test pod's image, which needs `sh` [default: vramshare's own]
+    #[arg(long, requires = "run_pod")]
+    image: Option<String>,
+
+    /// Run the test pod on this node
+    #[arg(long, requires = "run_pod", value_parser = parse_name)]
+    node: Option<String>,
+
+    /// How long the test pod may take
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_timeout)]
+    timeout: Duration,
+}
+
+pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> {
+    let cluster = options.connect().await?;
+    let facts = Facts::read(&cluster).await?;
+    let mut report = Report::default();
+
+    report.add("cluster", Ok(vec![definition::check_version(&facts.version)]));
+    if facts.configuration.is_none() && facts.webhook.is_none() && facts.agents.is_none() {
+        let fix = "helm install vramshare deploy/chart -n vramshare-system --create-namespace";
+        report.add("install", Ok(vec![Finding::fail("vramshare is not installed in this cluster", fix)]));
+        return Ok(report.finish());
+    }
+    let namespace = options.namespace.clone().unwrap_or_else(|| facts.test_namespace(&cluster.namespace));
+
+    report.add("CRD", definition::check(&cluster).await);
+    report.add("rights", rights::check(&cluster, &facts).await);
+    report.add("webhook", programs::check_webhook(&cluster, &facts).await);
+    report.add("certificate", certificate::check(&cluster, &facts).await);
+    let everywhere = cluster.all_namespaces && !facts.opted_in.is_empty();
+    for namespace in if everywhere { &facts.opted_in[..] } else { std::slice::from_ref(&namespace) } {
+        report.add("admission", admission::check(&cluster, &facts, namespace).await);
+    }
+    report.add("agents", programs::check_agents(&cluster, &facts).await);
+    report.add("nodes", nodes::check(&cluster, &facts).await);
+    match facts::sharing_pods_and_rivals(&cluster, &facts).await {
+        Ok(pods) => {
+            report.add("namespaces", Ok(namespaces::check(&facts, &pods)));
+            report.add("rivals", Ok(rivals::check(&facts, &pods)));
+        }
+        Err(error) => {
+            report.add("namespaces", Ok(namespaces::check(&facts, &[])));
+            report.add("rivals", Err(error));
+        }
+    }
+    if args.run_pod {
+        let outcome = test_pod::check(&cluster, &facts, &namespace, &args).await;
+        // It was asked for by name, so not getting to run it is a failure.
+        let finding = outcome.unwrap_or_else(|error| {
+            Finding::fail(
+                crate::failure::describe(&error),
+                "mend that, or any failure above, and run this again",
+            )
+        });
+        report.add("test pod", Ok(vec![finding]));
+    }
+    Ok(report.finish())
+}

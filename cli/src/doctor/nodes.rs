@@ -1,0 +1,189 @@
+//! Whether each GPU node can take sharing pods: its driver, its cards, and what the scheduler sees of it.
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::{Node, Taint, Toleration};
+use kube::{ResourceExt, api::ListParams};
+use vramshare_shared::{
+    Mib,
+    ledger::{AgentState, GpuNode, GpuNodeSpec},
+    names::{annotation, label, resource},
+    text::count,
+};
+
+use super::{facts::Facts, finding::Finding};
+use crate::{
+    connection::{Cluster, list},
+    install::wants_agent,
+    objects::{allocatable, capacity, is_node_ready, is_ready, node_of},
+};
+
+/// Set by NVIDIA's operator, node feature discovery and the clouds on nodes with an NVIDIA card.
+const GPU_LABELS: [&str; 8] = [
+    "nvidia.com/gpu.present",
+    "feature.node.kubernetes.io/pci-10de.present",
+    "feature.node.kubernetes.io/pci-0300_10de.present",
+    "feature.node.kubernetes.io/pci-0302_10de.present",
+    "k8s.amazonaws.com/accelerator",
+    "karpenter.k8s.aws/instance-gpu-count",
+    "kubernetes.azure.com/accelerator",
+    "cloud.google.com/gke-accelerator",
+];
+
+pub async fn check(cluster: &Cluster, facts: &Facts) -> Result<Vec<Finding>> {
+    let ledgers = match list(&cluster.all::<GpuNode>(), ListParams::default(), |_| true).await {
+        // The CRD's own check has said so.
+        Err(kube::Error::Api(status)) if status.code == 404 => Vec::new(),
+        other => other.context("cannot list the ledgers")?,
+    };
+    Ok(judge(facts, &ledgers))
+}
+
+fn judge(facts: &Facts, ledgers: &[GpuNode]) -> Vec<Finding> {
+    let label_it = format!("kubectl label node NODE {}=true", label::ENABLED);
+    let (mut troubles, mut serving) = (Vec::new(), Vec::new());
+    for node in &facts.nodes {
+        let name = node.name_any();
+        let mut note = |finding| troubles.push((name.clone(), finding));
+        if !wants_agent(node) {
+            if has_cards(node) && !node.labels().contains_key(label::ENABLED) {
+                let fix = format!("{label_it}, or =false if it should not be shared");
+                note(Finding::warn("has a GPU but no agent", fix));
+            }
+            continue;
+        }
+        // The agents' own check has reported the others.
+        if !is_node_ready(node)
+            || !facts.pods_of("agent").any(|pod| node_of(pod) == Some(&name) && is_ready(pod))
+        {
+            continue;
+        }
+        let ledger = ledgers.iter().find(|ledger| ledger.metadata.name.as_ref() == Some(&name));
+        match ledger.map_or_else(|| Err(unheard(facts)), |ledger| is_serving(facts, node, &ledger.spec)) {
+            Ok(spec) => {
+                serving.push(spec);
+                cautions(facts, node, spec).into_iter().for_each(note);
+            }
+            Err(finding) => note(finding),
+        }
+    }
+    let mut findings = Finding::by_node(troubles);
+    if !serving.is_empty() {
+        let cards: Vec<_> = serving.iter().flat_map(|spec| &spec.cards).collect();
+        let memory: Mib = cards.iter().map(|card| card.capacity_mib).sum();
+        let (cards, nodes) = (count(cards.len(), "card"), count(serving.len(), "node"));
+        findings.push(Finding::Ok(format!("{cards} on {nodes}, with {memory} to share")));
+    } else if !facts.nodes.iter().any(wants_agent) {
+        let may_scale_up = facts.webhook_flag("largest-card").is_some();
+        let level = if may_scale_up { Finding::warn } else { Finding::fail };
+        findings.push(level("no node is labelled for sharing, so no agent runs", label_it));
+    }
+    findings
+}
+
+fn has_cards(node: &Node) -> bool {
+    let is_set = |key: &&str| node.labels().get(*key).is_some_and(|value| value != "false");
+    GPU_LABELS.iter().any(is_set)
+        || [resource::NVIDIA_GPU, resource::ALIYUN_MEM].iter().any(|name| capacity(node, name) > Some(0))
+}
+
+fn agent_logs(facts: &Facts) -> String {
+    let namespace = &facts.namespace;
+    format!(
+        "kubectl logs -n {namespace} $(kubectl get pod -n {namespace} -o name \
+         -l app.kubernetes.io/component=agent --field-selector spec.nodeName=NODE)"
+    )
+}
+
+fn unheard(facts: &Facts) -> Finding {
+    Finding::fail("the agent has not written the node's ledger", agent_logs(facts))
+}
+
+fn is_serving<'a>(facts: &Facts, node: &Node, spec: &'a GpuNodeSpec) -> Result<&'a GpuNodeSpec, Finding> {
+    let said = spec.agent.message.as_deref().unwrap_or("it gives no reason");
+    Err(match spec.agent.state {
+        AgentState::NoDriver => Finding::fail(
+            format!("the agent finds no NVIDIA driver ({said})"),
+            "check `nvidia-smi` on the node; if that works and nvidia is not the default runtime, \
+             set runtimeClassName=nvidia, or agent.driverRoot with agent.privileged=true",
+        ),
+        AgentState::NoCards => Finding::fail(
+            format!("the agent has no card to share ({said})"),
+            format!(
+                "check `nvidia-smi -L` on the node, and its annotations {} and {}",
+                annotation::INCLUDE_CARDS,
+                annotation::EXCLUDE_CARDS
+            ),
+        ),
+        AgentState::WaitingForOldPlugin => Finding::warn(
+            "the agent waits for Aliyun's device plugin to leave",
+            format!(
+                "when you are ready to move it: kubectl label node NODE {}=true gpushare-",
+                label::ENABLED
+            ),
+        ),
+        AgentState::Starting | AgentState::Stopped => {
+            Finding::fail(format!("the agent is not serving the kubelet ({said})"), agent_logs(facts))
+        }
+        AgentState::Serving if !spec.cards.iter().any(|card| spec.in_service(card)) => Finding::fail(
+            "every card is faulty or cordoned",
+            "see why, and mend or uncordon them: kubectl get gpunode NODE -o yaml",
+        ),
+        AgentState::Serving if allocatable(node, resource::SHARE) == 0 => Finding::fail(
+            format!("the kubelet advertises no {}", resource::SHARE),
+            "if this lasts, check that agent.devicePluginDir is the kubelet's folder",
+        ),
+        AgentState::Serving
+            if capacity(node, resource::GPU_MEM).is_none() || !node.labels().contains_key(label::NODE) =>
+        {
+            Finding::fail("the webhook has not published the node's memory", facts.webhook_logs())
+        }
+        AgentState::Serving => return Ok(spec),
+    })
+}
+
+/// What is amiss on a node that does take pods.
+fn cautions(facts: &Facts, node: &Node, spec: &GpuNodeSpec) -> Vec<Finding> {
+    let mut found = Vec::new();
+    // While it serves, the agent's only remark is that another plugin hands out the same cards.
+    if let Some(said) = &spec.agent.message {
+        let fix = format!(
+            "turn the other plugin off on this node, or split the cards: kubectl annotate node NODE {}=INDEXES",
+            annotation::EXCLUDE_CARDS
+        );
+        found.push(Finding::fail(said, fix));
+    }
+    for card in &spec.cards {
+        if let Some(fault) = &card.fault {
+            let fix = "look at `nvidia-smi` and `dmesg` on NODE; the card returns by itself once it is well";
+            found.push(Finding::warn(format!("card {} is withdrawn: {fault}", card.index), fix));
+        }
+    }
+    let tolerations: Vec<Toleration> = facts
+        .webhook_flag("tolerations")
+        .and_then(|json| serde_json::from_str(json).ok())
+        .unwrap_or_default();
+    let taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+    for taint in taints.filter(|taint| keeps_out(taint, &tolerations)) {
+        found.push(Finding::warn(
+            format!("the taint {} keeps out sharing pods that do not tolerate it themselves", taint.key),
+            format!("add to the chart's sharingTolerations: {{key: {}, operator: Exists}}", taint.key),
+        ));
+    }
+    found
+}
+
+fn keeps_out(taint: &Taint, tolerations: &[Toleration]) -> bool {
+    let matches =
+        |wanted: &Option<String>, actual: &str| wanted.as_ref().is_none_or(|w| w.is_empty() || w == actual);
+    let tolerates = |toleration: &Toleration| {
+        matches(&toleration.key, &taint.key)
+            && matches(&toleration.effect, &taint.effect)
+            && (toleration.operator.as_deref() == Some("Exists")
+                || toleration.value.as_deref().unwrap_or_default()
+                    == taint.value.as_deref().unwrap_or_default())
+    };
+    // Kubernetes' own taints mark a passing state, such as a cordon.
+    taint.effect != "PreferNoSchedule"
+        && !taint.key.starts_with("node.kubernetes.io/")
+        && !tolerations.iter().any(tolerates)
+}

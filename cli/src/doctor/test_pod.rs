@@ -1,0 +1,202 @@
+//! `--run-pod`: a real sharing pod reports what it was given and what it can see.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, anyhow, bail};
+use itertools::Itertools;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    ResourceExt,
+    api::{DeleteParams, PostParams},
+    runtime::wait::await_condition,
+};
+use serde_json::json;
+use vramshare_shared::{
+    ledger::{Card, GpuNode},
+    names::{CONDITION, annotation, env, resource},
+};
+
+use super::{Args, facts::Facts, finding::Finding, namespaces::opt_in, programs};
+use crate::{
+    connection::Cluster,
+    objects::{full_name, is_finished, node_of},
+};
+
+/// Shell built-ins only, apart from nvidia-smi, which the runtime brings. The report leaves as the
+/// termination message, which needs neither the right to read logs nor a route to the kubelet.
+const SCRIPT: &str = r#"{
+  echo "given $VRAMSHARE_GPU_UUIDS"
+  for file in /dev/nvidia[0-9]*; do [ -e "$file" ] && echo "device $file"; done
+  LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH="$PATH:/usr/local/nvidia/bin" nvidia-smi -L 2>/dev/null
+  true
+} > /dev/termination-log"#;
+
+/// A pod that the `restricted` Pod Security level and a CPU or memory quota both admit.
+pub fn manifest(facts: &Facts, image: Option<&str>, node: Option<&str>) -> Result<Pod> {
+    let agent = facts.agents.as_ref().and_then(|agents| agents.spec.as_ref()?.template.spec.as_ref());
+    let own_image = agent.and_then(|spec| spec.containers.first()?.image.as_deref());
+    let on_node = node.map(|node| {
+        let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+        json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}})
+    });
+    let pod = json!({
+        "metadata": {"generateName": "vramshare-doctor-"},
+        "spec": {
+            "restartPolicy": "Never",
+            "automountServiceAccountToken": false,
+            "affinity": on_node,
+            "securityContext": {"runAsNonRoot": true, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}},
+            "containers": [{
+                "name": "check",
+                "image": image.or(own_image).unwrap_or("busybox"),
+                "imagePullPolicy": "IfNotPresent",
+                "command": ["sh", "-c", SCRIPT],
+                "env": [{"name": "NVIDIA_DRIVER_CAPABILITIES", "value": "utility"}],
+                "resources": {"limits": {"cpu": "100m", "memory": "64Mi", resource::GPU_MEM: "16Mi"}},
+                "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
+            }],
+        },
+    });
+    Ok(serde_json::from_value(pod)?)
+}
+
+pub async fn check(cluster: &Cluster, facts: &Facts, namespace: &str, args: &Args) -> Result<Finding> {
+    if !facts.has_opted_in(namespace) {
+        return Ok(Finding::fail(format!("{namespace} has not opted in"), opt_in(namespace)));
+    }
+    if let Some(node) = args.node.as_ref().filter(|name| !facts.nodes.iter().any(|n| n.name_any() == **name))
+    {
+        bail!("there is no node {node}");
+    }
+    let pods = cluster.within::<Pod>(namespace);
+    let manifest = manifest(facts, args.image.as_deref(), args.node.as_deref())?;
+    let created = pods.create(&PostParams::default(), &manifest).await;
+    let name = created.with_context(|| format!("cannot create a pod in {namespace}"))?.name_any();
+    let finding = tokio::select! {
+        finding = observe(cluster, facts, namespace, &name, args) => finding,
+        _ = tokio::signal::ctrl_c() => Err(anyhow!("interrupted")),
+    };
+    match pods.delete(&name, &DeleteParams::default()).await {
+        Err(kube::Error::Api(status)) if status.code == 404 => finding,
+        deleted => deleted.with_context(|| format!("cannot delete the pod {namespace}/{name}")).and(finding),
+    }
+}
+
+async fn observe(
+    cluster: &Cluster,
+    facts: &Facts,
+    namespace: &str,
+    name: &str,
+    args: &Args,
+) -> Result<Finding> {
+    let pods = cluster.within::<Pod>(namespace);
+    let is_over = |pod: Option<&Pod>| pod.is_none_or(|pod| is_finished(pod) || cannot_pull(pod));
+    if let Ok(watched) =
+        tokio::time::timeout(args.timeout, await_condition(pods.clone(), name, is_over)).await
+    {
+        watched.context("cannot watch the test pod")?;
+    }
+    let pod = pods.get(name).await.context("cannot read the test pod")?;
+    let status = pod.status.clone().unwrap_or_default();
+    let container = status.container_statuses.iter().flatten().next();
+    let end = container.and_then(|container| container.state.clone()?.terminated);
+    let (Some(node), Some(end)) = (node_of(&pod), end) else {
+        let waiting = status.conditions.iter().flatten().find(|c| c.type_ == CONDITION && c.status != "True");
+        let events = programs::warnings(cluster, namespace).await?;
+        let why = (status.message.clone())
+            .or_else(|| waiting?.message.clone())
+            .unwrap_or_else(|| programs::why_not_running(&pod, &events).0);
+        let fix = if cannot_pull(&pod) {
+            "pass --image with any image that has `sh` and that this namespace can pull".to_owned()
+        } else {
+            format!(
+                "mend any failure above, or allow more with --timeout; see: kubectl get events -n {namespace}"
+            )
+        };
+        return Ok(Finding::fail(format!("{} did not run: {why}", full_name(&pod)), fix));
+    };
+    let report = end.message.unwrap_or_default();
+    if end.exit_code != 0 {
+        let fix =
+            "if the image lacks `sh`, pass --image; otherwise check that `handover` suits the node's runtime";
+        return Ok(Finding::fail(
+            format!("the container failed on {node} ({}): {report}", end.exit_code),
+            fix,
+        ));
+    }
+    let ledger = cluster.all::<GpuNode>().get(node).await.context("cannot read the node's ledger")?;
+    let booked = pod.annotations().get(annotation::GPU_UUID).map(String::as_str);
+    let handover = facts.agent_flag("handover").unwrap_or("env");
+    Ok(judge(&report, booked, &ledger.spec.cards, node, handover))
+}
+
+fn cannot_pull(pod: &Pod) -> bool {
+    let containers = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+    let mut reasons =
+        containers.filter_map(|container| container.state.as_ref()?.waiting.as_ref()?.reason.as_ref());
+    reasons.any(|reason| reason.contains("Image"))
+}
+
+fn judge(report: &str, booked: Option<&str>, cards: &[Card], node: &str, handover: &str) -> Finding {
+    let given = report.lines().find_map(|line| line.strip_prefix("given ")).unwrap_or_default();
+    let Some(card) = cards.iter().find(|card| card.uuid == given && booked.is_none_or(|uuid| uuid == given))
+    else {
+        let cause =
+            format!("on {node}, {} is \"{given}\", but {} was booked", env::UUIDS, booked.unwrap_or("none"));
+        return Finding::fail(cause, "read the agent's log on that node");
+    };
+    let devices: BTreeSet<_> = report.lines().filter_map(|line| line.strip_prefix("device ")).collect();
+    let listed: BTreeSet<_> =
+        report.lines().filter_map(|line| line.split_once("(UUID: ")?.1.strip_suffix(')')).collect();
+    // nvidia-smi shows what can be opened, and so outranks a device file that merely exists.
+    let (seen, own, witness) = if listed.is_empty() {
+        (devices, format!("/dev/nvidia{}", card.minor), "its device file")
+    } else {
+        (listed, card.uuid.clone(), "nvidia-smi")
+    };
+    if seen.is_empty() {
+        Finding::fail(
+            format!("on {node}, the pod was given {given}, but the runtime put no card into the container"),
+            format!(
+                "the runtime does not act on handover={handover}: set runtimeClassName=nvidia, \
+                 or use the values file for your platform"
+            ),
+        )
+    } else if seen.iter().any(|seen| *seen != own) {
+        Finding::fail(
+            format!("on {node}, the pod should see {own} alone, but sees {}", seen.iter().join(", ")),
+            "check that no other webhook or runtime setting gives pods every card",
+        )
+    } else {
+        Finding::Ok(format!("ran on {node} and saw only its own card, {} {given}, by {witness}", card.model))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verdict(report: &str) -> Finding {
+        let cards = [("GPU-a", 3), ("GPU-b", 1)].map(|(uuid, minor)| Card {
+            uuid: uuid.to_owned(),
+            minor,
+            ..Card::default()
+        });
+        judge(report, Some("GPU-a"), &cards, "n", "env")
+    }
+
+    #[test]
+    fn a_pod_passes_only_if_it_sees_its_own_card_and_no_other() {
+        assert!(!verdict("given GPU-a\ndevice /dev/nvidia3\n").is_failure());
+        assert!(!verdict("given GPU-a\ndevice /dev/nvidia1\nGPU 0: Tesla T4 (UUID: GPU-a)\n").is_failure());
+        for report in [
+            "",
+            "given GPU-a\n",
+            "given GPU-b\ndevice /dev/nvidia1\n",
+            "given GPU-a\ndevice /dev/nvidia1\ndevice /dev/nvidia3\n",
+            "given GPU-a\ndevice /dev/nvidia3\nGPU 0: Tesla T4 (UUID: GPU-b)\n",
+        ] {
+            assert!(verdict(report).is_failure(), "{report}");
+        }
+    }
+}

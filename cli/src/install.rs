@@ -1,0 +1,38 @@
+//! The names that the chart gives its objects, and how to find an install by them.
+
+use k8s_openapi::api::{
+    admissionregistration::v1::MutatingWebhookConfiguration,
+    core::v1::{Node, PodTemplateSpec},
+};
+use kube::ResourceExt;
+use vramshare_shared::names::label;
+
+pub const DEFAULT_NAMESPACE: &str = "vramshare-system";
+/// The MutatingWebhookConfiguration and the Lease.
+pub const NAME: &str = "vramshare";
+pub const WEBHOOK: &str = "vramshare-webhook";
+pub const AGENT: &str = "vramshare-agent";
+pub const CRD: &str = "gpunodes.vramshare.io";
+pub const OUR_PODS: &str = "app.kubernetes.io/name=vramshare,app.kubernetes.io/component in (webhook,agent)";
+
+/// The namespace that the API server sends reviews to.
+pub fn namespace_of(configuration: &MutatingWebhookConfiguration) -> Option<&str> {
+    let mut webhooks = configuration.webhooks.iter().flatten();
+    webhooks.find_map(|webhook| Some(webhook.client_config.service.as_ref()?.namespace.as_str()))
+}
+
+/// Whether the DaemonSet's affinity selects this node.
+pub fn wants_agent(node: &Node) -> bool {
+    let is = |key, value| node.labels().get(key).is_some_and(|actual| actual == value);
+    [label::ENABLED, "gpushare", "SharedGPU"].into_iter().any(|key| is(key, "true"))
+        && !is(label::ENABLED, "false")
+}
+
+/// The value of `--NAME=VALUE` among a template's arguments; empty for a switch.
+pub fn flag<'a>(template: &'a PodTemplateSpec, name: &str) -> Option<&'a str> {
+    let containers = template.spec.iter().flat_map(|spec| &spec.containers);
+    containers.flat_map(|container| container.args.iter().flatten()).find_map(|argument| {
+        let (key, value) = argument.split_once('=').unwrap_or((argument, ""));
+        (key.strip_prefix("--") == Some(name)).then_some(value)
+    })
+}
