@@ -93,6 +93,8 @@ agent:
   driverRoot: ""
   # Needed where no runtime gives an unprivileged container the cards' device files.
   privileged: false
+  # How long a card must stay quiet after a fatal Xid before it takes pods again.
+  recoveryPeriod: 5m
   devicePluginDir: /var/lib/kubelet/device-plugins
   podResourcesDir: /var/lib/kubelet/pod-resources
   # The agent's own record of the pods that it started.

@@ -243,6 +243,7 @@ spec:
             - --aliyun-unit=GiB
             - --headroom=0
             - --grace-seconds=60
+            - --recovery-seconds=300
             - --handover=env
             - --log-format=text
           env:

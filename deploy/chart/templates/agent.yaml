@@ -42,6 +42,7 @@ spec:
             - --aliyun-unit={{ .Values.aliyunUnit }}
             - --headroom={{ .Values.headroom }}
             - --grace-seconds={{ include "vramshare.seconds" .Values.enforcement.gracePeriod }}
+            - --recovery-seconds={{ include "vramshare.seconds" $agent.recoveryPeriod }}
             - --handover={{ .Values.handover }}
             {{- if hasPrefix "cdi" .Values.handover }}
             - --cdi-kind={{ .Values.cdiKind }}
