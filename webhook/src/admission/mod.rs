@@ -5,6 +5,8 @@ mod preview;
 mod reserve;
 mod review;
 mod rewrite;
+#[cfg(test)]
+mod rewrite_tests;
 
 use std::{sync::Arc, time::Instant};
 

@@ -1,0 +1,92 @@
+//! Deny, reserve, or leave it to the reconciler.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use vramshare_shared::{
+    Mib, Settings,
+    admit::{self, Decision},
+    cluster::{Cluster, PodFacts},
+    request::{self, Denial},
+};
+
+use crate::support::{admitted, at, gib, ledger, node, pod};
+
+fn cluster(sizes: &[u64]) -> Cluster {
+    let mut cluster = Cluster::default();
+    cluster.apply_node(&node("a", json!({})));
+    cluster.apply_ledger(ledger("a", sizes));
+    cluster
+}
+
+fn vet(
+    cluster: &Cluster,
+    largest_card: Option<Mib>,
+    size: &str,
+    notes: Value,
+) -> Result<Option<String>, Denial> {
+    let container = json!({"name": "main", "resources": {"limits": {"vramshare.io/gpu-mem": size}}});
+    let pod = pod("p", json!({"metadata": {"annotations": notes}, "spec": {"containers": [container]}}));
+    let asked = request::read(&pod, Default::default())?.expect("it asks for a share");
+    admit::vet(cluster, &asked, &Settings { largest_card, ..Default::default() })
+}
+
+/// Decides at `second`, holds what was decided, and says what that was.
+fn decide(cluster: &mut Cluster, id: &str, size: u64, second: i64, patch: Value) -> &'static str {
+    let pod = Arc::new(PodFacts::proposed(&pod(id, patch), id, gib(size)));
+    match admit::decide(cluster, &pod, &Settings::default(), at(second), None) {
+        Ok(Decision::Reserve(placement)) => {
+            cluster.hold(&pod, &placement, at(second));
+            "reserve"
+        }
+        Ok(Decision::Wait(_)) => "wait",
+        Ok(Decision::Defer) => "defer",
+        Err(_) => "deny",
+    }
+}
+
+#[test]
+fn never_is_told_from_not_now() {
+    let (some, none, growing) = (cluster(&[16, 16]), Cluster::default(), Some(Mib::gib(80)));
+    let denied = |size, notes| vet(&some, None, size, notes).unwrap_err().0;
+    assert!(
+        denied("17Gi", json!({})).contains("asks for 17 GiB on one card, but the largest card has 16 GiB")
+    );
+    assert!(denied("1Gi", json!({"vramshare.io/models": "H100"})).contains("the cluster has \"Tesla T4\""));
+    assert!(denied("1Gi", json!({"vramshare.io/cards": "3"})).contains("no node has more than 2 cards"));
+    assert_eq!(vet(&some, None, "16Gi", json!({})), Ok(None));
+
+    assert!(vet(&none, None, "17Gi", json!({})).unwrap().unwrap().contains("no GPU card is known yet"));
+    assert!(
+        vet(&some, growing, "17Gi", json!({})).unwrap().unwrap().contains("it will wait for such a node")
+    );
+    assert!(vet(&none, growing, "81Gi", json!({})).is_err());
+}
+
+#[test]
+fn a_newcomer_does_not_take_room_from_a_waiting_pod_unless_it_outranks_it() {
+    let mut cluster = cluster(&[10, 4]);
+    cluster.apply_pod(PodFacts::of(&admitted("waiter", gib(10), None, Mib::gib(10))));
+    assert_eq!(decide(&mut cluster, "same", 5, 0, json!({})), "defer");
+    assert_eq!(decide(&mut cluster, "elsewhere", 4, 0, json!({})), "reserve");
+    assert_eq!(decide(&mut cluster, "higher", 5, 0, json!({"spec": {"priority": 1}})), "reserve");
+}
+
+#[test]
+fn creates_that_keep_failing_stop_reserving() {
+    let mut cluster = cluster(&[16, 16]);
+    let retries =
+        [0, 3, 6, 9].map(|second| decide(&mut cluster, &format!("try{second}"), 1, second, json!({})));
+    assert_eq!(retries, ["reserve", "reserve", "defer", "defer"]);
+    assert_eq!(decide(&mut cluster, "other", 1, 9, json!({"metadata": {"namespace": "other"}})), "reserve");
+}
+
+#[test]
+fn a_pod_that_names_its_node_is_booked_there_or_denied() {
+    let mut cluster = cluster(&[16]);
+    let on = |node| json!({"spec": {"nodeName": node}});
+    assert_eq!(decide(&mut cluster, "first", 10, 0, on("a")), "reserve");
+    assert_eq!(decide(&mut cluster, "second", 10, 0, on("a")), "deny");
+    assert_eq!(decide(&mut cluster, "third", 1, 0, on("nowhere")), "deny");
+    assert_eq!(decide(&mut cluster, "free", 10, 0, json!({})), "wait");
+}

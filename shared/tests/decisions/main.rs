@@ -1,0 +1,8 @@
+//! The decisions, one at a time, on objects built by hand.
+
+mod admission;
+mod picking;
+mod reading;
+mod starting;
+#[path = "../support/mod.rs"]
+mod support;

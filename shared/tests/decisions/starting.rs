@@ -1,0 +1,69 @@
+//! The agent's last word.
+
+use vramshare_shared::{
+    Mib,
+    ledger::{Arrival, GpuNodeSpec, PodRef, Reservation, Shortfall, Started},
+};
+
+use crate::support::{at, gib, ledger};
+
+/// Two cards of 16 GiB, with these reservations: id, card and GiB, oldest first.
+fn books(reserved: &[(&str, u32, u64)]) -> GpuNodeSpec {
+    let mut spec = ledger("a", &[16, 16]).spec;
+    for (second, (id, card, size)) in (0..).zip(reserved) {
+        spec.reservations.push(Reservation::new(
+            id,
+            "ns",
+            [(format!("GPU-a{card}"), Mib::gib(*size))].into(),
+            at(second),
+        ));
+    }
+    spec
+}
+
+/// Reservations whose ids begin with "bound" belong to pods that are bound to the node.
+fn start(spec: &mut GpuNodeSpec, id: &str, uid: &str, size: u64) -> Result<Started, Shortfall> {
+    let pod = PodRef { name: uid.into(), uid: uid.into() };
+    let arrival =
+        Arrival { id: Some(id.into()), namespace: "ns".into(), pod, request: gib(size), hint: vec![] };
+    spec.start(&arrival, |held| held.id.starts_with("bound"), at(99))
+}
+
+#[test]
+fn a_pod_gets_the_card_reserved_for_it_every_time_it_asks() {
+    let mut spec = books(&[("other", 0, 4), ("mine", 1, 4)]);
+    let first = start(&mut spec, "mine", "u", 4).unwrap();
+    assert!(first.reservation.cards.keys().eq(["GPU-a1"]));
+    assert_eq!(start(&mut spec, "mine", "u", 4), Ok(first));
+    assert_eq!(spec.reservations.len(), 2);
+}
+
+#[test]
+fn a_second_pod_with_the_same_ticket_is_booked_apart() {
+    let mut spec = books(&[("mine", 0, 10)]);
+    start(&mut spec, "mine", "first", 10).unwrap();
+    let copy = start(&mut spec, "mine", "copy", 10).unwrap().reservation;
+    assert_ne!(copy.id, "mine");
+    assert!(copy.cards.keys().eq(["GPU-a1"]));
+}
+
+#[test]
+fn a_pod_without_a_reservation_displaces_only_what_it_must() {
+    let mut spec = books(&[("bound", 1, 16), ("older", 0, 6), ("younger", 0, 6)]);
+    assert_eq!(start(&mut spec, "late", "u", 10).unwrap().displaced, ["younger"]);
+    let before = spec.clone();
+    let refusal = start(&mut spec, "later", "v", 7);
+    assert_eq!(refusal, Err(Shortfall::Full { fitting: 0, free: Mib::gib(6), index: 0 }));
+    assert_eq!(spec, before);
+}
+
+#[test]
+fn a_reservation_on_a_failed_or_overbooked_card_is_not_honoured() {
+    let mut failed = books(&[("mine", 0, 4)]);
+    failed.cards[0].fault = Some("Xid 79".into());
+    assert!(start(&mut failed, "mine", "u", 4).unwrap().reservation.cards.keys().eq(["GPU-a1"]));
+
+    let mut edited = books(&[("x", 0, 10), ("y", 0, 10), ("bound", 1, 10)]);
+    assert!(start(&mut edited, "x", "x", 10).is_ok());
+    assert!(start(&mut edited, "y", "y", 10).is_err());
+}

@@ -1,0 +1,216 @@
+//! One webhook replica: the real decisions, with each request to the API server as a step of its own.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
+
+use k8s_openapi::{api::core::v1::PodCondition, apimachinery::pkg::api::resource::Quantity};
+use serde_json::json;
+use vramshare_shared::{
+    admit::{self, Decision},
+    cluster::{Cluster, Edit, PodFacts, Write, version},
+    ledger::Shares,
+    mirror, names,
+    plan::{Action, Planner, PodPatch},
+    request::Request,
+};
+
+use crate::{
+    support::{admitted, pod},
+    world::World,
+};
+
+#[derive(Default)]
+pub struct Replica {
+    pub cluster: Cluster,
+    planner: Planner,
+    /// How far it has read the logs of ledgers, nodes and pods.
+    cursors: [usize; 3],
+    /// By node, each with whether an admission waits for it.
+    queued: BTreeMap<String, Vec<(Edit, bool)>>,
+    in_flight: VecDeque<(String, Vec<(Edit, bool)>, Write)>,
+    actions: VecDeque<Action>,
+}
+
+/// What becomes of a write.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fate {
+    Answered,
+    AnswerLost,
+    Lost,
+}
+
+impl Replica {
+    /// Reads up to `events` of one kind.
+    pub fn watch(&mut self, world: &World, kind: usize, events: usize) {
+        fn next<'a, K>(log: &'a [K], cursor: &mut usize, events: usize) -> &'a [K] {
+            let from = std::mem::replace(cursor, log.len().min(cursor.saturating_add(events)));
+            &log[from..*cursor]
+        }
+        let (cluster, cursor) = (&mut self.cluster, &mut self.cursors[kind]);
+        match kind {
+            0 => next(&world.ledgers.log, cursor, events).iter().for_each(|(name, ledger)| match ledger {
+                Some(ledger) => cluster.apply_ledger(ledger.clone()),
+                None => cluster.remove_ledger(name),
+            }),
+            1 => next(&world.nodes.log, cursor, events)
+                .iter()
+                .flat_map(|(_, node)| node)
+                .for_each(|node| cluster.apply_node(node)),
+            _ => next(&world.pods.log, cursor, events).iter().for_each(|(uid, pod)| match pod {
+                Some(pod) => cluster.apply_pod(PodFacts::of(pod)),
+                None => cluster.remove_pod(uid),
+            }),
+        }
+    }
+
+    pub fn catch_up(&mut self, world: &World) {
+        (0..3).for_each(|kind| self.watch(world, kind, usize::MAX));
+    }
+
+    /// A fresh process lists what is there, and knows nothing of what has been.
+    pub fn started(world: &World) -> Self {
+        let cursors = [world.ledgers.log.len(), world.nodes.log.len(), world.pods.log.len()];
+        let mut replica = Self { cursors, ..Default::default() };
+        world.ledgers.objects.values().for_each(|ledger| replica.cluster.apply_ledger(ledger.clone()));
+        world.nodes.objects.values().for_each(|node| replica.cluster.apply_node(node));
+        world.pods.objects.values().for_each(|pod| replica.cluster.apply_pod(PodFacts::of(pod)));
+        replica
+    }
+
+    pub fn admit(&mut self, world: &mut World, id: &str, request: Request) {
+        let proposed = pod(id, json!({"metadata": {"labels": {"app": id}, "namespace": "ns"}}));
+        let pod = Arc::new(PodFacts::proposed(&proposed, id, request));
+        match admit::decide(&self.cluster, &pod, &world.settings, world.now, None).unwrap() {
+            Decision::Reserve(placement) => {
+                let edit = self.cluster.hold(&pod, &placement, world.now);
+                self.queued.entry(placement.node).or_default().push((edit, true));
+            }
+            Decision::Wait(_) | Decision::Defer => self.answer(world, &pod, None),
+        }
+    }
+
+    fn answer(&self, world: &mut World, pod: &PodFacts, place: Option<(&str, &Shares)>) {
+        let request = pod.sharing.as_ref().unwrap().request.clone();
+        let charge = admit::charge(&self.cluster, &request, place.map(|(_, cards)| cards), &world.settings);
+        world.arriving.push(admitted(&pod.name, request, place.map(|(node, _)| node.to_owned()), charge));
+    }
+
+    /// Sends the queued edits of each node that has no write in flight.
+    pub fn send(&mut self, world: &World) {
+        let is_idle = |node: &String, _: &mut _| self.in_flight.iter().all(|(busy, ..)| busy != node);
+        for (node, batch) in self.queued.extract_if(.., is_idle).collect::<Vec<_>>() {
+            let edits: Vec<_> = batch.iter().map(|(edit, _)| edit.clone()).collect();
+            let write = self.cluster.prepare(&node, &edits, world.now);
+            self.in_flight.push_back((node, batch, write));
+        }
+    }
+
+    /// The oldest write in flight reaches the API server.
+    pub fn land(&mut self, world: &mut World, fate: Fate) {
+        let Some((node, batch, write)) = self.in_flight.pop_front() else { return };
+        if let Some(ledger) = write.ledger.filter(|_| fate != Fate::Lost) {
+            let live = world.ledgers.version(&node);
+            if live.is_none() || (world.compare_and_swap && live != Some(version(&ledger.metadata))) {
+                self.refresh(world, &node);
+                self.queued.entry(node).or_default().splice(..0, batch);
+                return;
+            }
+            let written = world.ledgers.put(ledger);
+            if fate == Fate::Answered {
+                self.cluster.apply_ledger(written);
+            }
+        }
+        self.cluster.let_go(&node, batch.iter().map(|(edit, _)| edit));
+        for ((edit, is_admission), accepted) in batch.iter().zip(write.accepted) {
+            if let (Edit::Reserve { pod, reservation }, true) = (edit, is_admission) {
+                self.answer(
+                    world,
+                    pod,
+                    (accepted && fate == Fate::Answered).then_some((&node, &reservation.cards)),
+                );
+            }
+        }
+    }
+
+    fn refresh(&mut self, world: &World, node: &str) {
+        match world.ledgers.objects.get(node) {
+            Some(ledger) => self.cluster.apply_ledger(ledger.clone()),
+            None => self.cluster.remove_ledger(node),
+        }
+    }
+
+    /// Plans a pass. What the last one left undone is lost, but for the oldest few, which may now be stale.
+    pub fn plan(&mut self, world: &World) {
+        self.actions.truncate(3);
+        for action in self.planner.pass(&mut self.cluster, &world.settings, world.now) {
+            match action {
+                Action::Edit { node, edit } => self.queued.entry(node).or_default().push((edit, false)),
+                action => self.actions.push_back(action),
+            }
+        }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !(self.actions.is_empty() && self.queued.is_empty() && self.in_flight.is_empty())
+    }
+
+    pub fn act(&mut self, world: &mut World) {
+        match self.actions.pop_front() {
+            Some(Action::Verify(check)) => {
+                let live = world.pods.objects.get(&check.id).map(PodFacts::of);
+                if check.may_drop(live.as_ref()) {
+                    self.queued.entry(check.node).or_default().push((Edit::Drop { id: check.id }, false));
+                }
+            }
+            Some(Action::RefreshLedger { node }) => self.refresh(world, &node),
+            Some(Action::PatchNode { node, version, labels, resources })
+                if world.nodes.version(&node) == Some(version) =>
+            {
+                world.nodes.change(&node, |node| {
+                    labels.into_iter().for_each(|(key, value)| set(&mut node.metadata.labels, &key, value));
+                    let status = node.status.as_mut().unwrap();
+                    for (name, amount) in resources {
+                        set(&mut status.capacity, name, amount.clone().map(Quantity));
+                        set(&mut status.allocatable, name, amount.map(Quantity));
+                    }
+                });
+            }
+            Some(Action::PatchPod(PodPatch { pod, mirror, condition, .. })) => {
+                world.pods.change(&pod.name, |live| {
+                    if let Some(mirror) = mirror {
+                        mirror::KEYS.iter().for_each(|key| {
+                            set(&mut live.metadata.annotations, key, mirror.get(key).cloned())
+                        });
+                        set(
+                            &mut live.metadata.labels,
+                            names::label::RESERVATION,
+                            pod.id().map(str::to_owned),
+                        );
+                    }
+                    if let Some(new) = condition {
+                        let conditions =
+                            live.status.get_or_insert_default().conditions.get_or_insert_default();
+                        conditions.retain(|old| old.type_ != names::CONDITION);
+                        conditions.push(PodCondition {
+                            type_: names::CONDITION.into(),
+                            status: if new.reserved { "True" } else { "False" }.into(),
+                            reason: Some(new.reason),
+                            message: Some(new.message),
+                            ..Default::default()
+                        });
+                    }
+                });
+            }
+            _ => {}
+        }
+    }
+}
+
+fn set<V>(map: &mut Option<BTreeMap<String, V>>, key: &str, value: Option<V>) {
+    match value {
+        Some(value) => map.get_or_insert_default().insert(key.to_owned(), value),
+        None => map.get_or_insert_default().remove(key),
+    };
+}

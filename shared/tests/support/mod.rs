@@ -1,0 +1,81 @@
+//! Builders for the objects that the index takes in.
+
+#![allow(dead_code, clippy::unwrap_used, reason = "each test program uses some of these")]
+
+use k8s_openapi::api::core::v1::{Node, Pod};
+use serde_json::{Value, json};
+use vramshare_shared::{
+    Mib, Timestamp,
+    ledger::{Agent, AgentState, Card, GpuNode, GpuNodeSpec},
+    request::{Amount, Request},
+    ticket::{Steering, Ticket},
+};
+
+pub fn at(second: i64) -> Timestamp {
+    Timestamp::from_second(1_800_000_000 + second).unwrap()
+}
+
+pub fn gib(gib: u64) -> Request {
+    Request::of(Amount::Memory(Mib::gib(gib)))
+}
+
+/// Merges `patch` into `value`, object by object.
+pub fn merge(value: &mut Value, patch: Value) {
+    match patch {
+        Value::Object(fields) if value.is_object() => {
+            fields.into_iter().for_each(|(key, field)| merge(&mut value[key], field));
+        }
+        patch => *value = patch,
+    }
+}
+
+/// A ready node with 8 CPUs and a live agent.
+pub fn node(name: &str, patch: Value) -> Node {
+    let resources = json!({"cpu": "8", "memory": "64Gi", "pods": "110", "vramshare.io/share": "1k", "vramshare.io/gpu-mem": "1"});
+    let mut node = json!({
+        "metadata": {"name": name, "labels": {"vramshare.io/node": name, "host": name}},
+        "status": {"capacity": resources, "allocatable": resources, "conditions": [{"type": "Ready", "status": "True"}]},
+    });
+    merge(&mut node, patch);
+    serde_json::from_value(node).unwrap()
+}
+
+/// Cards of these sizes in GiB, with the UUIDs `GPU-<node><index>`.
+pub fn ledger(node: &str, sizes: &[u64]) -> GpuNode {
+    let card = |(index, gib): (u32, &u64)| Card {
+        uuid: format!("GPU-{node}{index}"),
+        index,
+        minor: index,
+        model: "Tesla T4".into(),
+        total_mib: Mib::gib(*gib),
+        capacity_mib: Mib::gib(*gib),
+        ..Default::default()
+    };
+    let agent = Agent { state: AgentState::Serving, ..Default::default() };
+    GpuNode::new(
+        node,
+        GpuNodeSpec { agent, cards: (0..).zip(sizes).map(card).collect(), ..Default::default() },
+    )
+}
+
+pub fn pod(name: &str, patch: Value) -> Pod {
+    let mut pod = json!({
+        "metadata": {"name": name, "namespace": "ns", "uid": name},
+        "spec": {"containers": [{"name": "main"}]},
+    });
+    merge(&mut pod, patch);
+    serde_json::from_value(pod).unwrap()
+}
+
+/// A pod as the webhook lets it through. Its name is also its UID and its reservation id.
+pub fn admitted(name: &str, request: Request, pin: Option<String>, charge: Mib) -> Pod {
+    let steering = Steering { pin, invited: true, open: request.is_plain() };
+    let shares = [("main".to_owned(), request.amount)].into();
+    let ticket = Ticket { id: name.into(), request, shares, steering, replaced: Default::default() };
+    let container = json!({
+        "name": "main",
+        "env": [{"name": "VRAMSHARE_TICKET", "value": json!(ticket).to_string()}],
+        "resources": {"limits": {"vramshare.io/gpu-mem": charge.quantity()}},
+    });
+    pod(name, json!({"spec": {"containers": [container]}}))
+}
