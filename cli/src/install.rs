@@ -7,6 +7,8 @@ use k8s_openapi::api::{
 use kube::ResourceExt;
 use vramshare_shared::names::label;
 
+use crate::connection::Cluster;
+
 pub const DEFAULT_NAMESPACE: &str = "vramshare-system";
 /// The MutatingWebhookConfiguration and the Lease.
 pub const NAME: &str = "vramshare";
@@ -19,6 +21,12 @@ pub const OUR_PODS: &str = "app.kubernetes.io/name=vramshare,app.kubernetes.io/c
 pub fn namespace_of(configuration: &MutatingWebhookConfiguration) -> Option<&str> {
     let mut webhooks = configuration.webhooks.iter().flatten();
     webhooks.find_map(|webhook| Some(webhook.client_config.service.as_ref()?.namespace.as_str()))
+}
+
+/// Where vramshare runs. For a user who may not read the webhook configuration, the usual place.
+pub async fn find_namespace(cluster: &Cluster) -> String {
+    let configuration = cluster.all::<MutatingWebhookConfiguration>().get(NAME).await.ok();
+    configuration.as_ref().and_then(namespace_of).unwrap_or(DEFAULT_NAMESPACE).to_owned()
 }
 
 /// Whether the DaemonSet's affinity selects this node.

@@ -1,17 +1,22 @@
 //! `kubectl vramshare`: one module for each command.
 
 mod cleanup;
+mod completion;
 mod connection;
+mod cordon;
 mod doctor;
+mod explain;
 mod failure;
 mod install;
 mod migration;
 mod objects;
+mod output;
 mod terminal;
+mod view;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Inspect and look after GPU sharing with vramshare
 #[derive(Parser)]
@@ -25,18 +30,36 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show every card, with what is booked and used, and the pods that wait
+    Status(view::status::Args),
+    /// Show each pod's card, and how much of its share it uses
+    Top(view::top::Args),
+    /// Say where a pod would go, or why it waits and what would make it fit
+    Explain(explain::Args),
+    /// Close one card to new pods; its pods keep running
+    Cordon(cordon::Args),
+    /// Open a cordoned card again
+    Uncordon(cordon::Args),
     /// Check the install, and print the fix for whatever is wrong
     Doctor(doctor::Args),
     /// Preview the move from Aliyun gpushare; changes nothing
     Migration(migration::Args),
     /// After an uninstall, remove what is left wherever no pod depends on it
     Cleanup(cleanup::Args),
+    /// Print a completion script, for kubectl or for a shell
+    Completion(completion::Args),
 }
 
 #[tokio::main]
 async fn main() -> ExitCode {
     let Cli { command, connection } = Cli::parse();
     let outcome = match command {
+        Command::Status(args) => view::status::run(args, &connection).await,
+        Command::Top(args) => view::top::run(args, &connection).await,
+        Command::Explain(args) => explain::run(args, &connection).await,
+        Command::Cordon(args) => cordon::run(args, true, &connection).await,
+        Command::Uncordon(args) => cordon::run(args, false, &connection).await,
+        Command::Completion(args) => completion::run(args, Cli::command()),
         Command::Doctor(args) => doctor::run(args, &connection).await,
         Command::Migration(args) => migration::run(args, &connection).await,
         Command::Cleanup(args) => cleanup::run(args, &connection).await,

@@ -40,8 +40,13 @@ pub fn say(text: impl AsRef<str>) {
 
 /// Prints text whose parts are already clean. A reader that has left, such as `head`, is no error.
 pub fn print(text: &str) {
+    try_print(text);
+}
+
+/// As [`print`], and says whether the reader is still there.
+pub fn try_print(text: &str) -> bool {
     let mut out = io::stdout().lock();
-    let _ = out.write_all(text.as_bytes()).and_then(|()| out.flush());
+    out.write_all(text.as_bytes()).and_then(|()| out.flush()).is_ok()
 }
 
 /// Prints an error on standard error.

@@ -1,0 +1,132 @@
+//! Explaining a pod that exists.
+
+use itertools::Itertools;
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use vramshare_shared::{
+    Timestamp,
+    cluster::PodFacts,
+    placement::Picker,
+    request::{self, Spellings},
+};
+
+use super::{
+    advice::{advise, opt_in},
+    answer::{Advice, Answer, Place, Verdict},
+    world::World,
+};
+use crate::objects::{is_finished, phase};
+
+/// Without a `world`, only what the pod itself says is passed on.
+pub fn explain(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
+    let facts = PodFacts::of(pod);
+    let spellings = world.map_or(Spellings::default(), |world| world.settings.spellings);
+    let request = match &facts.sharing {
+        Some(sharing) => Ok(Some(sharing.request.clone())),
+        None => request::read(pod, spellings).map(|asked| asked.map(|asked| asked.request)),
+    };
+    let mut answer = Answer {
+        kind: "Pod".into(),
+        namespace: facts.namespace.clone(),
+        name: pod.name_any(),
+        request: request.iter().flatten().next().map(ToString::to_string),
+        ..Answer::default()
+    };
+    let mut held = world
+        .iter()
+        .flat_map(|world| world.index.nodes())
+        .flat_map(|node| node.written().iter().map(move |held| (node, held)));
+    let held = held.find(|(_, held)| {
+        held.uid() == Some(&facts.uid) || (facts.id() == Some(&held.id) && !held.is_withdrawn())
+    });
+    if let Some(((node, held), world)) = held.zip(world) {
+        answer.places.push(Place::of(&world.index, &node.name, &held.cards));
+        answer.warnings.extend(held.offence().map(|offence| format!("it {offence}")));
+        let cards = node
+            .spec()
+            .into_iter()
+            .flat_map(|spec| &spec.cards)
+            .filter(|card| held.cards.contains_key(&card.uuid));
+        answer.warnings.extend(
+            cards.filter_map(|card| {
+                Some(format!("card {} is withdrawn: {}", card.index, card.fault.as_ref()?))
+            }),
+        );
+    }
+
+    let status = pod.status.clone().unwrap_or_default();
+    let unscheduled =
+        status.conditions.iter().flatten().find(|it| it.type_ == "PodScheduled" && it.status == "False");
+    let scheduler =
+        unscheduled.and_then(|it| it.message.as_ref()).map(|said| format!("the scheduler says: {said}"));
+    match (&request, &facts.node, held) {
+        (Ok(None), ..) => {
+            answer.conclude(Verdict::NotSharing, "it asks for no GPU share, so vramshare leaves it alone.");
+            answer.warnings.extend(scheduler);
+        }
+        _ if is_finished(pod) => {
+            answer.conclude(Verdict::Finished, format!("It has ended, as {}.", phase(pod)));
+            answer.warnings.extend(status.message);
+        }
+        (_, _, Some((_, held))) if held.is_started() => {
+            answer.conclude(Verdict::Started, format!("It is {}, and holds:", phase(pod)));
+        }
+        (_, Some(node), None) if facts.sharing.is_some() => {
+            answer.conclude(Verdict::Reserved, format!("It is {} on node {node}.", phase(pod)));
+        }
+        (_, node, Some(_)) => {
+            let next = if node.is_some() { "kubelet" } else { "scheduler" };
+            answer.conclude(Verdict::Reserved, format!("It waits only for the {next}, and holds:"));
+            answer.warnings.extend(scheduler);
+        }
+        _ if facts.sharing.is_none() => {
+            answer.conclude(Verdict::Waits, "The webhook never saw it, so no card is reserved for it.");
+            answer.warnings.extend(request.err().map(|denial| denial.0).into_iter().chain(scheduler));
+            answer.advice.push(opt_in(&facts.namespace, ", then create the pod again"));
+        }
+        _ if facts.unbound().is_some_and(|unbound| unbound.gated) => {
+            let gates =
+                pod.spec.iter().flat_map(|spec| &spec.scheduling_gates).flatten().map(|gate| &gate.name);
+            answer
+                .conclude(Verdict::Waits, "It has scheduling gates, and holds nothing until they are gone.");
+            answer.advice.push(Advice::new(format!("Have its controller remove {}.", gates.format(", "))));
+        }
+        _ => explain_wait(&mut answer, &facts, world, scheduler, now),
+    }
+    answer
+}
+
+fn explain_wait(
+    answer: &mut Answer,
+    pod: &PodFacts,
+    world: Option<&World>,
+    scheduler: Option<String>,
+    now: Timestamp,
+) {
+    let recorded =
+        pod.sharing.as_ref().and_then(|sharing| sharing.condition.as_ref()).filter(|it| !it.reserved);
+    let said = recorded.map(|condition| format!("The webhook last said: {}.", condition.message));
+    let Some((world, picker)) = world.and_then(|world| Some((world, Picker::new(&world.index, pod, now)?)))
+    else {
+        return answer.conclude(Verdict::Waits, format!("It waits. {}", said.unwrap_or_default()));
+    };
+    let Some(placement) = picker.pick(world.settings.policy, None) else {
+        let refusal = picker.refusal();
+        answer.conclude(Verdict::Waits, "It waits: no node takes it now.");
+        answer.refused(&refusal);
+        answer.advice = advise(&world.index, pod, &refusal, now);
+        return;
+    };
+    answer.places.push(Place::of(&world.index, &placement.node, &placement.cards));
+    answer.conclude(
+        Verdict::Waits,
+        format!("It waits. {} By itself it would fit here:", said.unwrap_or_default()),
+    );
+    if recorded.is_some_and(|condition| condition.reason.starts_with("Group")) {
+        answer.advice.push(Advice::new("Create the rest of its group, and make room for all of them."));
+    } else {
+        answer.warnings.extend(scheduler);
+        let text = "It should be placed within seconds. If it is not, check that the webhook runs:";
+        answer.advice.push(Advice::run(text, "kubectl vramshare doctor"));
+    }
+}

@@ -1,0 +1,243 @@
+//! Reading manifests as people save them, and finding the pods in them.
+
+use std::{
+    fs,
+    io::{Read, stdin},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use itertools::Itertools;
+use k8s_openapi::api::core::v1::Pod;
+use serde_json::{Value, json};
+use vramshare_shared::{
+    restore::{containers, restore},
+    text::quote,
+};
+
+/// An object that makes pods.
+#[derive(Debug)]
+pub struct Workload {
+    pub kind: String,
+    pub name: String,
+    /// How many pods run at once. `None` for a DaemonSet.
+    pub replicas: Option<u64>,
+    /// As the webhook would first see it.
+    pub pod: Pod,
+}
+
+/// The objects in a file, in a folder's files, or on standard input for `-`.
+pub fn read(path: &Path) -> Result<Vec<Value>> {
+    let objects = || {
+        if path.is_dir() {
+            let files: Vec<PathBuf> = fs::read_dir(path)?.map_ok(|entry| entry.path()).try_collect()?;
+            let is_manifest = |file: &PathBuf| {
+                file.is_file()
+                    && file.extension().is_some_and(|end| ["yaml", "yml", "json"].iter().any(|e| end == *e))
+            };
+            return files
+                .into_iter()
+                .filter(is_manifest)
+                .sorted()
+                .map(|file| read(&file))
+                .flatten_ok()
+                .collect();
+        }
+        let mut bytes = Vec::new();
+        if path == "-" {
+            stdin().read_to_end(&mut bytes)
+        } else {
+            fs::File::open(path)?.read_to_end(&mut bytes)
+        }?;
+        parse(&bytes)
+    };
+    objects().with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn parse(bytes: &[u8]) -> Result<Vec<Value>> {
+    // Files that were joined with `cat` have a byte order mark at the start of each part.
+    let text = decode(bytes).replace('\u{feff}', "");
+    let as_json = text
+        .trim_start()
+        .starts_with(['{', '['])
+        .then(|| serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<Vec<Value>, _>>());
+    let as_yaml = || {
+        let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
+        serde_saphyr::from_multiple_with_options::<Value>(&text, options)
+    };
+    let documents = match as_json {
+        Some(Ok(documents)) => documents,
+        Some(Err(error)) => as_yaml().map_err(|_| anyhow!("it is not valid JSON: {error}"))?,
+        None => as_yaml().map_err(|error| anyhow!("it is not valid YAML: {error}"))?,
+    };
+    let mut objects = Vec::new();
+    for (number, document) in documents.into_iter().enumerate() {
+        unpack(document, None, &mut objects).with_context(|| format!("document {}", number + 1))?;
+    }
+    Ok(objects)
+}
+
+/// Windows PowerShell's `>` writes UTF-16.
+fn decode(bytes: &[u8]) -> String {
+    let unit = match bytes {
+        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8_lossy(bytes).into_owned(),
+    };
+    String::from_utf16_lossy(&bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect_vec())
+}
+
+/// The items of a `PodList` and its like name no kind of their own.
+fn unpack(mut value: Value, implied: Option<&str>, objects: &mut Vec<Value>) -> Result<()> {
+    let kind = value["kind"].as_str().or(implied).unwrap_or_default().to_owned();
+    match value {
+        Value::Null => {}
+        Value::Array(items) => items.into_iter().try_for_each(|item| unpack(item, implied, objects))?,
+        Value::Object(_) if kind.ends_with("List") && value.get("items").is_some() => {
+            unpack(value["items"].take(), kind.strip_suffix("List"), objects)?;
+        }
+        Value::Object(_) if !kind.is_empty() => {
+            value["kind"] = kind.into();
+            objects.push(value);
+        }
+        _ => bail!("it is not a Kubernetes object, as it has no `kind`"),
+    }
+    Ok(())
+}
+
+impl Workload {
+    /// `None` for an object that makes no pods.
+    pub fn of(object: &Value, namespace: &str) -> Result<Option<Self>> {
+        let (kind, meta) = (object["kind"].as_str().unwrap_or_default(), &object["metadata"]);
+        let name = meta["name"].as_str().or(meta["generateName"].as_str()).unwrap_or("(unnamed)");
+        let namespace = meta["namespace"].as_str().filter(|name| !name.is_empty()).unwrap_or(namespace);
+        let read = || {
+            let spec =
+                if kind == "CronJob" { &object["spec"]["jobTemplate"]["spec"] } else { &object["spec"] };
+            let number = |field: &str| match &spec[field] {
+                Value::Null => Ok(None),
+                value => {
+                    let whole = value.as_f64().filter(|number| *number >= 0.0 && number.fract() == 0.0);
+                    whole
+                        .map(|n| Some(n as u64))
+                        .with_context(|| format!("{field} is {value}, not a whole number"))
+                }
+            };
+            let (template, replicas) = match kind {
+                "Pod" => (object, Some(1)),
+                "DaemonSet" => (&spec["template"], None),
+                "Job" | "CronJob" => {
+                    let at_once = number("parallelism")?.unwrap_or(1);
+                    (&spec["template"], Some(at_once.min(number("completions")?.unwrap_or(at_once))))
+                }
+                _ if ["Deployment", "StatefulSet", "ReplicaSet", "ReplicationController"].contains(&kind)
+                    || spec["template"]["spec"]["containers"].is_array() =>
+                {
+                    (&spec["template"], Some(number("replicas")?.unwrap_or(1)))
+                }
+                _ => return Ok(None),
+            };
+            let mut pod = pod_of(template)?;
+            (pod.metadata.name, pod.metadata.namespace) = (Some(name.to_owned()), Some(namespace.to_owned()));
+            anyhow::Ok(Some(Self { kind: kind.to_owned(), name: name.to_owned(), replicas, pod }))
+        };
+        read().with_context(|| format!("cannot read {kind} {name}"))
+    }
+}
+
+fn pod_of(template: &Value) -> Result<Pod> {
+    ensure!(
+        template["spec"]["containers"].as_array().is_some_and(|all| !all.is_empty()),
+        "it has no containers"
+    );
+    let [labels, annotations] = ["labels", "annotations"].map(|field| &template["metadata"][field]);
+    for (key, value) in [labels, annotations].into_iter().filter_map(Value::as_object).flatten() {
+        if value.is_number() || value.is_boolean() {
+            bail!("Kubernetes takes only text for {}; put quotes around {value}", quote(key));
+        }
+    }
+    let mut object =
+        json!({"metadata": {"labels": labels, "annotations": annotations}, "spec": template["spec"]});
+    drop_nulls(&mut object);
+    serde_path_to_error::deserialize::<_, Pod>(&object).map_err(|error| anyhow!("{error}"))?;
+    // The API server fills in requests from limits before any webhook is called.
+    for resources in containers(&mut object).filter_map(|container| container.get_mut("resources")) {
+        for (name, limit) in resources["limits"].as_object().cloned().unwrap_or_default() {
+            if resources["requests"][&name].is_null() {
+                resources["requests"][&name] = limit;
+            }
+        }
+    }
+    Ok(restore(&mut object)?.0)
+}
+
+/// To the API server, a key with no value is an absent one.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, value| !value.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use vramshare_shared::request::{self, Spellings};
+
+    use super::*;
+
+    const JOB: &str = "kind: Job\nmetadata: {name: j}\nspec:\n  parallelism: 4\n  completions: 2\n  template:\n    \
+        spec:\n      volumes: [{name: v, secret: {defaultMode: 0644}}]\n      containers:\n      - name: c\n        \
+        resources:\n          limits:\n            aliyun.com/gpu-mem: 3 # GiB\n";
+
+    fn found(bytes: &[u8]) -> Result<Vec<String>> {
+        let workloads: Vec<_> = parse(bytes)?.iter().map(|object| Workload::of(object, "n")).try_collect()?;
+        let describe = |workload: Workload| {
+            let asked = request::read(&workload.pod, Spellings::default()).unwrap().unwrap();
+            format!("{} x {}", workload.replicas.unwrap(), asked.request)
+        };
+        Ok(workloads.into_iter().flatten().map(describe).collect())
+    }
+
+    #[test]
+    fn every_way_of_saving_a_job_gives_the_same_request() {
+        let object = parse(JOB.as_bytes()).unwrap().remove(0);
+        let windows = format!("\u{feff}{}", JOB.replace('\n', "\r\n"));
+        for bytes in [
+            JOB.into(),
+            windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            format!("---\n# empty\n---\nkind: Service\n---\n{windows}---\n").into(),
+            [b"# caf\xe9\n", JOB.as_bytes()].concat(),
+            windows.into_bytes(),
+            format!("{object:#}").replace("  ", "\t").into(),
+            format!("{{\"kind\": \"Service\"}}\n{object}").into(),
+            json!({"kind": "List", "items": [object]}).to_string().into(),
+            json!({"kind": "JobList", "items": [{"spec": object["spec"]}]}).to_string().into(),
+        ] {
+            assert_eq!(found(&bytes).unwrap(), ["2 x 3 GiB on one card"], "{}", decode(&bytes));
+        }
+    }
+
+    #[test]
+    fn a_file_that_kubernetes_would_refuse_is_refused_with_the_place() {
+        let pod = "kind: Pod\nmetadata: {annotations: {vramshare.io/fraction: 0.5}}\nspec: {containers: [{name: c}]}";
+        for (text, wanted) in [
+            (pod, "put quotes around 0.5"),
+            (
+                "kind: Pod\nspec: {containers: [{env: [{name: A, value: 1}]}]}",
+                "spec.containers[0].env[0].value",
+            ),
+            ("kind: Deployment\nspec: {replicas: -1}", "replicas is -1"),
+            ("kind: Job\nspec: {}", "it has no containers"),
+            ("kind: Service\n---\nhello", "document 2: it is not a Kubernetes object"),
+            ("a: [\n", "not valid YAML"),
+        ] {
+            let error = format!("{:#}", found(text.as_bytes()).unwrap_err());
+            assert!(error.contains(wanted), "{error}");
+        }
+    }
+}

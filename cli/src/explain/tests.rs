@@ -1,0 +1,118 @@
+use serde_json::{from_value, json};
+use vramshare_shared::{
+    Mib,
+    ledger::{AgentState, Card, GpuNode, GpuNodeSpec},
+    names::{annotation, label, resource},
+};
+
+use super::*;
+
+/// Nodes `n0`, `n1` and so on, each with 4 CPUs and two cards of 16 GiB.
+fn world(nodes: usize) -> World {
+    let mut world = World::default();
+    for name in (0..nodes).map(|number| format!("n{number}")) {
+        let allocatable =
+            json!({"cpu": "4", "pods": "110", resource::SHARE: "110", resource::GPU_MEM: "32Gi"});
+        let node = json!({
+            "metadata": {"name": name, "labels": {label::NODE: name, "kubernetes.io/hostname": name}},
+            "status": {"allocatable": allocatable, "conditions": [{"type": "Ready", "status": "True"}]},
+        });
+        world.index.apply_node(&from_value(node).unwrap());
+        let card = |index| Card {
+            uuid: format!("{name}-{index}"),
+            index,
+            model: "T4".into(),
+            capacity_mib: Mib::gib(16),
+            ..Card::default()
+        };
+        let mut spec = GpuNodeSpec { cards: vec![card(0), card(1)], ..GpuNodeSpec::default() };
+        spec.agent.state = AgentState::Serving;
+        world.index.apply_ledger(GpuNode::new(&name, spec));
+    }
+    world
+}
+
+fn workload(kind: &str, replicas: u64, limits: Value) -> Value {
+    let spec = json!({"containers": [{"name": "c", "resources": {"limits": limits}}]});
+    let template = json!({"metadata": {"labels": {"app": "w"}}, "spec": spec});
+    json!({"kind": kind, "metadata": {"name": "w"}, "spec": {"replicas": replicas, "template": template}})
+}
+
+fn answers(mut world: World, objects: &[Value]) -> Vec<Answer> {
+    let workloads = objects.iter().map(|object| Workload::of(object, "ml").unwrap().unwrap()).collect_vec();
+    proposed::explain(&workloads, &mut world, Timestamp::UNIX_EPOCH)
+}
+
+fn advice(answer: &Answer) -> Vec<&str> {
+    answer.advice.iter().map(|advice| advice.text.as_str()).collect()
+}
+
+#[test]
+fn replicas_take_room_from_each_other_and_the_rest_are_told_what_would_fit() {
+    let answer =
+        answers(world(6), &[workload("Deployment", 15, json!({resource::GPU_MEM: "10Gi"}))]).remove(0);
+    let mut page = Page::new(80, false);
+    answer.render(&mut page);
+    assert_eq!((answer.verdict, answer.places.len()), (Verdict::Waits, 12));
+    assert!(
+        page.text.contains("n0: the largest free share is 6 GiB, on card 0\n    and 5 other nodes"),
+        "{}",
+        page.text
+    );
+    assert_eq!(
+        advice(&answer)[..2],
+        ["Ask for 6 GiB or less.", "Free 4 GiB on n0/0, held by a pod yet to start (10 GiB)."]
+    );
+}
+
+#[test]
+fn less_gpu_memory_is_not_suggested_where_cpu_is_what_lacks() {
+    let answer = answers(world(1), &[workload("Deployment", 2, json!({resource::GPU_MEM: "1Gi", "cpu": 3}))])
+        .remove(0);
+    assert_eq!(answer.places.len(), 1);
+    assert_eq!(
+        advice(&answer),
+        ["Request less cpu, or free some on n0.", "Add a node with 1 card of 1 GiB or more."]
+    );
+}
+
+#[test]
+fn replicas_that_repel_each_other_get_a_node_each() {
+    let mut object = workload("StatefulSet", 3, json!({resource::GPU_MEM: "1Gi"}));
+    let term =
+        json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "w"}}});
+    object["spec"]["template"]["spec"]["affinity"] =
+        json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
+    let answer = answers(world(2), &[object]).remove(0);
+    assert_eq!(answer.places.iter().map(|place| &place.node).collect_vec(), ["n0", "n1"]);
+    assert_eq!(answer.verdict, Verdict::Waits);
+}
+
+#[test]
+fn a_daemon_set_waits_only_on_the_nodes_that_an_earlier_document_filled() {
+    let limits = json!({resource::GPU_MEM: "10Gi"});
+    let answer =
+        answers(world(3), &[workload("Deployment", 2, limits.clone()), workload("DaemonSet", 0, limits)])
+            .remove(1);
+    assert_eq!(answer.summary, "Of 3 pods, 1 would wait. The rest fit:");
+    assert_eq!(answer.refusals[0][0].node, "n0");
+}
+
+#[test]
+fn a_group_that_fits_only_in_part_gets_no_place() {
+    let mut object = workload("Deployment", 3, json!({resource::GPU_MEM: "10Gi"}));
+    object["spec"]["template"]["metadata"]["annotations"] =
+        json!({annotation::GROUP: "g", annotation::GROUP_SIZE: "3"});
+    let answer = answers(world(1), &[object]).remove(0);
+    assert_eq!(answer.summary, "It would wait: group \"g\" starts when 3 members fit, and 2 do.");
+    assert!(answer.places.is_empty());
+}
+
+#[test]
+fn the_installed_unit_decides_whether_512_is_too_much() {
+    let objects = [workload("Deployment", 1, json!({resource::ALIYUN_MEM: 512}))];
+    assert_eq!(answers(world(1), &objects)[0].verdict, Verdict::Denied);
+    let mut in_mib = world(1);
+    in_mib.settings.spellings.aliyun_unit = vramshare_shared::Unit::MiB;
+    assert_eq!(answers(in_mib, &objects)[0].places[0].cards[0].mib, Mib::new(512));
+}

@@ -1,0 +1,21 @@
+//! `status` and `top`: the ledgers, joined with the usage that the agents report.
+
+mod model;
+pub mod status;
+pub mod top;
+mod usage;
+
+use anyhow::{Context, Result, bail};
+use kube::api::ListParams;
+use vramshare_shared::ledger::GpuNode;
+
+use crate::connection::{Cluster, list};
+
+pub async fn ledgers(cluster: &Cluster) -> Result<Vec<GpuNode>> {
+    match list(&cluster.all(), ListParams::default(), |_| true).await {
+        Err(kube::Error::Api(status)) if status.code == 404 => {
+            bail!("vramshare is not installed in this cluster; check --context, or install its chart")
+        }
+        listed => listed.context("cannot list the cards"),
+    }
+}

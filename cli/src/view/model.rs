@@ -1,0 +1,145 @@
+//! What `status` and `top` show. These types are also their JSON and YAML.
+
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+use serde::Serialize;
+use vramshare_shared::{
+    Mib,
+    cluster::NodeFacts,
+    ledger::{AgentState, Card, GpuNode, GpuNodeSpec, Reservation, ViolationKind},
+    placement::Reason,
+    usage::{CardUsage, NodeUsage},
+};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeView {
+    pub name: String,
+    pub address: Option<String>,
+    /// Why it takes no pods, or its agent's warning.
+    pub problem: Option<String>,
+    pub cards: Vec<CardView>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CardView {
+    pub index: u32,
+    pub uuid: String,
+    pub model: String,
+    pub capacity_mib: Mib,
+    pub booked_mib: Mib,
+    pub free_mib: Mib,
+    pub outside_mib: Mib,
+    pub used_mib: Option<Mib>,
+    pub fault: Option<String>,
+    pub cordoned: bool,
+    pub pods: Vec<Holder>,
+}
+
+/// A pod on one card: it has booked it, or uses it, or both.
+#[derive(Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Holder {
+    pub namespace: String,
+    /// The ledger learns it when the pod starts.
+    pub name: Option<String>,
+    pub reservation: String,
+    pub booked_mib: Mib,
+    pub used_mib: Option<Mib>,
+    pub state: State,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub enum State {
+    Reserved,
+    Started,
+    OverShare,
+    WrongCard,
+}
+
+impl NodeView {
+    pub fn of(ledger: &GpuNode, node: Option<&Node>, usage: Option<&NodeUsage>) -> Self {
+        let spec = &ledger.spec;
+        let mut addresses = node.iter().flat_map(|node| &node.status).flat_map(|s| &s.addresses).flatten();
+        let cards = spec.cards.iter().zip(spec.rooms()).map(|(card, room)| {
+            let reading = usage.and_then(|usage| usage.cards.get(&card.uuid));
+            CardView {
+                index: card.index,
+                uuid: card.uuid.clone(),
+                model: card.model.clone(),
+                capacity_mib: card.capacity_mib,
+                booked_mib: spec.booked(card),
+                free_mib: room.free,
+                outside_mib: card.outside_mib,
+                used_mib: reading.map(|reading| reading.used_mib),
+                fault: card.fault.clone(),
+                cordoned: spec.cordoned.contains(&card.uuid),
+                pods: spec.reservations.iter().filter_map(|held| Holder::of(held, card, reading)).collect(),
+            }
+        });
+        Self {
+            name: ledger.name_any(),
+            address: addresses.find(|address| address.type_ == "InternalIP").map(|it| it.address.clone()),
+            problem: problem(spec, node.map(NodeFacts::of)),
+            cards: cards.collect(),
+        }
+    }
+
+    pub fn needs_attention(&self) -> bool {
+        let is_sound = |card: &CardView| {
+            card.fault.is_none() && !card.cordoned && !card.pods.iter().any(Holder::is_outside_its_share)
+        };
+        self.problem.is_some() || !self.cards.iter().all(is_sound)
+    }
+}
+
+/// A dead agent cannot say so in its ledger, so the Node has the first word.
+fn problem(spec: &GpuNodeSpec, facts: Option<NodeFacts>) -> Option<String> {
+    let reason = match (facts, spec.agent.state) {
+        (Some(facts), _) if !facts.ready => Reason::NotReady,
+        (Some(facts), _) if facts.cordoned => Reason::Cordoned,
+        _ if spec.agent.message.is_some() => return spec.agent.message.clone(),
+        (Some(facts), AgentState::Serving)
+            if !facts.has_plugin && spec.cards.iter().any(|card| spec.in_service(card)) =>
+        {
+            Reason::NoAgent
+        }
+        (_, AgentState::Serving) => return None,
+        (_, state) => Reason::Agent(state),
+    };
+    Some(format!("takes no pods: {reason}"))
+}
+
+impl Holder {
+    fn of(held: &Reservation, card: &Card, reading: Option<&CardUsage>) -> Option<Self> {
+        let users = reading.and_then(|reading| reading.pods.as_ref()).filter(|_| held.is_started());
+        let own = users.and_then(|users| users.iter().find(|user| held.uid() == Some(&user.uid)));
+        let used_mib = users.and_then(|_| own.map_or(Some(Mib::ZERO), |own| own.used_mib));
+        let reported =
+            held.violation.as_ref().filter(|found| found.card == card.uuid).map(|found| found.kind);
+        let state = match held.cards.get(&card.uuid) {
+            None if own.is_some() || reported == Some(ViolationKind::WrongCard) => State::WrongCard,
+            None => return None,
+            Some(_) if !held.is_started() => State::Reserved,
+            Some(share) if used_mib.map_or(reported.is_some(), |used| used > *share) => State::OverShare,
+            Some(_) => State::Started,
+        };
+        Some(Self {
+            namespace: held.namespace.clone(),
+            name: held.pod.as_ref().map(|pod| pod.name.clone()),
+            reservation: held.id.clone(),
+            booked_mib: held.on(&card.uuid),
+            used_mib,
+            state,
+        })
+    }
+
+    pub fn is_outside_its_share(&self) -> bool {
+        matches!(self.state, State::OverShare | State::WrongCard)
+    }
+
+    pub fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or("(starting)")
+    }
+}
