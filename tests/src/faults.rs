@@ -38,7 +38,7 @@ impl Cluster {
         let (machine, name) = self.locate(component);
         machine.start_service(name).await?;
         match component {
-            Component::ApiServer => self.running.plane.wait_for_api_server().await,
+            Component::ApiServer => self.running.plane.wait_for_api_server(true).await,
             Component::Kubelet(_) => {
                 let health = "busybox wget -q -O - http://127.0.0.1:10248/healthz";
                 self.wait_for("the kubelet to answer", async || machine.shell(health).await.map(drop)).await

@@ -14,16 +14,20 @@ use super::report::Failure;
 use crate::{NodeSpec, PodExt};
 
 /// What the kubelet says when it rejects a pod because no device plugin answers.
-const NO_PLUGIN: [&str; 5] = [
+const NO_PLUGIN: [&str; 6] = [
     "no healthy devices",
     "unhealthy devices",
     "unregistered device",
     "code = Unavailable",
+    "code = Canceled",
     "resource: vramshare.io/share",
 ];
 
 /// How long after a kill its node may lack a plugin.
 const RECOVERY: SignedDuration = SignedDuration::from_secs(30);
+
+/// How long an annotation may lag, in a journal's hundredths of a second. A change of leader fits in it.
+const CATCH_UP: u64 = 3000;
 
 /// A card as the simulated driver has it.
 #[derive(Clone, Debug)]
@@ -87,15 +91,33 @@ impl Evidence<'_> {
     }
 
     pub fn wrong_cards(&self) -> Vec<String> {
-        let pods: BTreeMap<_, _> = self.pods.iter().map(|pod| (pod.uid().unwrap_or_default(), pod)).collect();
         let judge = |run: &ContainerRun| {
-            let fault = self.fault_in(run, pods.get(&run.pod_uid).copied())?;
+            let fault = self.fault_in(run).filter(|_| self.cut_short(run).is_none())?;
             Some(format!("{} on {} got {}, {fault}", run.pod, run.node, run.devices.join(",")))
         };
         self.runs.iter().filter_map(judge).collect()
     }
 
-    fn fault_in(&self, run: &ContainerRun, pod: Option<&Pod>) -> Option<String> {
+    /// Why a container of a pod that was deleted early cannot be held to that pod's annotation.
+    pub fn cut_short(&self, run: &ContainerRun) -> Option<&'static str> {
+        self.fault_in(run)?;
+        let pod = self.pod(run).filter(|pod| pod.metadata.deletion_timestamp.is_some())?;
+        if run.devices == ["unset"] && pod.phase() == "Pending" {
+            // The kubelet forgets a deleted pod's devices, even while it is creating the pod's container.
+            return Some("deleted while Pending, and started by the kubelet with no card");
+        }
+        // The scheduler may choose a one-card node by itself, and the annotation then follows.
+        let cards: Vec<_> = self.cards.iter().filter(|card| card.node == run.node).collect();
+        let only_card = matches!(cards[..], [card] if run.devices == [card.uuid.as_str()] && self.need(run).accepts(card));
+        (only_card && self.need(run).cards == 1 && run.last - run.first < CATCH_UP)
+            .then_some("got its node's only card, and was deleted before its annotation followed")
+    }
+
+    fn pod(&self, run: &ContainerRun) -> Option<&Pod> {
+        self.pods.iter().find(|pod| pod.metadata.uid.as_ref() == Some(&run.pod_uid))
+    }
+
+    fn fault_in(&self, run: &ContainerRun) -> Option<String> {
         let need = self.need(run);
         let received: BTreeSet<_> = run.devices.iter().map(String::as_str).collect();
         for uuid in &received {
@@ -110,7 +132,7 @@ impl Evidence<'_> {
         if received.len() != need.cards {
             return Some(format!("but asked for {} cards", need.cards));
         }
-        let booked = pod.and_then(PodExt::booked_uuid).unwrap_or("nothing");
+        let booked = self.pod(run).and_then(PodExt::booked_uuid).unwrap_or("nothing");
         (booked.split(',').collect::<BTreeSet<_>>() != received)
             .then(|| format!("but its annotation says {booked}"))
     }

@@ -130,3 +130,17 @@ fn a_failure_lies_in_the_kubelet_only_just_after_a_kill_on_its_node() {
     };
     assert_eq!([excused("a", 2), excused("b", 2), excused("a", 300)], [true, false, false]);
 }
+
+#[test]
+fn a_lagging_annotation_is_excused_only_for_a_short_lived_deleted_pod_on_a_one_card_node() {
+    let wrong = |node: &str, last, deleted: bool| {
+        let mut scene = Scene::default().ran(gib(1), "a1", 0, last);
+        (scene.runs[0].node, scene.runs[0].devices) = (node.into(), vec![format!("{node}0")]);
+        scene.pods[0].metadata.deletion_timestamp = deleted.then_some(Timestamp::UNIX_EPOCH.into());
+        scene.judge(|it| it.wrong_cards().len())
+    };
+    assert_eq!(
+        [wrong("b", 100, true), wrong("a", 100, true), wrong("b", 9000, true), wrong("b", 100, false)],
+        [0, 1, 1, 1]
+    );
+}

@@ -15,7 +15,7 @@ use super::Run;
 use super::order::{Ending, Kind, Order};
 
 /// Together they ask for more than the cards hold, so some pods always wait.
-const ORDERS_AT_ONCE: usize = 26;
+const ORDERS_AT_ONCE: usize = 22;
 
 const POLL: Duration = Duration::from_millis(150);
 

@@ -44,7 +44,9 @@ const SETTLING: Duration = Duration::from_secs(120);
 /// Two one-card nodes, one with unequal cards, and one with four.
 pub fn cluster() -> ClusterSpec {
     let node = |name, cards: &[(&str, u64)]| {
-        cards.iter().fold(NodeSpec::new(name), |node, (model, mib)| node.cards(1, model, *mib))
+        // Nobody reads the kubelets' events here, and they would be a fifth of the API server's writes.
+        let quiet = NodeSpec::new(name).kubelet_flag("--event-qps=1").kubelet_flag("--event-burst=1");
+        cards.iter().fold(quiet, |node, (model, mib)| node.cards(1, model, *mib))
     };
     ClusterSpec::new([
         node("one-t4", &[T4]),
@@ -112,6 +114,9 @@ impl Run {
             faults: report::count(faults.iter().map(|fault| fault.kind.to_string())),
             overbookings: evidence.overbookings(),
             wrong_cards: evidence.wrong_cards(),
+            cut_short: report::count(
+                evidence.runs.iter().filter_map(|run| evidence.cut_short(run)).map(String::from),
+            ),
             failed: evidence.failures(&self.observer.failures(), &faults),
             denials: report::count(self.denials.take()),
             stuck,
@@ -180,6 +185,7 @@ impl Run {
         for (name, log) in self.logs.borrow().iter() {
             fs::write(folder.join(format!("{}.log", name.replace(' ', "-"))), log)?;
         }
+        fs::write(folder.join("api-server.log"), self.cluster.log_of(Component::ApiServer))?;
         for name in self.cluster.nodes().iter().map(|node| &node.spec.name) {
             fs::write(
                 folder.join(format!("kubelet-on-{name}.log")),

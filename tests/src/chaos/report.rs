@@ -14,6 +14,8 @@ pub struct Report {
     pub faults: BTreeMap<String, usize>,
     pub overbookings: Vec<String>,
     pub wrong_cards: Vec<String>,
+    /// Harmless oddities of pods that were deleted as they started, by kind.
+    pub cut_short: BTreeMap<String, usize>,
     pub failed: Vec<Failure>,
     /// How often the webhook denied a valid pod, by its message.
     pub denials: BTreeMap<String, usize>,
@@ -68,6 +70,7 @@ impl fmt::Display for Report {
             ("faults injected", tally(&self.faults)),
             ("overbookings", list(&self.overbookings)),
             ("wrong cards", list(&self.wrong_cards)),
+            ("cut short", tally(&self.cut_short)),
             ("Failed pods", tally(&causes)),
             ("  not the kubelet's", list(&ours)),
             ("denied creates", tally(&self.denials)),

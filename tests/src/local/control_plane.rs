@@ -91,7 +91,7 @@ impl ControlPlane {
         };
         spawn(ETCD, "--data-dir=/var/lib/etcd --logger=zap --log-level=warn").await?;
         spawn(API_SERVER, &api_server_flags()).await?;
-        plane.wait_for_api_server().await?;
+        plane.wait_for_api_server(false).await?;
         let client = format!(
             "--kubeconfig={KUBECONFIG} --leader-elect=false --secure-port=0 \
              --kube-api-qps=2000 --kube-api-burst=4000"
@@ -141,10 +141,17 @@ impl ControlPlane {
         Ok(Client::try_from(self.config().await?)?)
     }
 
-    pub async fn wait_for_api_server(&self) -> Result<()> {
+    pub async fn wait_for_api_server(&self, restarted: bool) -> Result<()> {
+        // Every container competes with these two as an equal, where a real control plane has CPUs of its own.
+        // A host that refuses the priority only makes the cluster slower.
+        for pid in [ETCD, API_SERVER].into_iter().filter_map(|name| self.machine.service_pid(name)) {
+            let _ = fs::write(self.machine.path(format!("/proc/{pid}/autogroup")), "-10");
+        }
+        // After a restart the roles are there already, and rechecking them one by one is slow under load.
+        let url = if restarted { "/readyz?exclude=poststarthook/rbac/bootstrap-roles" } else { "/readyz" };
         let client = self.client().await?;
         until("the API server to be ready", Duration::from_secs(120), async || {
-            Ok(client.request_text(http::Request::get("/readyz").body(Vec::new())?).await.map(drop)?)
+            Ok(client.request_text(http::Request::get(url).body(Vec::new())?).await.map(drop)?)
         })
         .await
         .with_context(|| {

@@ -103,6 +103,8 @@ impl Machine {
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = self.enter(&["--mount", "--uts", "--ipc", "--net", "--pid"], program);
         command.env_clear().env("PATH", format!("/opt/bin:{SYSTEM_PATH}")).env("HOME", "/root");
+        // Kubernetes' programs then spend memory, which is plentiful, to save CPU, which is not.
+        command.env("GOGC", "200");
         command
     }
 
