@@ -15,6 +15,7 @@ pub mod request;
 pub mod restore;
 pub mod settings;
 pub mod size;
+pub mod sketch;
 pub mod text;
 pub mod ticket;
 pub mod usage;

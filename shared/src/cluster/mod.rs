@@ -19,7 +19,7 @@ use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::Object
 pub use self::{
     books::{Edit, Write},
     constraints::{Constraints, Labels, PodTerm, Spread, term_matches},
-    mix::{Demand, Mix},
+    mix::{Appetite, Demand, Mix},
     node::{NodeFacts, NodeState, PUBLISHED, Presence},
     pod::{Condition, End, HostPort, PodFacts, QueueKey, Sharing, Unbound},
     pods::Pods,
@@ -32,6 +32,7 @@ use crate::ledger::GpuNode;
 pub struct Cluster {
     nodes: BTreeMap<String, NodeState>,
     pods: Pods,
+    appetite: Appetite,
     /// The nodes on which each id is reserved: one, but for a moment after a fault.
     holders: HashMap<String, Vec<String>>,
     with_unseen: BTreeSet<String>,
@@ -59,6 +60,10 @@ impl Cluster {
 
     pub fn pods(&self) -> &Pods {
         &self.pods
+    }
+
+    pub fn appetite(&self) -> &Appetite {
+        &self.appetite
     }
 
     pub fn holders(&self, id: &str) -> &[String] {
@@ -146,8 +151,10 @@ impl Cluster {
     fn change(&mut self, name: &str, change: impl FnOnce(&mut NodeState)) {
         let new = || NodeState { name: name.to_owned(), ..Default::default() };
         let state = self.nodes.entry(name.to_owned()).or_insert_with(new);
+        let before = Appetite::on(state);
         change(state);
         state.derive(|id| self.pods.presence(id));
+        self.appetite.replace(before, Appetite::on(state));
         if state.unseen.is_empty() {
             self.with_unseen.remove(name);
         } else {

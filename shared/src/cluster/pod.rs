@@ -31,6 +31,8 @@ pub struct PodFacts {
     /// A digest of its controller, or else of its labels. Pods with the same one are taken to be alike.
     pub owner: String,
     pub has_controller: bool,
+    /// Whether it is a DaemonSet's pod or a static one.
+    pub is_daemon: bool,
     pub node: Option<String>,
     pub terminating: bool,
     pub end: Option<End>,
@@ -138,6 +140,7 @@ impl PodFacts {
             priority: spec.priority.unwrap_or(0),
             owner: owner(controller, &namespace, &labels),
             has_controller: controller.is_some(),
+            is_daemon: controller.is_some_and(|owner| matches!(owner.kind.as_str(), "DaemonSet" | "Node")),
             node: spec.node_name.clone().filter(|node| !node.is_empty()),
             terminating: meta.deletion_timestamp.is_some(),
             end: end(status, created),

@@ -1,65 +1,214 @@
-//! The fragmentation-aware policy: take the card that least increases the memory that nobody can use.
+//! The fragmentation-aware policy. A pod goes on a card that is already in use if one has room, so that whole
+//! cards stay free. Among those it takes the place that costs the cluster's usual pods the least usable GPU memory.
 //!
-//! For one kind of pod, a node's unusable memory is all that is free there if the pod cannot run on it, and
-//! otherwise what is free on cards too small for the pod. Kinds are weighted by how common they are in the cluster.
+//! That cost has two parts, both in MiB, and they are simply added:
+//!
+//! - The **loss** in what pods of one demand could take if they filled the node's cards. This is averaged over the
+//!   demands in the cluster, weighted by their numbers.
+//! - The growth of **starved** memory: what is free beyond what the node's free CPU and host memory can serve, at
+//!   the rate at which the cluster's pods take those.
+//!
+//! Weighing a placement by the growth of expected fragmentation is the idea of Weng et al., "Beware of
+//! Fragmentation" (USENIX ATC 2023), whose scheduler is given the mix in advance.
 
-use std::cmp::Reverse;
-
-use itertools::Itertools;
-
-use super::policy::{Cost, leftover};
+use super::policy::{Cost, free_on, leftover};
 use crate::{
-    cluster::{Demand, Mix, NodeFacts, NodeState, PodFacts},
-    ledger::{GpuNodeSpec, Room, choose_cards, fits},
-    request::Request,
+    Mib,
+    cluster::{Cluster, Demand, NodeFacts, NodeState, Resources},
+    ledger::{Card, GpuNodeSpec, Room, choose_cards},
+    request::{Amount, Request},
 };
 
-/// Rarer kinds add time and change few choices.
-const KINDS: usize = 32;
+/// Rarer demands add time and change few choices.
+const DEMANDS: usize = 64;
+/// How many answers are remembered for each type of card.
+const REMEMBERED: usize = 512;
 
 pub(super) struct Fragmentation<'a> {
-    pod: &'a PodFacts,
     request: &'a Request,
-    kinds: Vec<(Demand, u32)>,
+    resources: &'a Resources,
+    feeding: Feeding,
+    /// Each with its share of the pods.
+    demands: Vec<(&'a Demand, f64)>,
+    /// Those for several cards, for which it also matters how many of a node's cards have room.
+    wide: Vec<(&'a Demand, f64)>,
+    models_matter: bool,
+    types: Vec<CardType<'a>>,
+}
+
+/// Cards that every demand treats alike. Large clusters have few of these, and the same few amounts free on most
+/// cards, so a decision works out each answer once.
+struct CardType<'a> {
+    capacity: Mib,
+    model: &'a str,
+    /// The demands that accept it, with their sizes on it and their weights. A whole card has no size.
+    takers: Vec<(Option<Mib>, f64)>,
+    /// Whether each of the wide demands accepts it.
+    suits_wide: Vec<bool>,
+    /// By a hash of the room: the loss if the pod goes there.
+    losses: Vec<Option<(Room, f64)>>,
 }
 
 impl<'a> Fragmentation<'a> {
-    pub(super) fn new(mix: &Mix, pod: &'a PodFacts, request: &'a Request) -> Self {
-        let common = mix.counts().sorted_by_key(|(_, count)| Reverse(*count)).take(KINDS);
-        Self { pod, request, kinds: common.chain(Demand::of(pod).map(|own| (own, 1))).collect() }
+    pub(super) fn new(cluster: &'a Cluster, resources: &'a Resources, request: &'a Request) -> Self {
+        let counts = cluster.pods().mix().commonest(DEMANDS);
+        let pods: f64 = counts.iter().map(|(_, count)| f64::from(*count)).sum();
+        let demands: Vec<_> = counts.iter().map(|(demand, n)| (*demand, f64::from(*n) / pods)).collect();
+        Self {
+            request,
+            resources,
+            feeding: Feeding::new(cluster),
+            wide: demands.iter().filter(|(demand, _)| demand.cards > 1).copied().collect(),
+            models_matter: demands.iter().any(|(demand, _)| !demand.selector.is_any()),
+            demands,
+            types: Vec::new(),
+        }
     }
 
     pub(super) fn best_cards(
         &mut self,
         node: &NodeState,
         facts: &NodeFacts,
-        spec: &GpuNodeSpec,
+        spec: &'a GpuNodeSpec,
     ) -> Option<(Vec<usize>, Cost)> {
-        let cpu = facts.allocatable.cpu_milli.saturating_sub(node.load.cpu_milli);
-        let after = |cards: &[usize]| {
-            let mut rooms = node.rooms.clone();
-            for &at in cards {
-                let room = rooms[at];
-                rooms[at] =
-                    Room { free: room.free - self.request.amount.on(room.capacity), idle: false, ..room };
-            }
-            self.unusable(&rooms, cpu.saturating_sub(self.pod.resources.cpu_milli))
-        };
-        let left = |at| leftover(node, self.request, at);
-        let cards =
-            choose_cards(&spec.cards, &node.rooms, self.request, |at| (after(&[at]) << 20) + left(at))?;
-        let cost = (after(&cards) - self.unusable(&node.rooms, cpu), cards.iter().map(|&at| left(at)).sum());
-        Some((cards, cost))
+        let (request, rooms) = (self.request, &node.rooms);
+        let cards = choose_cards(&spec.cards, rooms, request, |at| {
+            // One number that orders cards as a cost orders nodes. No card has 2^24 MiB.
+            let loss = self.card_loss(&spec.cards[at], rooms[at]).round() as i64;
+            (i64::from(rooms[at].idle) << 52) + (loss << 24) + leftover(node, request, at)
+        })?;
+
+        let (mut opened, mut loss, mut left, mut taken) = (0, 0.0, 0, 0);
+        for &at in &cards {
+            opened += i64::from(rooms[at].idle);
+            loss += self.card_loss(&spec.cards[at], rooms[at]);
+            left += leftover(node, request, at);
+            taken += request.amount.on(rooms[at].capacity).get() as i64;
+        }
+        let free = free_on(node);
+        loss += self.set_loss(rooms, &spec.cards, &cards);
+        loss += self.feeding.growth(node, facts, self.resources, free, taken);
+        Some((cards, [opened, loss.round() as i64, left, free]))
     }
 
-    fn unusable(&self, rooms: &[Room], cpu_milli: u64) -> i64 {
-        let free =
-            |rooms: &mut dyn Iterator<Item = &Room>| rooms.map(|room| room.free.get() as i64).sum::<i64>();
-        let for_kind = |kind: &Demand| {
-            let fitting = rooms.iter().filter(|room| fits(kind.amount, **room)).count();
-            let runs = fitting >= kind.cards.into() && kind.cpu_milli <= cpu_milli;
-            free(&mut rooms.iter().filter(|room| !runs || !fits(kind.amount, **room)))
+    fn type_of(&mut self, card: &'a Card, capacity: Mib) -> usize {
+        let is_like = |known: &CardType<'_>| {
+            known.capacity == capacity && (!self.models_matter || known.model == card.model)
         };
-        self.kinds.iter().map(|(kind, count)| for_kind(kind) * i64::from(*count)).sum()
+        self.types.iter().position(is_like).unwrap_or_else(|| {
+            let takers = self.demands.iter().filter(|(demand, _)| demand.selector.accepts(card));
+            self.types.push(CardType {
+                capacity,
+                model: &card.model,
+                takers: takers.map(|(demand, weight)| (size(demand.amount, capacity), *weight)).collect(),
+                suits_wide: self.wide.iter().map(|(demand, _)| demand.selector.accepts(card)).collect(),
+                losses: vec![None; REMEMBERED],
+            });
+            self.types.len() - 1
+        })
+    }
+
+    /// The usable memory that one card loses if the pod goes there.
+    fn card_loss(&mut self, card: &'a Card, room: Room) -> f64 {
+        let (amount, at) = (self.request.amount, self.type_of(card, room.capacity));
+        let CardType { takers, losses, .. } = &mut self.types[at];
+        // Sizes are often multiples of a power of two, so the low bits alone would collide.
+        let slot = (room.free.get().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize % REMEMBERED;
+        if let Some((_, known)) = losses[slot].filter(|(known, _)| *known == room) {
+            return known;
+        }
+        let lost = |size| (usable(size, room) - usable(size, after(room, amount))) as f64;
+        let loss = takers.iter().map(|(size, weight)| weight * lost(*size)).sum();
+        losses[slot] = Some((room, loss));
+        loss
+    }
+
+    /// Pods that take cards in sets leave some cards over, which they cannot use either.
+    fn set_loss(&mut self, rooms: &[Room], cards: &'a [Card], chosen: &[usize]) -> f64 {
+        let mut loss = 0.0;
+        for at in 0..self.wide.len() {
+            let (demand, weight) = self.wide[at];
+            // Before and after: the cards with room, and the memory that they could give.
+            let mut totals = [(0u32, 0u64); 2];
+            for (position, &room) in rooms.iter().enumerate() {
+                if self.models_matter {
+                    let kind = self.type_of(&cards[position], room.capacity);
+                    if !self.types[kind].suits_wide[at] {
+                        continue;
+                    }
+                }
+                let size = size(demand.amount, room.capacity);
+                let now = usable(size, room);
+                if now > 0 {
+                    let is_chosen = chosen.contains(&position);
+                    let then = if is_chosen { usable(size, after(room, self.request.amount)) } else { now };
+                    for ((count, memory), usable) in totals.iter_mut().zip([now, then]) {
+                        *count += u32::from(usable > 0);
+                        *memory += usable;
+                    }
+                }
+            }
+            if totals[0] != totals[1] {
+                let [before, after] = totals.map(|(count, memory)| {
+                    memory as f64 * f64::from(count % u32::from(demand.cards)) / f64::from(count.max(1))
+                });
+                loss += weight * (after - before);
+            }
+        }
+        loss
     }
 }
+
+fn size(amount: Amount, capacity: Mib) -> Option<Mib> {
+    (amount != Amount::Whole).then(|| amount.on(capacity))
+}
+
+/// The MiB that pods of one size would take if they filled the card.
+fn usable(size: Option<Mib>, room: Room) -> u64 {
+    let free = room.free.get();
+    match size {
+        Some(size) if size <= room.free => free - free % size.get().max(1),
+        None if room.idle => free,
+        _ => 0,
+    }
+}
+
+fn after(room: Room, amount: Amount) -> Room {
+    Room { free: room.free - amount.on(room.capacity), idle: false, ..room }
+}
+
+/// The MiB of GPU memory that a millicore, and a byte of host memory, serve in this cluster.
+pub(super) struct Feeding([Option<f64>; 2]);
+
+impl Feeding {
+    pub(super) fn new(cluster: &Cluster) -> Self {
+        Self(cluster.appetite().gpu_per_cpu_and_memory())
+    }
+
+    /// How much the node's starved memory grows if a pod takes `resources`, and `taken` of the `free` MiB.
+    pub(super) fn growth(
+        &self,
+        node: &NodeState,
+        facts: &NodeFacts,
+        resources: &Resources,
+        free: i64,
+        taken: i64,
+    ) -> f64 {
+        let cpu = facts.allocatable.cpu_milli.saturating_sub(node.load.cpu_milli);
+        let memory = facts.allocatable.memory_bytes.saturating_sub(node.load.memory_bytes);
+        let left = [cpu.saturating_sub(resources.cpu_milli), memory.saturating_sub(resources.memory_bytes)];
+        self.starved(free - taken, left) - self.starved(free, [cpu, memory])
+    }
+
+    /// The rates are only means, and pods that need less than most can still use a node that is a little short.
+    /// So the excess counts by the part of the free memory that it is: in full only where nothing can be fed.
+    fn starved(&self, free: i64, spare: [u64; 2]) -> f64 {
+        let fed = self.0.iter().zip(spare).filter_map(|(rate, spare)| Some((*rate)? * spare as f64));
+        let excess = free as f64 - fed.fold(f64::INFINITY, f64::min);
+        if excess > 0.0 { excess * excess / free as f64 } else { 0.0 }
+    }
+}
+
+#[cfg(test)]
+#[path = "fragmentation_tests.rs"]
+mod tests;

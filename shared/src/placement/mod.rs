@@ -12,10 +12,13 @@ mod refusal;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Taint;
 
-pub use self::refusal::{Reason, Refusal};
 use self::{
     neighbours::Neighbours,
     policy::{Cost, Scorer},
+};
+pub use self::{
+    policy::host_for,
+    refusal::{Reason, Refusal},
 };
 use crate::{
     cluster::{Cluster, NodeFacts, NodeState, PodFacts, Reach, Unbound, term_matches},
@@ -81,14 +84,12 @@ impl<'a> Picker<'a> {
             if !node.rooms.iter().any(|room| fits(self.request.amount, *room)) {
                 continue;
             }
-            let Ok((facts, spec)) = self.admits(node) else { continue };
-            if self.has_space(node, facts).is_err() {
-                continue;
-            }
+            let (Some(facts), Some(spec)) = (&node.facts, node.spec()) else { continue };
             let Some((cards, cost)) = scorer.best_cards(node, facts, spec) else { continue };
             let rank = (-self.preference(node, facts), cost);
             let at = best.partition_point(|(other, ..)| *other <= rank);
-            if at < keep {
+            // Few nodes get this far, so the other rules cost little however many the pod has.
+            if at < keep && self.admits(node).is_ok() && self.has_space(node, facts).is_ok() {
                 best.insert(at, (rank, node, spec, cards));
                 best.truncate(keep);
             }

@@ -1,14 +1,14 @@
 //! How the policies rank the cards that fit.
 
-use super::fragmentation::Fragmentation;
+use super::fragmentation::{Feeding, Fragmentation};
 use crate::{
-    cluster::{Cluster, NodeFacts, NodeState, PodFacts},
+    cluster::{Cluster, NodeFacts, NodeState, PodFacts, Resources},
     ledger::{GpuNodeSpec, choose_cards},
     request::{Policy, Request},
 };
 
-/// Lower is better; the second number breaks ties.
-pub(super) type Cost = (i64, i64);
+/// Lower is better; each number breaks the ties of the one before.
+pub(super) type Cost = [i64; 4];
 
 pub(super) enum Scorer<'a> {
     Fragmentation(Fragmentation<'a>),
@@ -20,10 +20,10 @@ pub(super) enum Scorer<'a> {
 }
 
 impl<'a> Scorer<'a> {
-    pub(super) fn new(policy: Policy, cluster: &Cluster, pod: &'a PodFacts, request: &'a Request) -> Self {
+    pub(super) fn new(policy: Policy, cluster: &'a Cluster, pod: &'a PodFacts, request: &'a Request) -> Self {
         match policy {
             Policy::Fragmentation => {
-                Self::Fragmentation(Fragmentation::new(cluster.pods().mix(), pod, request))
+                Self::Fragmentation(Fragmentation::new(cluster, &pod.resources, request))
             }
             Policy::Pack => Self::Leftover { request, sign: 1 },
             Policy::Spread => Self::Leftover { request, sign: -1 },
@@ -35,23 +35,49 @@ impl<'a> Scorer<'a> {
         &mut self,
         node: &NodeState,
         facts: &NodeFacts,
-        spec: &GpuNodeSpec,
+        spec: &'a GpuNodeSpec,
     ) -> Option<(Vec<usize>, Cost)> {
         match self {
             Self::Fragmentation(policy) => policy.best_cards(node, facts, spec),
             Self::Leftover { request, sign } => {
                 let left = |at: usize| *sign * leftover(node, request, at);
                 let cards = choose_cards(&spec.cards, &node.rooms, request, left)?;
-                let on_node: i64 = node.rooms.iter().map(|room| room.free.get() as i64).sum();
-                let cost = (cards.iter().map(|&at| left(at)).sum(), *sign * on_node);
+                let cost = [cards.iter().map(|&at| left(at)).sum(), *sign * free_on(node), 0, 0];
                 Some((cards, cost))
             }
         }
     }
 }
 
+/// Where a policy would put a pod that asks for no GPU, going by resources alone.
+///
+/// In a cluster those pods are the scheduler's business. `kubectl vramshare simulate` places them too, because the
+/// published figures that it is compared with do.
+pub fn host_for<'a>(cluster: &'a Cluster, resources: &Resources, policy: Policy) -> Option<&'a NodeState> {
+    let feeding = Feeding::new(cluster);
+    let costs = cluster.nodes().filter_map(|node| {
+        let facts = node.facts.as_ref().filter(|facts| node.pod_count < facts.max_pods)?;
+        if resources.lacking(&facts.allocatable, &node.load).is_some() {
+            return None;
+        }
+        let free = free_on(node);
+        let cost = match policy {
+            Policy::Fragmentation => (feeding.growth(node, facts, resources, free, 0).round() as i64, free),
+            Policy::Pack => (0, free),
+            Policy::Spread => (0, -free),
+        };
+        Some((cost, node))
+    });
+    costs.min_by_key(|(cost, _)| *cost).map(|(_, node)| node)
+}
+
 /// The MiB that the request would leave on one card.
 pub(super) fn leftover(node: &NodeState, request: &Request, at: usize) -> i64 {
     let room = node.rooms[at];
     (room.free - request.amount.on(room.capacity)).get() as i64
+}
+
+/// The MiB that are free on all of a node's cards.
+pub(super) fn free_on(node: &NodeState) -> i64 {
+    node.rooms.iter().map(|room| room.free.get() as i64).sum()
 }

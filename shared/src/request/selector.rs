@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Denial, values::Field};
 use crate::ledger::Card;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct CardSelector {
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -99,7 +99,7 @@ impl fmt::Display for CardSelector {
 }
 
 /// Part of a model's name, in capitals, with dashes between its words and without "NVIDIA".
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum ModelPattern {
     /// Whole words of the name: `A10` is not an A100.
