@@ -11,6 +11,7 @@ mod install;
 mod migration;
 mod objects;
 mod output;
+mod simulate;
 mod terminal;
 mod view;
 
@@ -46,6 +47,8 @@ enum Command {
     Migration(migration::Args),
     /// After an uninstall, remove what is left wherever no pod depends on it
     Cleanup(cleanup::Args),
+    /// Replay lists of nodes and pods through the placement code; needs no cluster
+    Simulate(simulate::Args),
     /// Print a completion script, for kubectl or for a shell
     Completion(completion::Args),
 }
@@ -63,6 +66,7 @@ async fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(args, &connection).await,
         Command::Migration(args) => migration::run(args, &connection).await,
         Command::Cleanup(args) => cleanup::run(args, &connection).await,
+        Command::Simulate(args) => simulate::run(&args),
     };
     outcome.unwrap_or_else(|error| {
         terminal::complain(&failure::describe(&error));
