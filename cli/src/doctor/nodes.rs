@@ -144,13 +144,10 @@ fn is_serving<'a>(facts: &Facts, node: &Node, spec: &'a GpuNodeSpec) -> Result<&
 /// What is amiss on a node that does take pods.
 fn cautions(facts: &Facts, node: &Node, spec: &GpuNodeSpec) -> Vec<Finding> {
     let mut found = Vec::new();
-    // While it serves, the agent's only remark is that another plugin hands out the same cards.
+    // While it serves, the agent speaks up about a clash, with its fix, or about a slip in the card annotations.
     if let Some(said) = &spec.agent.message {
-        let fix = format!(
-            "turn the other plugin off on this node, or split the cards: kubectl annotate node NODE {}=INDEXES",
-            annotation::EXCLUDE_CARDS
-        );
-        found.push(Finding::fail(said, fix));
+        let (cause, fix) = said.split_once("; ").unwrap_or((said, "correct them: kubectl edit node NODE"));
+        found.push(Finding::fail(cause, fix));
     }
     for card in &spec.cards {
         if let Some(fault) = &card.fault {

@@ -1,7 +1,7 @@
 //! Whether the webhook's and the agents' pods run, and what stops those that do not.
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::{Event, Pod};
+use k8s_openapi::api::core::v1::{Event, Pod, Service};
 use kube::{ResourceExt, api::ListParams};
 use vramshare_shared::text::{count, shorten};
 
@@ -16,6 +16,11 @@ pub async fn check_webhook(cluster: &Cluster, facts: &Facts) -> Result<Vec<Findi
     let Some(deployment) = &facts.webhook else {
         return Ok(vec![Finding::fail(format!("the Deployment {WEBHOOK} is missing"), facts.reapply())]);
     };
+    // The dry run can miss this, since the API server keeps the connections that it has.
+    let service = cluster.within::<Service>(&facts.namespace).get_opt(WEBHOOK).await;
+    if service.context("cannot read the webhook's Service")?.is_none() {
+        return Ok(vec![Finding::fail(format!("the Service {WEBHOOK} is missing"), facts.reapply())]);
+    }
     let wanted = deployment.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1) as usize;
     if wanted == 0 {
         return Ok(vec![Finding::fail(
