@@ -2,4 +2,5 @@
 
 mod chaos;
 mod harness;
+mod install;
 mod nvml_sim;

@@ -1,0 +1,79 @@
+//! The chart by itself, with no cluster.
+
+use std::fs;
+
+use anyhow::Result;
+use tokio::process::Command;
+use vramshare_dev::host::cache;
+use vramshare_dev::run;
+
+use super::support::deploy;
+
+async fn render(values: &str) -> Result<String> {
+    let mut helm = Command::new(cache::helm().await?);
+    helm.args(["template", "vramshare", "--kube-version=1.34.0", "--set", values]).arg(deploy("chart"));
+    run(&mut helm).await
+}
+
+#[tokio::test]
+async fn the_rendered_manifests_are_the_charts() -> Result<()> {
+    let fresh = tempfile::tempdir()?;
+    let path = format!("{}:/usr/bin:/bin", cache::helm().await?.parent().unwrap().display());
+    run(Command::new("sh").arg(deploy("render.sh")).arg(fresh.path()).env("PATH", path)).await?;
+    for file in ["vramshare.yaml", "agent-policy.yaml"] {
+        let committed = fs::read_to_string(deploy("manifests").join(file))?;
+        assert!(
+            committed == fs::read_to_string(fresh.path().join(file))?,
+            "{file} is stale: run deploy/render.sh"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn the_chart_has_the_programs_version() -> Result<()> {
+    let chart: serde_json::Value = serde_saphyr::from_str(&fs::read_to_string(deploy("chart/Chart.yaml"))?)?;
+    assert_eq!([&chart["version"], &chart["appVersion"]], [env!("CARGO_PKG_VERSION"); 2]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_wrong_value_is_refused_by_name() {
+    for (values, named) in [
+        ("polcy=pack", "polcy"),
+        ("webhook.replcas=3", "replcas"),
+        ("sharingTolerations[0].efect=NoSchedule", "efect"),
+        ("handover=mounts", "volume-mounts"),
+        ("headroom=256", "headroom"),
+        ("largestCard=80GB", "largestCard"),
+        ("agent.driverRoot=run/nvidia", "driverRoot"),
+        ("handover=device-nodes", "deviceNodes.driverDir"),
+        ("tls.lifetime=5s", "tls.lifetime"),
+        ("tls.mode=cert-manager,tls.lifetime=30m", "tls.lifetime"),
+        ("webhook.hostNetwork=true,agent.hostNetwork=true", "agent.httpPort"),
+        ("monitoring.podMonitor.enabled=true,monitoring.serviceMonitor.enabled=true", "count twice"),
+    ] {
+        let error = render(values).await.unwrap_err().to_string();
+        // The first line repeats the command, and with it the value.
+        assert!(error.lines().skip(1).any(|line| line.contains(named)), "{values}: {error}");
+    }
+}
+
+#[tokio::test]
+async fn values_reach_the_objects_that_they_are_for() -> Result<()> {
+    for (values, present, absent) in [
+        ("migration.enabled=true", "--adopt", "/guard"),
+        ("requireOptIn=false", "/mutate", "/guard"),
+        ("enforcement.gracePeriod=5m", "--grace-seconds=300", "--adopt"),
+        ("spellings.hami=true", "nvidia.com/gpumem", "gpu-fraction"),
+        ("spellings.kai=true", "gpu-fraction", "nvidia.com/gpumem"),
+        ("tls.mode=cert-manager", "inject-ca-from", "resources: [secrets]"),
+        ("tls.mode=cert-manager,tls.issuerRef.name=company", "name: company", "selfSigned"),
+        ("monitoring.podMonitor.enabled=true", "kind: PodMonitor", "vramshare-metrics"),
+        ("monitoring.serviceMonitor.enabled=true", "kind: ServiceMonitor", "PodMonitor"),
+    ] {
+        let rendered = render(values).await?;
+        assert!(rendered.contains(present) && !rendered.contains(absent), "{values}");
+    }
+    Ok(())
+}
