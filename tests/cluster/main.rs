@@ -1,6 +1,13 @@
 //! Tests against a real Kubernetes, one module for each topic.
 
+mod asking;
+mod booking;
 mod chaos;
 mod harness;
 mod install;
+mod mending;
+mod moving;
 mod nvml_sim;
+mod reviews;
+mod sharing;
+mod spellings;

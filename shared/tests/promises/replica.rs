@@ -21,15 +21,18 @@ use crate::{
     world::World,
 };
 
+/// Each edit, with whether an admission waits for it.
+type Batch = Vec<(Edit, bool)>;
+
 #[derive(Default)]
 pub struct Replica {
     pub cluster: Cluster,
     planner: Planner,
     /// How far it has read the logs of ledgers, nodes and pods.
     cursors: [usize; 3],
-    /// By node, each with whether an admission waits for it.
-    queued: BTreeMap<String, Vec<(Edit, bool)>>,
-    in_flight: VecDeque<(String, Vec<(Edit, bool)>, Write)>,
+    /// By node.
+    queued: BTreeMap<String, Batch>,
+    in_flight: VecDeque<(String, Batch, Write)>,
     actions: VecDeque<Action>,
 }
 

@@ -1,0 +1,275 @@
+//! Bursts, races and failed creates: the books stay exact.
+
+use anyhow::{Result, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
+use kube::{ResourceExt, api::PostParams};
+use serde_json::json;
+use vramshare_dev::{
+    Cluster, ClusterSpec, Component, IDLE, NodeSpec, OLDEST_KUBERNETES, PodExt, Signal, TestPod,
+};
+
+use crate::sharing::{
+    booked, check_cards, denial, many, mixed, received, sized, wait_for_clean_books, wait_for_waiting, waits,
+};
+
+/// Four cards of 15 GiB take exactly ten pods of 1.5 GiB each.
+async fn forty_equal_pods_each_get_their_own_card(cluster: &Cluster) -> Result<()> {
+    let namespace = cluster.namespace().await?;
+    let created =
+        namespace.create_all(many(40, |name| TestPod::new(name).gpu_mem("1536Mi").on_node("t4"))).await?;
+    let running = namespace.wait_for_running(40).await?;
+    let by_card = check_cards(cluster, &namespace, &running).await?;
+    assert_eq!(by_card.into_values().collect::<Vec<_>>(), [10; 4]);
+    for pod in &running {
+        let promised =
+            created.iter().find(|created| created.uid() == pod.uid()).and_then(|pod| pod.booked_uuid());
+        let given = received(cluster, pod).await?;
+        assert!(
+            promised.is_none_or(|promised| promised == given),
+            "{} was promised {promised:?}",
+            pod.name_any()
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn equal_pods_that_reach_a_node_at_once_get_the_cards_booked_for_them() -> Result<()> {
+    forty_equal_pods_each_get_their_own_card(&mixed().shared().await?).await
+}
+
+/// Its kubelet also lists finished and rejected pods, and does not list sidecars.
+#[tokio::test]
+async fn the_oldest_kubernetes_tells_pods_apart_too() -> Result<()> {
+    let node = NodeSpec::new("t4").cards(4, "Tesla T4", 15360);
+    let cluster = ClusterSpec::new([node]).kubernetes(OLDEST_KUBERNETES).start().await?;
+    let namespace = cluster.namespace().await?;
+    namespace
+        .create(
+            &TestPod::new("finished")
+                .aliyun(1)
+                .script("env")
+                .sidecar("s")
+                .aliyun(2)
+                .init_container("i")
+                .aliyun(3),
+        )
+        .await?;
+    let finished = namespace.wait_for_phase("finished", "Succeeded").await?;
+    for (container, gib) in [("main", 1u64), ("s", 2), ("i", 3)] {
+        assert_eq!(
+            cluster.container_env(&finished, container).await?["VRAMSHARE_GPU_MEM_BYTES"],
+            (gib << 30).to_string()
+        );
+    }
+    cluster.wait_for_empty_ledger().await?;
+    forty_equal_pods_each_get_their_own_card(&cluster).await
+}
+
+#[tokio::test]
+async fn of_fifty_pods_through_two_replicas_exactly_ten_run() -> Result<()> {
+    let cluster = ClusterSpec::standard().shared().await?;
+    let namespace = cluster.namespace().await?;
+    let answers = async || {
+        let mut counts = Vec::new();
+        for replica in cluster.product_pods("webhook").await? {
+            let metrics = cluster.http_get(&replica, "/metrics").await?;
+            counts.extend(
+                metrics
+                    .lines()
+                    .filter(|line| line.starts_with("vramshare_admission_duration_seconds_count"))
+                    .map(String::from),
+            );
+        }
+        anyhow::Ok(counts)
+    };
+    let before = answers().await?;
+    namespace.create_all(many(50, |name| TestPod::new(name).aliyun(3).on_node("a"))).await?;
+    let after = answers().await?;
+    assert!(
+        before.len() == 2 && before[0] != after[0] && before[1] != after[1],
+        "both replicas admitted: {after:?}"
+    );
+
+    wait_for_waiting(&cluster, &namespace, 40, "the largest free share is 1 GiB").await?;
+    let running = namespace.wait_for_running(10).await?;
+    assert_eq!(check_cards(&cluster, &namespace, &running).await?.into_values().collect::<Vec<_>>(), [5, 5]);
+    assert_eq!(cluster.reservations().await?.len(), 10);
+    namespace.delete_pods().await?;
+    wait_for_clean_books(&cluster).await
+}
+
+#[tokio::test]
+async fn a_pod_deleted_between_bind_and_start_holds_up_nobody() -> Result<()> {
+    let cluster = ClusterSpec::standard().shared().await?;
+    let namespace = cluster.namespace().await?;
+    // A paused kubelet gets all twenty pods, and then the deletion, when it wakes.
+    let machine = cluster.node("a").machine;
+    let kubelet = machine.service_pid("kubelet").expect("the kubelet runs");
+    cluster.spoil();
+    machine.signal(kubelet, Signal::SIGSTOP).await?;
+    namespace.create_all(many(20, |name| sized(name, 1).on_node("a"))).await?;
+    for n in 0..20 {
+        namespace.wait_for_pod(&format!("p{n}"), "be bound", |pod| pod.node().is_some()).await?;
+    }
+    namespace.force_delete("p0").await?;
+    machine.signal(kubelet, Signal::SIGCONT).await?;
+
+    check_cards(&cluster, &namespace, &namespace.wait_for_running(19).await?).await?;
+    assert!(!cluster.log_of(Component::Kubelet("a")).contains("cannot tell which"));
+    namespace.delete_pods().await?;
+    wait_for_clean_books(&cluster).await
+}
+
+#[tokio::test]
+async fn memory_is_held_until_a_slow_pod_has_stopped_even_if_it_is_force_deleted() -> Result<()> {
+    let cluster = ClusterSpec::standard().shared().await?;
+    let namespace = cluster.namespace().await?;
+    let stubborn = |name| sized(name, 16).on_node("a").script("trap '' TERM; while :; do sleep 1; done");
+    let stubborn = |name| stubborn(name).spec(json!({"terminationGracePeriodSeconds": 600}));
+    let (graceful, forced) =
+        (namespace.run(&stubborn("graceful")).await?, namespace.run(&stubborn("forced")).await?);
+    let forced_pid = cluster.container_pid(&forced, "main")?;
+    namespace.delete("graceful").await?;
+    namespace.create(&sized("next", 16).on_node("a").script(&format!("env; {IDLE}"))).await?;
+    namespace.wait_for_pod("next", "wait", |pod| waits(pod, "the largest free share is 0 MiB")).await?;
+
+    // With the kubelet paused, the force-deleted pod's object is gone and its container is not.
+    let machine = cluster.node("a").machine;
+    let kubelet = machine.service_pid("kubelet").expect("the kubelet runs");
+    machine.signal(kubelet, Signal::SIGSTOP).await?;
+    namespace.force_delete("forced").await?;
+    let lingers = async || {
+        ensure!(
+            cluster.reservations().await?.iter().any(|held| held["uncounted"] == true),
+            "it is not marked"
+        );
+        Ok(())
+    };
+    let lingered = cluster.wait_for("the agent to notice the lingering container", lingers).await;
+    let (held, next) = (booked(&cluster, "a").await, namespace.pod("next").await);
+    machine.signal(forced_pid, Signal::SIGKILL).await.ok();
+    machine.signal(kubelet, Signal::SIGCONT).await?;
+    lingered?;
+    assert_eq!((held?, next?.node()), (vec![16384, 16384], None));
+
+    let next = namespace.wait_for_phase("next", "Running").await?;
+    assert_eq!(Some(received(&cluster, &next).await?.as_str()), forced.booked_uuid());
+    assert_eq!(booked(&cluster, "a").await?, [16384, 16384]);
+    cluster.signal_pod(&graceful, Signal::SIGKILL).await?;
+    namespace.delete_pods().await?;
+    wait_for_clean_books(&cluster).await
+}
+
+#[tokio::test]
+async fn two_hundred_creates_and_deletes_with_reused_names_leave_nothing() -> Result<()> {
+    let cluster = ClusterSpec::standard().shared().await?;
+    let namespace = cluster.namespace().await?;
+    let restarts = async || {
+        let pods = [cluster.product_pods("webhook").await?, cluster.product_pods("agent").await?].concat();
+        anyhow::Ok(
+            pods.iter()
+                .map(|pod| json!(pod.status)["containerStatuses"][0]["restartCount"].take())
+                .collect::<Vec<_>>(),
+        )
+    };
+    let before = restarts().await?;
+    let churn = async |worker: u64| {
+        let name = format!("reused-{worker}");
+        for round in 0..20 {
+            namespace.create(&sized(&name, 1 + worker % 3)).await?;
+            // Pods are deleted as they are admitted, once bound, and while running.
+            match (round + worker) % 10 {
+                0 => drop(namespace.wait_for_phase(&name, "Running").await?),
+                1..4 => drop(namespace.wait_for_pod(&name, "be bound", |pod| pod.node().is_some()).await?),
+                _ => {}
+            }
+            if round % 5 == 0 {
+                namespace.delete(&name).await?;
+                let gone = async || {
+                    Ok(ensure!(namespace.api::<Pod>().get_opt(&name).await?.is_none(), "it is there"))
+                };
+                cluster.wait_for("the pod to go", gone).await?;
+            } else {
+                namespace.force_delete(&name).await?;
+            }
+        }
+        anyhow::Ok(())
+    };
+    stream::iter(0..10).map(churn).buffer_unordered(10).try_collect::<()>().await?;
+    wait_for_clean_books(&cluster).await?;
+    assert_eq!(restarts().await?, before);
+    Ok(())
+}
+
+#[tokio::test]
+async fn creates_that_fail_after_admission_and_dry_runs_leave_room_for_others() -> Result<()> {
+    let cluster = ClusterSpec::standard().shared().await?;
+    let (noisy, quiet) = (cluster.namespace().await?, cluster.namespace().await?);
+    let dry_run = PostParams { dry_run: true, ..Default::default() };
+    for pod in many(10, |name| sized(name, 16)) {
+        assert!(noisy.api::<Pod>().create(&dry_run, &pod.build()?).await?.booked_uuid().is_some());
+    }
+    assert_eq!(cluster.reservations().await?.len(), 0);
+
+    noisy.kubectl(&["create", "quota", "none", "--hard=pods=0"]).await?;
+    let is_counted = async || {
+        Ok(ensure!(json!(noisy.api::<ResourceQuota>().get("none").await?.status)["used"].is_object()))
+    };
+    cluster.wait_for("the quota to take effect", is_counted).await?;
+    assert!(denial(&noisy, &sized("first", 16)).await?.contains("exceeded quota"));
+    let retry_forever = async {
+        loop {
+            denial(&noisy, &sized("again", 16)).await?;
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        }
+    };
+    let fill_the_cluster = async {
+        let is_full = async || Ok(ensure!(cluster.reservations().await?.len() >= 2, "there is still room"));
+        cluster.wait_for("the failed creates to hold memory", is_full).await?;
+        quiet.create_all(many(4, |name| sized(name, 16))).await?;
+        quiet.wait_for_running(4).await
+    };
+    let running = tokio::select! { running = fill_the_cluster => running, failed = retry_forever => failed }?;
+    assert_eq!(check_cards(&cluster, &quiet, &running).await?.len(), 4);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_running_pods_yaml_is_placed_afresh_under_a_new_name() -> Result<()> {
+    let cluster = ClusterSpec::standard().shared().await?;
+    let namespace = cluster.namespace().await?;
+    let original = namespace.run(&TestPod::new("original").aliyun(10)).await?;
+    let copy = |name: &str, keep_node: bool| {
+        let mut copy = original.clone();
+        (copy.metadata.name, copy.metadata.resource_version) = (Some(name.into()), None);
+        copy.spec.iter_mut().for_each(|spec| drop(spec.node_name.take_if(|_| !keep_node)));
+        copy
+    };
+    namespace.create_object(&copy("with-node", true)).await?;
+    let moved = namespace.create_object(&copy("without-node", false)).await?;
+
+    let by_card = check_cards(&cluster, &namespace, &namespace.wait_for_running(3).await?).await?;
+    assert_eq!(by_card.len(), 3);
+    assert!(!json!(moved).to_string().contains(&original.labels()["vramshare.io/reservation"]));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_gated_pod_holds_nothing_until_it_is_ungated() -> Result<()> {
+    let cluster = ClusterSpec::standard().shared().await?;
+    let namespace = cluster.namespace().await?;
+    namespace
+        .create(&sized("gated", 16).spec(json!({"schedulingGates": [{"name": "example.com/queue"}]})))
+        .await?;
+    namespace.run(&sized("later", 16).on_node("a")).await?;
+    assert_eq!(cluster.reservations().await?.len(), 1);
+
+    // As Kueue does, the gate's owner narrows the pod's nodes as it lets it go.
+    let ungate = json!({"spec": {"schedulingGates": null, "nodeSelector": {"kubernetes.io/hostname": "b"}}});
+    namespace.kubectl(&["patch", "pod", "gated", "--type=merge", "--patch", &ungate.to_string()]).await?;
+    let pod = namespace.wait_for_phase("gated", "Running").await?;
+    assert_eq!(pod.node(), Some("b"));
+    check_cards(&cluster, &namespace, &[pod]).await.map(drop)
+}
