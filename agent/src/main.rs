@@ -19,7 +19,9 @@ use crate::options::{LogFormat, Options};
 
 fn main() -> anyhow::Result<()> {
     let options = Options::parse();
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info"));
+    // kube logs every failed request and watch. Those that matter are logged here, and paced.
+    let wanted = std::env::var("RUST_LOG").unwrap_or_else(|_| "info".into());
+    let filter = EnvFilter::new(format!("kube_client=off,kube_runtime=off,{wanted}"));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false);
     match options.log_format {
         LogFormat::Text => logs.init(),

@@ -15,12 +15,13 @@ use crate::{node::Node, plugin::kubelet, pods::Standing, usage::pods_with_proces
 
 /// A pod that is deleted while it starts may get its first process a moment later.
 const STARTUP: Duration = Duration::from_secs(1);
-/// After this long, the scheduler is told not to count on the memory.
+/// A finished pod's last processes go within moments. After this long, it is taken to be still running.
 const LINGERING: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Stopping,
+    /// The scheduler counts its memory as free, and must be told otherwise.
     Lingering,
     Gone,
 }
@@ -68,8 +69,9 @@ impl Endings {
             let may_yet_start = standing == Standing::Vanished && (age < STARTUP || is_listed);
             let ending = match running.contains(&pod.uid) || may_yet_start {
                 false => Ending::Gone,
-                true if age < LINGERING => Ending::Stopping,
-                true => Ending::Lingering,
+                true if age >= LINGERING => Ending::Lingering,
+                true if standing == Standing::Vanished && running.contains(&pod.uid) => Ending::Lingering,
+                true => Ending::Stopping,
             };
             (pod.uid.clone(), ending)
         });

@@ -11,7 +11,7 @@ use super::{Action, Pass, action::label_changes, node_books::EXPIRY};
 use crate::{
     Mib,
     cluster::{Labels, NodeFacts, NodeState, PUBLISHED, Presence, Sharing},
-    ledger::{AgentState, GpuNodeSpec},
+    ledger::{AgentState, GpuNodeSpec, Reservation},
     names::{label, node_label_value, resource},
 };
 
@@ -65,12 +65,14 @@ impl Pass<'_> {
     }
 
     fn labels(&self, node: &NodeState, facts: &NodeFacts) -> Labels {
-        // Only on a sound one-card node is the scheduler's own sum of GPU memory the whole truth.
+        // Only on a sound one-card node is the scheduler's own sum of GPU memory the whole truth, and only while
+        // each pod is charged what it holds: when one that is overcharged ends, more seems free than is.
         let is_open = !self.settings.strict
             && !node.is_cooling(self.now)
             && node.spec().is_some_and(|spec| {
                 spec.agent.state == AgentState::Serving
                     && matches!(&spec.cards[..], [card] if spec.in_service(card))
+                    && spec.reservations.iter().all(|held| self.charge_of(held) == held.total())
             });
         let mut labels = Labels::from([(label::NODE.to_owned(), node_label_value(&node.name))]);
         let mut set = |key: String| labels.insert(key, "true".into());
@@ -125,20 +127,21 @@ impl Pass<'_> {
         labels
     }
 
+    fn charge_of(&self, held: &Reservation) -> Mib {
+        match self.cluster.pods().presence(&held.id) {
+            Presence::Present(pod) => pod.sharing.as_ref().map_or(held.total(), |sharing| sharing.charged),
+            Presence::Unseen | Presence::Departed => held.total(),
+        }
+    }
+
     /// The scheduler subtracts what pods are charged, which is not always what they hold: a fraction may be on
     /// a smaller card than it was charged for, and an adopted pod is not charged at all. So the capacity is what
     /// is free plus what is charged, which normally is just the sum of the cards.
     fn capacity(&self, node: &NodeState, spec: &GpuNodeSpec) -> Vec<(&'static str, Option<u64>)> {
         let free: Mib =
             spec.cards.iter().map(|card| card.capacity_mib - card.outside_mib - spec.booked(card)).sum();
-        let charged = spec.reservations.iter().filter(|held| !held.uncounted).map(|held| {
-            match self.cluster.pods().presence(&held.id) {
-                Presence::Present(pod) => {
-                    pod.sharing.as_ref().map_or(held.total(), |sharing| sharing.charged)
-                }
-                Presence::Unseen | Presence::Departed => held.total(),
-            }
-        });
+        let charged =
+            spec.reservations.iter().filter(|held| !held.uncounted).map(|held| self.charge_of(held));
         let bound: Mib = residents(node).map(|pod| pod.charged).sum();
         let mut amounts = vec![(resource::GPU_MEM, Some((free + charged.sum()).max(bound).bytes()))];
         if spec.agent.state == AgentState::Serving {
