@@ -167,5 +167,10 @@ async fn ledgers(cluster: &Cluster) -> Result<BTreeMap<String, Value>> {
         return Ok(BTreeMap::new());
     }
     let ledgers = cluster.ledgers().list(&ListParams::default()).await?;
-    Ok(ledgers.into_iter().map(|ledger| (ledger.name_any(), ledger.data["spec"].clone())).collect())
+    let comparable = |mut ledger: kube::api::DynamicObject| {
+        // The agent registers again whenever its cards change.
+        ledger.data["spec"]["agent"]["registeredAt"].take();
+        (ledger.name_any(), ledger.data["spec"].take())
+    };
+    Ok(ledgers.into_iter().map(comparable).collect())
 }
