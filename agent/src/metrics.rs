@@ -92,9 +92,11 @@ pub fn render(node: &Node) -> String {
     });
 
     let Counters { granted, refused, conflicts } = &node.counters;
-    registry.register("agent_grants", "Containers that were given their cards", granted.clone());
-    registry.register("agent_refusals", "Calls from the kubelet that were refused", refused.clone());
-    registry.register(
+    // Alerts must be able to name the node, whatever labels the scraper adds.
+    let counters = registry.sub_registry_with_label(("node".into(), node.name().to_owned().into()));
+    counters.register("agent_grants", "Containers that were given their cards", granted.clone());
+    counters.register("agent_refusals", "Calls from the kubelet that were refused", refused.clone());
+    counters.register(
         "agent_conflicts",
         "Ledger writes that lost a race and were tried again",
         conflicts.clone(),

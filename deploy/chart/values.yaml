@@ -128,5 +128,13 @@ monitoring:
   podMonitor:
     enabled: false
   interval: 30s
-  # Labels that your Prometheus selects monitors by.
+  # Labels that your Prometheus selects monitors and rules by.
   labels: {}
+  # The alert rules, as a PrometheusRule.
+  rules:
+    enabled: false
+  # The Grafana dashboard, as a ConfigMap with the labels that Grafana's sidecar looks for.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"

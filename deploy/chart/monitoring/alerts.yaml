@@ -1,0 +1,71 @@
+# Scrape with honor_labels, so that `namespace` and `pod` name the sharing pod and not the agent.
+groups:
+  - name: vramshare
+    rules:
+      - alert: VramshareNoLeader
+        expr: absent(vramshare_leader == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No webhook replica leads, so waiting pods are not placed. If none runs, sharing pods are refused.
+      - alert: VramshareCertificateExpiring
+        expr: min(vramshare_certificate_expiry_timestamp_seconds > 0) - time() < 7 * 86400
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: The webhook's certificate expires within a week, and then sharing pods are refused.
+      - alert: VramshareAdmissionSlow
+        expr: histogram_quantile(0.99, sum by (le) (rate(vramshare_admission_duration_seconds_bucket[5m]))) > 2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One admission in a hundred takes over 2 s. Check the API server and etcd.
+      - alert: VramshareLedgerWritesFailing
+        expr: sum(rate(vramshare_ledger_writes_total{outcome="error"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The webhook cannot write ledgers. Its log says why.
+      - alert: VramsharePodsWaiting
+        expr: max(vramshare_longest_wait_seconds) > 1800
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A pod has waited over 30 minutes for GPU memory. `kubectl vramshare status` says why.
+      - alert: VramshareAgentDown
+        expr: count by (node) (last_over_time(vramshare_agent_serving[6h]) and on (job, instance) up == 0)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent of node {{ $labels.node }} does not answer.
+      - alert: VramshareAgentNotServing
+        expr: max by (node) (vramshare_agent_serving) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Node {{ $labels.node }} takes no sharing pods. `kubectl get gpunodes -o wide` says why.
+      - alert: VramshareAgentRefusing
+        expr: sum by (node) (increase(vramshare_agent_refusals_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The agent of node {{ $labels.node }} refused to start a pod. The pod's events say why.
+      - alert: VramshareCardWithdrawn
+        expr: min by (node, uuid) (vramshare_card_healthy) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Card {{ $labels.uuid }} of node {{ $labels.node }} is withdrawn for a fault.
+      - alert: VramshareCardOvercommitted
+        expr: >-
+          max by (node, uuid) (vramshare_card_booked_bytes > 0) + max by (node, uuid) (vramshare_card_outside_bytes)
+          > 1.05 * max by (node, uuid) (vramshare_card_capacity_bytes)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Other processes hold memory that pods have booked on card {{ $labels.uuid }} of node {{ $labels.node }}.
+      - alert: VramsharePodOutsideShare
+        expr: max by (namespace, pod, kind) (vramshare_pod_violation) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Pod {{ $labels.namespace }}/{{ $labels.pod }} is outside its share ({{ $labels.kind }}).
