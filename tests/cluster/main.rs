@@ -8,6 +8,7 @@ mod install;
 mod mending;
 mod moving;
 mod nvml_sim;
+mod operating;
 mod reviews;
 mod sharing;
 mod spellings;

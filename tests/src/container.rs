@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::LogParams;
 use kube::{Api, ResourceExt};
 use nix::sys::signal::Signal;
+use nvml_sim::Process;
 
 use crate::local::machine::Machine;
 use crate::{Cluster, PodExt};
@@ -49,6 +50,17 @@ impl Cluster {
             env.contains_key("KUBERNETES_SERVICE_HOST").then_some(env).context("it has not shown one")
         })
         .await
+    }
+
+    /// Has the simulated driver report that the pod's container `main` holds `mib` of the card with this UUID.
+    pub fn use_memory(&self, pod: &Pod, uuid: &str, mib: u64) -> Result<()> {
+        let pid = self.container_pid(pod, "main")?;
+        self.node(pod.node().context("the pod is on no node")?).edit_driver(|driver| {
+            for card in driver.cards.iter_mut().filter(|card| card.uuid == uuid) {
+                card.processes.retain(|process| process.pid != pid);
+                card.processes.push(Process::new(pid, mib));
+            }
+        })
     }
 
     /// Signals the first process of the pod's first container, from its node.

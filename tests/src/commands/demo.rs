@@ -1,7 +1,8 @@
 //! `demo`: a few pods share the cards of two nodes.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use kube::ResourceExt;
+use serde_json::Value;
 use vramshare_dev::host::process::step;
 use vramshare_dev::{ClusterSpec, NodeSpec, PodExt, TestPod};
 
@@ -40,12 +41,31 @@ pub async fn run() -> Result<()> {
         println!("{name:<9} {request:<27} {card:<5} {received}");
     }
 
+    // The containers only idle, so the simulated driver is told of processes in their name.
+    for (name, mib) in
+        [("llm", 17100), ("trainer", 9400), ("notebook", 2100), ("embedder", 3300), ("legacy", 1500)]
+    {
+        let pod = namespace.pod(name).await?;
+        cluster.use_memory(&pod, pod.booked_uuid().context("the pod has no card")?, mib)?;
+    }
     let waiting = namespace.create(&TestPod::new("latecomer").gpu_mem("8Gi")).await?.name_any();
     let explained = |pod: &_| PodExt::condition(pod, "vramshare.io/Reserved").is_some();
-    let pod = namespace.wait_for_pod(&waiting, "say why it waits", explained).await?;
-    println!("\n$ kubectl get gpunodes\n{}", cluster.kubectl(&["get", "gpunodes"]).await?);
-    let why = pod.condition("vramshare.io/Reserved").and_then(|condition| condition.message.as_deref());
-    println!("Pod {waiting} waits: {}\n", why.unwrap_or_default());
+    namespace.wait_for_pod(&waiting, "say why it waits", explained).await?;
+    cluster
+        .wait_for("the agents to see the processes", async || {
+            let top: Value =
+                serde_json::from_str(&cluster.kubectl(&["vramshare", "top", "-o", "json"]).await?)?;
+            let seen =
+                top["pods"].as_array().into_iter().flatten().filter(|pod| pod["usedMib"].as_u64() > Some(0));
+            ensure!(seen.count() == pods.len(), "they report {top}");
+            Ok(())
+        })
+        .await?;
+    for command in [&["vramshare", "top"][..], &["vramshare", "status"], &["vramshare", "explain", &waiting]]
+    {
+        print!("\n$ kubectl {}\n{}", command.join(" "), cluster.kubectl(command).await?);
+    }
+    println!();
 
     drop((namespace, cluster));
     eprintln!("The cluster is gone. `cargo dev up` starts one that stays.");

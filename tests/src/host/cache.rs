@@ -32,12 +32,9 @@ const ETCD: Bundle =
     Bundle { name: "etcd", version: "3.4.16", packages: &["etcd"], programs: &["etcd", "etcdctl"] };
 const HELM: Bundle =
     Bundle { name: "helm", version: "3.19.0", packages: &["kubernetes-helm"], programs: &["helm"] };
-const PROMETHEUS: Bundle = Bundle {
-    name: "prometheus",
-    version: "2.34.0",
-    packages: &["prometheus"],
-    programs: &["prometheus", "promtool"],
-};
+const PROMETHEUS: Bundle =
+    Bundle { name: "prometheus", version: "2.34.0", packages: &["prometheus"], programs: &["prometheus"] };
+const NVIDIA_ML_PY: &str = "13.620.70";
 
 /// The folders that hold a cluster's programs.
 #[derive(Clone, Debug)]
@@ -85,10 +82,32 @@ pub async fn helm() -> Result<PathBuf> {
     Ok(folder.join("helm"))
 }
 
-/// The folder that holds `prometheus` and `promtool`.
+/// The path of `prometheus`. Debian's build cannot discover pods, so this is conda-forge's.
 pub async fn prometheus() -> Result<PathBuf> {
     let [folder] = from_conda([PROMETHEUS]).await?;
-    Ok(folder)
+    Ok(folder.join("prometheus"))
+}
+
+/// The path of `promtool`, which conda-forge's package lacks.
+pub async fn promtool() -> Result<PathBuf> {
+    let folder = once("promtool", async |scratch, home| {
+        step("Fetching promtool", debian::unpack_promtool(scratch)).await?;
+        publish(scratch, &["usr/bin"], &["promtool"], home)
+    });
+    Ok(folder.await?.join("promtool"))
+}
+
+/// The folder that holds NVIDIA's `pynvml.py`.
+pub async fn nvidia_ml_py() -> Result<PathBuf> {
+    once(&format!("nvidia-ml-py-{NVIDIA_ML_PY}"), async |scratch, home| {
+        let venv = run(Command::new("/usr/bin/python3").args(["-m", "venv"]).arg(scratch.join("venv"))).await;
+        venv.context("fetching nvidia-ml-py needs the package python3-venv")?;
+        let mut pip = Command::new(scratch.join("venv/bin/pip"));
+        pip.args(["install", &format!("nvidia-ml-py=={NVIDIA_ML_PY}"), "--target"]).arg(scratch.join("lib"));
+        step("Fetching nvidia-ml-py", run(&mut pip)).await?;
+        publish(scratch, &["lib"], &["pynvml.py"], home)
+    })
+    .await
 }
 
 /// Completes a minor version to its pinned release.
@@ -140,16 +159,24 @@ async fn from_conda<const N: usize>(bundles: [Bundle<'_>; N]) -> Result<[PathBuf
 }
 
 async fn from_debian() -> Result<PathBuf> {
+    once("containerd-1.7", async |scratch, home| {
+        step("Fetching containerd, runc, the CNI plugins and busybox", debian::unpack_runtime(scratch))
+            .await?;
+        publish(scratch, &["bin", "usr/bin", "usr/sbin", "usr/lib/cni"], &DEBIAN_PROGRAMS, home)
+    })
+    .await
+}
+
+/// The cache's folder of this name. If it is missing, `fetch` gets a scratch folder and the folder to publish.
+async fn once(name: &str, fetch: impl AsyncFnOnce(&Path, &Path) -> Result<()>) -> Result<PathBuf> {
     let cache = folder()?;
-    let home = cache.join("containerd-1.7");
+    let home = cache.join(name);
     if home.exists() {
         return Ok(home);
     }
     let (_lock, scratch) = scratch(&cache).await?;
     if !home.exists() {
-        step("Fetching containerd, runc, the CNI plugins and busybox", debian::unpack_runtime(&scratch))
-            .await?;
-        publish(&scratch, &["bin", "usr/bin", "usr/sbin", "usr/lib/cni"], &DEBIAN_PROGRAMS, &home)?;
+        fetch(&scratch, &home).await?;
     }
     fs::remove_dir_all(scratch)?;
     Ok(home)

@@ -19,6 +19,12 @@ pub async fn unpack_runtime(into: &Path) -> Result<()> {
     unpack(into, &sources_of_containerd(into).await?, &["containerd"]).await
 }
 
+/// Unpacks promtool into the empty folder `into`. From Debian 13 on, it has a package of its own.
+pub async fn unpack_promtool(into: &Path) -> Result<()> {
+    unpack(into, "", &["prometheus"]).await?;
+    if into.join("usr/bin/promtool").exists() { Ok(()) } else { unpack(into, "", &["promtool"]).await }
+}
+
 /// Debian 12's containerd is 1.6, which has no CDI. That of Debian 13 runs there, and is on the same mirror.
 async fn sources_of_containerd(folder: &Path) -> Result<String> {
     if !fs::read_to_string("/etc/os-release")?.contains("VERSION_CODENAME=bookworm") {
