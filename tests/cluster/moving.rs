@@ -94,20 +94,7 @@ async fn replicas_created_together_keep_their_spread_and_anti_affinity() -> Resu
 async fn a_jobs_pod_that_the_scheduler_refuses_is_moved_with_no_retry_spent() -> Result<()> {
     let cluster = ClusterSpec::standard().shared().await?;
     let namespace = cluster.namespace().await?;
-    // The scheduler reads a volume's zone label. The picker reads only its node affinity, and so chooses `a`.
-    let zone = |zone| json!({"topology.kubernetes.io/zone": zone});
-    for node in ["a", "b"] {
-        cluster.patch_node(node, json!({"metadata": {"labels": zone(node)}})).await?;
-    }
-    let (name, size, modes) = (&namespace.name, json!({"storage": "1Gi"}), ["ReadWriteOnce"]);
-    let volume = json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name, "labels": zone("b")},
-        "spec": {"capacity": size, "accessModes": modes, "hostPath": {"path": "/tmp"}}});
-    let claim = json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"},
-        "spec": {"volumeName": name, "storageClassName": "", "accessModes": modes, "resources": {"requests": size}}});
-    namespace.apply(&format!("{volume}\n{claim}")).await?;
-    namespace.kubectl(&["wait", "pvc/data", "--for=jsonpath={.status.phase}=Bound"]).await?;
-
-    let mounts = json!({"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]});
+    let mounts = namespace.volume_that_only_the_scheduler_places("b").await?;
     namespace.create_object(&sized("job", 4).spec(mounts).job(1)?).await?;
     let pods = namespace.wait_for_running(1).await?;
     assert_eq!(pods[0].node(), Some("b"));

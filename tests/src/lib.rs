@@ -15,6 +15,7 @@ mod pod;
 mod pool;
 mod product;
 mod spec;
+mod volume;
 pub mod wait;
 
 pub use cluster::Cluster;

@@ -21,7 +21,7 @@ use crate::{Cluster, PodExt, TestPod};
 #[derive(Clone)]
 pub struct Namespace {
     pub name: String,
-    cluster: Cluster,
+    pub(crate) cluster: Cluster,
 }
 
 impl Cluster {
