@@ -158,7 +158,7 @@ impl Node {
         tokio::join!(
             self.watch(0, &own_pods, |state, event: Event<Pod>| match event {
                 Event::Apply(pod) => state.pods.observe(LocalPod::of(&pod, unit)),
-                Event::Delete(pod) => state.pods.remove(&LocalPod::of(&pod, unit)),
+                Event::Delete(pod) => state.pods.remove(LocalPod::of(&pod, unit)),
                 Event::Init => listed_pods.clear(),
                 Event::InitApply(pod) => listed_pods.push(LocalPod::of(&pod, unit)),
                 Event::InitDone => state.pods.replace(std::mem::take(&mut listed_pods)),

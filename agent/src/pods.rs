@@ -44,6 +44,7 @@ pub struct LocalPod {
     pub name: String,
     pub node: String,
     pub version: u64,
+    pub arrived: Arrived,
     /// Whether the kubelet has reported taking it on.
     pub is_admitted: bool,
     pub is_terminating: bool,
@@ -51,6 +52,15 @@ pub struct LocalPod {
     /// The containers that ask for a served resource, in the order of the kubelet's calls.
     pub calls: Vec<Call>,
     pub wants: Option<Wants>,
+}
+
+/// Where a pod stands in the stream of events that the kubelet works through, by resource version.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Arrived {
+    /// When it was bound to this node.
+    pub bound: u64,
+    /// When an earlier pod of the same name was deleted from this node, if one lately was.
+    pub namesake_deleted: Option<u64>,
 }
 
 #[derive(Clone, Debug)]
@@ -83,6 +93,7 @@ impl LocalPod {
             name: pod.name_any(),
             node: pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default(),
             version: version(&pod.metadata),
+            arrived: Arrived { bound: version(&pod.metadata), namesake_deleted: None },
             is_admitted: status.is_some_and(|status| status.start_time.is_some()),
             is_terminating: pod.metadata.deletion_timestamp.is_some(),
             is_finished: matches!(
@@ -171,8 +182,15 @@ pub enum Standing {
 #[derive(Default)]
 pub struct Pods {
     by_uid: HashMap<String, LocalPod>,
-    /// Whether each had finished, and when it was deleted.
-    deleted: HashMap<String, (bool, Instant)>,
+    deleted: HashMap<String, Deleted>,
+}
+
+struct Deleted {
+    namespace: String,
+    name: String,
+    version: u64,
+    had_finished: bool,
+    at: Instant,
 }
 
 impl Pods {
@@ -190,26 +208,41 @@ impl Pods {
 
     pub fn standing(&self, uid: &str) -> Standing {
         match (self.get(uid), self.deleted.get(uid)) {
-            (Some(LocalPod { is_finished: true, .. }), _) | (None, Some((true, _))) => Standing::Finished,
+            (Some(LocalPod { is_finished: true, .. }), _)
+            | (None, Some(Deleted { had_finished: true, .. })) => Standing::Finished,
             (Some(pod), _) if pod.is_terminating => Standing::Terminating,
             (Some(_), _) => Standing::Live,
             (None, _) => Standing::Vanished,
         }
     }
 
-    /// Takes in a pod from the watch or from a live read, whichever is ahead.
-    pub fn observe(&mut self, pod: LocalPod) {
-        if !self.deleted.contains_key(&pod.uid)
-            && self.get(&pod.uid).is_none_or(|known| known.version <= pod.version)
-        {
-            self.by_uid.insert(pod.uid.clone(), pod);
-        }
+    pub fn arrived(&self, pod: &LocalPod) -> Arrived {
+        let namesakes = self
+            .deleted
+            .iter()
+            .filter(|(uid, old)| **uid != pod.uid && old.name == pod.name && old.namespace == pod.namespace);
+        let namesake_deleted = namesakes.map(|(_, old)| old.version).max();
+        Arrived { namesake_deleted, ..self.get(&pod.uid).unwrap_or(pod).arrived }
     }
 
-    pub fn remove(&mut self, pod: &LocalPod) {
-        self.by_uid.remove(&pod.uid);
-        self.deleted.retain(|_, (_, at)| at.elapsed() < REMEMBER_DELETED);
-        self.deleted.insert(pod.uid.clone(), (pod.is_finished, Instant::now()));
+    /// Takes in a pod from the watch or from a live read, whichever is ahead.
+    pub fn observe(&mut self, pod: LocalPod) {
+        if self.deleted.contains_key(&pod.uid) {
+            return;
+        }
+        let known = self.by_uid.entry(pod.uid.clone()).or_insert_with(|| pod.clone());
+        let bound = known.arrived.bound.min(pod.arrived.bound);
+        if known.version <= pod.version {
+            *known = pod;
+        }
+        known.arrived.bound = bound;
+    }
+
+    pub fn remove(&mut self, pod: LocalPod) {
+        let LocalPod { uid, namespace, name, version, is_finished: had_finished, .. } = pod;
+        self.by_uid.remove(&uid);
+        self.deleted.retain(|_, old| old.at.elapsed() < REMEMBER_DELETED);
+        self.deleted.insert(uid, Deleted { namespace, name, version, had_finished, at: Instant::now() });
     }
 
     pub fn replace(&mut self, listed: Vec<LocalPod>) {

@@ -4,11 +4,15 @@
 //! before it calls. So the pod is the listed one that wants the resource, has not been admitted, and has calls
 //! left to answer. A pod that the kubelet has just rejected looks the same until its status is written, so where
 //! there are two, the agent waits. It never guesses.
+//!
+//! The list has names and no UIDs, and a kubelet that is behind can list a deleted pod whose name is in use again.
+//! It works through the API server's events in order, so the order of binds and deletions tells the two apart.
 
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
+use anyhow::{Context, anyhow, bail};
 use futures::future::try_join_all;
+use itertools::Itertools;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, api::ListParams};
 use tokio::time::{Instant, sleep, timeout};
@@ -22,17 +26,17 @@ use crate::{
 
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(100);
-/// How long to wait for the kubelet to write the status of the pods that it has rejected.
+/// How long to wait, at most and at least, for the kubelet to write the status of the pods that it has rejected.
 const AMBIGUITY: Duration = Duration::from_secs(8);
-const BEFORE_REPEAT: Duration = Duration::from_secs(1);
+const SETTLE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, PartialEq)]
 enum Finding<'a> {
     Pod(&'a str),
-    /// No new pod fits, but this one, which was answered before, has no devices: the kubelet has lost the answer.
-    Repeat(&'a str),
+    /// It is this pod, unless the kubelet has just rejected it.
+    UnlessRejected(&'a str),
     Nobody,
-    Several(Vec<&'a str>),
+    Several(usize),
 }
 
 /// Each pod that the kubelet lists, with what the API server has under its name.
@@ -58,18 +62,27 @@ fn find(roll: &Roll, served: Served, answers: impl Fn(&str) -> Answers) -> Findi
         known.filter(|(listed, pod)| could_be(listed, pod, served) && !answers(&pod.uid).refused).collect();
     let has_calls_left =
         |pod: &LocalPod| answers(&pod.uid).calls.get(&served).is_none_or(|n| *n < pod.calls(served).count());
-    let new: Vec<_> = possible
-        .iter()
-        .filter(|(_, pod)| !pod.is_admitted && has_calls_left(pod))
-        .map(|(_, pod)| &*pod.uid)
-        .collect();
-    // A listed pod that the API server no longer has could be the one that the kubelet means.
-    let all_known = roll.iter().all(|(_, pod)| pod.is_some());
-    match (&new[..], &possible[..]) {
-        ([uid], _) => Finding::Pod(uid),
-        ([], [(listed, pod)]) if all_known && lacks_devices(listed, pod, served) => Finding::Repeat(&pod.uid),
-        ([], _) => Finding::Nobody,
-        _ => Finding::Several(new),
+    let mut new: Vec<_> =
+        possible.iter().map(|(_, pod)| *pod).filter(|pod| !pod.is_admitted && has_calls_left(pod)).collect();
+    new.sort_by_key(|pod| pod.arrived.bound);
+    match &new[..] {
+        [pod] => Finding::Pod(&pod.uid),
+        // While the kubelet admits the first, it has not got to these deletions: it is listing the namesakes.
+        [first, later @ ..]
+            if later.iter().all(|pod| pod.arrived.namesake_deleted > Some(first.arrived.bound)) =>
+        {
+            Finding::UnlessRejected(&first.uid)
+        }
+        [_, ..] => Finding::Several(new.len()),
+        // A pod that was answered and has no devices is asked about again: the answer went to its deleted namesake,
+        // or the kubelet lost it. For one that has run, a listed pod that is now deleted is the likelier subject.
+        [] => {
+            let any_deleted = roll.iter().any(|(_, pod)| pod.is_none());
+            let again = possible.iter().filter(|(listed, pod)| {
+                lacks_devices(listed, pod, served) && !(any_deleted && pod.is_admitted)
+            });
+            again.map(|(_, pod)| &*pod.uid).exactly_one().map_or(Finding::Nobody, Finding::UnlessRejected)
+        }
     }
 }
 
@@ -81,35 +94,29 @@ pub async fn identify(
 ) -> anyhow::Result<LocalPod> {
     let (began, mut is_thorough) = (Instant::now(), false);
     loop {
-        let roll = timeout(READ_TIMEOUT, call_roll(node, served, is_thorough))
-            .await
-            .unwrap_or_else(|late| Err(late.into()));
-        let (problem, until) = match &roll {
-            Err(error) => (anyhow!("cannot tell which pod is being admitted: {error:#}"), deadline),
-            Ok(roll) => {
-                let pod =
-                    |uid: &str| roll.iter().flat_map(|(_, pod)| pod).find(|pod| pod.uid == uid).cloned();
-                match find(roll, served, |uid| books.answers(uid)) {
-                    Finding::Pod(uid) => return pod(uid).ok_or_else(|| anyhow!("the pod is gone")),
-                    Finding::Repeat(uid) if is_thorough && began.elapsed() >= BEFORE_REPEAT => {
-                        return pod(uid).ok_or_else(|| anyhow!("the pod is gone"));
-                    }
-                    Finding::Nobody if is_thorough => {
-                        bail!("the pod that is being admitted has been deleted")
-                    }
-                    Finding::Repeat(_) | Finding::Nobody => {
-                        is_thorough = true;
-                        (anyhow!("cannot tell which pod is being admitted"), deadline)
-                    }
-                    Finding::Several(uids) => {
-                        let problem = anyhow!(
-                            "cannot tell which of {} pods is being admitted; create it again",
-                            uids.len()
-                        );
-                        (problem, deadline.min(began + AMBIGUITY))
-                    }
-                }
+        let roll = timeout(READ_TIMEOUT, call_roll(node, served, is_thorough)).await;
+        let roll = roll.unwrap_or_else(|late| Err(late.into()));
+        let pod = |uid: &str| {
+            let mut pods = roll.iter().flatten().flat_map(|(_, pod)| pod);
+            pods.find(|pod| pod.uid == uid).cloned().context("the pod is gone")
+        };
+        let (problem, until) = match roll.as_ref().map(|roll| find(roll, served, |uid| books.answers(uid))) {
+            Ok(Finding::Pod(uid)) => return pod(uid),
+            Ok(Finding::UnlessRejected(uid)) if is_thorough && began.elapsed() >= SETTLE => return pod(uid),
+            Ok(Finding::Nobody) if is_thorough => bail!("the pod that is being admitted has been deleted"),
+            Ok(Finding::Nobody) => {
+                is_thorough = true;
+                continue;
             }
+            Ok(Finding::UnlessRejected(_)) => {
+                is_thorough = began.elapsed() >= SETTLE;
+                (anyhow!("cannot tell which pod is being admitted"), deadline)
+            }
+            Ok(Finding::Several(pods)) => (
+                anyhow!("cannot tell which of {pods} pods is being admitted; create it again"),
+                deadline.min(began + AMBIGUITY),
+            ),
+            Err(error) => (anyhow!("cannot tell which pod is being admitted: {error:#}"), deadline),
         };
         if Instant::now() >= until {
             return Err(problem);
@@ -125,7 +132,7 @@ async fn call_roll(node: &Node, served: Served, is_thorough: bool) -> anyhow::Re
     let take = |pod: &Pod| {
         let pod = Some(LocalPod::of(pod, node.options.aliyun_unit)).filter(|pod| pod.node == node.name())?;
         node.update(|state| state.pods.observe(pod.clone()));
-        Some(pod)
+        Some(LocalPod { arrived: node.read(|state| state.pods.arrived(&pod)), ..pod })
     };
     if is_thorough {
         let all = Api::<Pod>::all(node.client.clone())
@@ -158,7 +165,7 @@ mod tests {
     use super::*;
     use crate::{
         plugin::proto::pod_resources::listed_pod::{Container, Holding},
-        pods::Call,
+        pods::{Arrived, Call},
     };
 
     /// A listed pod with one GPU container.
@@ -200,14 +207,34 @@ mod tests {
     #[test]
     fn two_new_pods_are_not_guessed_between() {
         let roll = vec![entry("a", false, |_| {}), entry("b", false, |_| {})];
-        assert_eq!(find(&roll, Served::Share, answers), Finding::Several(vec!["a", "b"]));
+        assert_eq!(find(&roll, Served::Share, answers), Finding::Several(2));
     }
 
     #[test]
-    fn an_answer_is_repeated_only_if_no_deleted_pod_could_be_meant() {
-        let mut roll = vec![entry("served", false, |_| {})];
-        assert_eq!(find(&roll, Served::Share, answers), Finding::Repeat("served"));
-        roll.push((entry("deleted", false, |_| {}).0, None));
-        assert_eq!(find(&roll, Served::Share, answers), Finding::Nobody);
+    fn a_listed_name_is_not_the_new_pod_until_the_kubelet_has_got_to_the_old_ones_deletion() {
+        let arrived = |bound, namesake_deleted| {
+            move |pod: &mut LocalPod| pod.arrived = Arrived { bound, namesake_deleted }
+        };
+        let roll = |deleted| {
+            vec![
+                entry("reused", false, arrived(30, Some(deleted))),
+                entry("first", false, arrived(10, Some(5))),
+            ]
+        };
+        assert_eq!(find(&roll(20), Served::Share, answers), Finding::UnlessRejected("first"));
+        assert_eq!(find(&roll(8), Served::Share, answers), Finding::Several(2));
+    }
+
+    #[test]
+    fn a_pod_that_has_run_is_answered_again_only_if_no_deleted_pod_could_be_meant() {
+        let deleted = || (entry("deleted", false, |_| {}).0, None);
+        let ran = || entry("served", false, |pod| pod.is_admitted = true);
+        assert_eq!(find(&vec![ran()], Served::Share, answers), Finding::UnlessRejected("served"));
+        assert_eq!(find(&vec![ran(), deleted()], Served::Share, answers), Finding::Nobody);
+        let answered_for_its_namesake = vec![entry("served", false, |_| {}), deleted()];
+        assert_eq!(
+            find(&answered_for_its_namesake, Served::Share, answers),
+            Finding::UnlessRejected("served")
+        );
     }
 }
