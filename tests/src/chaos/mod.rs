@@ -143,6 +143,8 @@ impl Run {
         .await?;
         if !stuck.is_empty() {
             let diagnostics = self.cluster.diagnostics().await;
+            // Shown at once, since a run that got this far is often interrupted before its report.
+            eprintln!("{diagnostics}--- stuck\n{}", stuck.join("\n"));
             self.logs.borrow_mut().insert("stuck".into(), diagnostics);
         }
         Ok(stuck)
