@@ -75,6 +75,7 @@ impl Trial<'_> {
             index.namespaces.is_empty() || index.namespaces.get(&answer.namespace).is_some_and(is_enabled);
 
         let mut pod = workload.pod.clone();
+        asked.consume(&mut pod);
         pod.spec
             .get_or_insert_default()
             .tolerations

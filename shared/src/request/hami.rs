@@ -8,7 +8,7 @@ use super::{
     Amount, CardSelector, Denial, ModelPattern, Reading, Source, all_containers, effective, memory,
     resource_of, values::Field,
 };
-use crate::{Fraction, Mib, names::resource::NVIDIA_GPU};
+use crate::{Fraction, Mib, names::resource::NVIDIA_GPU, quantity};
 
 const MEMORY: &str = "nvidia.com/gpumem";
 const PERCENTAGE: &str = "nvidia.com/gpumem-percentage";
@@ -39,6 +39,11 @@ pub(super) fn read(source: Source<'_>) -> Result<Option<Reading>, Denial> {
             counts.insert(cards);
         }
     }
+    if shares.is_empty() {
+        return Err(Denial(format!(
+            "the pod has HAMi's resources, but asks for 0; remove them, or write {MEMORY}: 4096"
+        )));
+    }
     let amount = total(source, &shares)?;
     let mut reading = Reading::new(MEMORY, amount, shares, matches!(amount, Amount::Memory(_)));
     let asked = &mut reading.asked;
@@ -47,6 +52,11 @@ pub(super) fn read(source: Source<'_>) -> Result<Option<Reading>, Denial> {
     if counts.len() > 1 {
         let cards = asked.request.cards;
         asked.warnings.push(format!("{NVIDIA_GPU} differs by container; each gets the same {cards} cards"));
+    }
+    if has(MEMORY) && has(PERCENTAGE) {
+        asked.warnings.push(format!("{PERCENTAGE} is ignored in a container that has {MEMORY}"));
+    } else if has(MEMORY) && amount == Amount::Whole {
+        asked.warnings.push(format!("{MEMORY}: 0 means not set, so whole cards are booked"));
     }
     for key in [CORES, PRIORITY].into_iter().filter(|key| has(key)) {
         asked
@@ -71,14 +81,17 @@ pub(super) fn read(source: Source<'_>) -> Result<Option<Reading>, Denial> {
 }
 
 fn share_of(container: &Container) -> Result<Option<(Amount, u8)>, Denial> {
-    let field = |key| memory::field(container, key);
+    // HAMi reads 0 as not set, which templates rely on.
+    let field = |key| {
+        Ok::<_, Denial>(memory::field(container, key)?.filter(|field| quantity::units(field.text) != Ok(0)))
+    };
     let cards = field(NVIDIA_GPU)?.map(Field::cards).transpose()?;
+    if cards.is_none() && resource_of(container, NVIDIA_GPU).is_some() {
+        return Ok(None);
+    }
     let cores = field(CORES)?.map(|field| field.within(0..=100, "50")).transpose()?;
     let amount = match (field(MEMORY)?, field(PERCENTAGE)?) {
-        (Some(size), Some(_)) => {
-            return Err(size.deny(format!("comes with {PERCENTAGE}"), "keep one of the two"));
-        }
-        (Some(size), None) => Amount::Memory(size.mib()?),
+        (Some(size), _) => Amount::Memory(size.mib()?),
         (None, Some(percent)) => part(percent.within(1..=100, "50")? * 10_000)?,
         (None, None) if cards.is_some() || cores.is_some() => Amount::Whole,
         (None, None) => return Ok(None),

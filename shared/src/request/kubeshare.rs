@@ -31,10 +31,13 @@ pub(super) fn read(source: Source<'_>) -> Result<Option<Reading>, Denial> {
     }
     warnings.truncate(8);
 
-    let field = |key| Field::get(source.labels, key);
+    let field = |key| Field::get(source.labels, key).filter(|field| !field.text.is_empty());
     let share = |key| field(key).map_or(Ok(0), |field| field.decimal("0.5"));
     let (request, limit) = (share(REQUEST)?, share(LIMIT)?);
     let memory = field(MEMORY).map(memory).transpose()?.filter(|size| !size.is_zero());
+    if field(REQUEST).is_some() && field(LIMIT).is_some() && (request, limit) == (0, 0) {
+        return Ok(None);
+    }
     if let Some(field) = field(LIMIT) {
         if limit < request || (limit > ONE && limit != request) {
             let fix = format!("make it at least {REQUEST}, and equal to it when above 1");

@@ -153,6 +153,16 @@ pub struct Asked {
     pub warnings: Vec<String>,
 }
 
+impl Asked {
+    /// Removes the consumed resources from a pod, as the webhook will, so that the picker does not look for them.
+    pub fn consume(&self, pod: &mut Pod) {
+        let Some(spec) = &mut pod.spec else { return };
+        let containers = spec.init_containers.iter_mut().flatten().chain(&mut spec.containers);
+        let lists = containers.flat_map(|c| &mut c.resources).flat_map(|r| [&mut r.limits, &mut r.requests]);
+        lists.flatten().for_each(|list| list.retain(|name, _| !self.consumed.contains(&name.as_str())));
+    }
+}
+
 /// What one spelling says.
 struct Reading {
     /// The field to name when spellings disagree.

@@ -79,6 +79,11 @@ fn each_spelling_yields_its_request() {
             annotations(json!({"gpu-fraction": "0.25", "gpu-fraction-num-devices": "2"})),
             "25% of each of 2 cards",
         ),
+        (limits(json!({"nvidia.com/gpumem": "0", "nvidia.com/gpumem-percentage": "25"})), "25% of one card"),
+        (
+            limits(json!({"nvidia.com/gpumem": "1k", "nvidia.com/gpumem-percentage": "25"})),
+            "1000 MiB on one card",
+        ),
         (annotations(json!({"gpu-memory": "2000"})), "2000 MiB on one card"),
     ] {
         assert_eq!(asked(patch.clone()).request.to_string(), request, "{patch}");
