@@ -531,3 +531,23 @@ webhooks:
                 has(c.resources) && ["limits", "requests"].exists(side,
                   side in c.resources && c.resources[side].exists(key,
                     key.startsWith("vramshare.io/") || key in ["aliyun.com/gpu-mem"])))))
+  # A pod that asks for no share and names a scheduler that is gone would stay Pending with no event.
+  # This hook fails open, so that an outage touches no such pod.
+  - name: schedulers.vramshare.io
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service:
+        name: vramshare-webhook
+        namespace: vramshare-system
+        path: /scheduler
+    namespaceSelector:
+      matchExpressions:
+        - {key: vramshare.io/enabled, operator: In, values: ["true"]}
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    sideEffects: None
+    matchConditions:
+      - name: names-a-legacy-scheduler
+        expression: has(object.spec.schedulerName) && object.spec.schedulerName in ["gpushare-scheduler","gpushare-schd-extender","kubeshare-scheduler"]

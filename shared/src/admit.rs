@@ -49,7 +49,7 @@ pub fn vet(cluster: &Cluster, asked: &Asked, settings: &Settings) -> Result<Opti
     let most = |spec: &GpuNodeSpec| spec.cards.iter().filter(would_do).count();
     let mut by_node = cluster.nodes().filter_map(NodeState::spec).map(most);
     if by_node.any(|cards| cards >= request.cards.into()) {
-        return Ok(None);
+        return Ok(avoids_nothing(cluster, request));
     }
 
     let largest =
@@ -64,8 +64,7 @@ pub fn vet(cluster: &Cluster, asked: &Asked, settings: &Settings) -> Result<Opti
             "no GPU card is known yet; the pod will wait for a node with a vramshare agent".into(),
         ));
     } else if largest.is_none() {
-        let models = cards(cluster).map(|card| card.model.as_str()).unique().sorted().map(quote).join(", ");
-        format!("no card matches; the cluster has {}, so choose among those", shorten(&models, 400))
+        format!("no card matches; the cluster has {}, so choose among those", models(cluster))
     } else {
         let most = cluster.nodes().filter_map(NodeState::spec).map(most).max().unwrap_or(0);
         format!("no node has more than {} that would do, so ask for less", count(most, "card"))
@@ -74,6 +73,29 @@ pub fn vet(cluster: &Cluster, asked: &Asked, settings: &Settings) -> Result<Opti
     match settings.largest_card {
         Some(_) => Ok(Some(format!("{message}, or it will wait for such a node"))),
         None => Err(Denial(message)),
+    }
+}
+
+fn models(cluster: &Cluster) -> String {
+    shorten(&cards(cluster).map(|card| card.model.as_str()).unique().sorted().map(quote).join(", "), 400)
+}
+
+/// A misspelt model or UUID to avoid would let the pod run on the very card that it means.
+fn avoids_nothing(cluster: &Cluster, request: &Request) -> Option<String> {
+    let selector = &request.selector;
+    let model =
+        selector.avoid_models.iter().find(|model| !cards(cluster).any(|card| model.matches(&card.model)));
+    let uuid = || {
+        selector
+            .avoid_uuids
+            .iter()
+            .find(|uuid| !cards(cluster).any(|card| uuid.eq_ignore_ascii_case(&card.uuid)))
+    };
+    match model {
+        Some(model) => {
+            Some(format!("the model to avoid, {model}, matches no card; the cluster has {}", models(cluster)))
+        }
+        None => uuid().map(|uuid| format!("the card to avoid, {uuid}, is not in the cluster")),
     }
 }
 

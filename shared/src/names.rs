@@ -21,6 +21,8 @@ pub mod label {
     pub const ENFORCEMENT: &str = "vramshare.io/enforcement";
     /// On a pod: its reservation id.
     pub const RESERVATION: &str = "vramshare.io/reservation";
+    /// On a node, these too run the agent: Aliyun's label and KubeShare's.
+    pub const LEGACY_ENABLED: [&str; 2] = ["gpushare", "SharedGPU"];
     pub const NODE: &str = "vramshare.io/node";
     pub const INVITE_ONLY: &str = "vramshare.io/invite-only";
     pub const INVITED_PREFIX: &str = "invited.vramshare.io/";

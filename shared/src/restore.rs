@@ -10,7 +10,8 @@ use serde_json::{Map, Value};
 use crate::{
     mirror,
     names::{aliyun, env, label, resource},
-    ticket::Ticket,
+    quantity,
+    ticket::{Replacement, Ticket},
 };
 
 /// The variables that the webhook or the agent sets. A pod's own value would beat the agent's.
@@ -45,11 +46,20 @@ pub fn restore(object: &mut Value) -> serde_json::Result<(Pod, Option<Ticket>)> 
         let name = container.get("name").and_then(Value::as_str).unwrap_or_default();
         let replaced = ticket.as_ref().and_then(|ticket| ticket.replaced.get(name));
         changed |= set_resource(container, resource::SHARE, None).is_some();
-        for (resource, original) in replaced.into_iter().flatten() {
-            set_resource(container, resource, original.as_deref());
+        for (resource, Replacement { was, now }) in replaced.into_iter().flatten() {
+            // Whoever edits the copy means what they wrote.
+            let current = container["resources"]["limits"][resource].as_str();
+            if current.map(quantity::micros) == now.as_deref().map(quantity::micros) {
+                set_resource(container, resource, was.as_deref());
+            }
         }
         if ticket.is_some() {
             remove_variables(container, &VARIABLES);
+        }
+    }
+    for (at, domains) in ticket.iter().flat_map(|ticket| &ticket.min_domains) {
+        if let Some(rule) = spread_rules(object).nth(*at) {
+            rule.entry("minDomains").or_insert((*domains).into());
         }
     }
     if let Some(affinity) = object.pointer_mut("/spec/affinity/nodeAffinity").and_then(Value::as_object_mut) {
@@ -65,6 +75,11 @@ pub fn containers(pod: &mut Value) -> impl Iterator<Item = &mut Value> {
         fields.filter(|(key, _)| ["initContainers", "containers"].contains(&key.as_str())).collect();
     lists.sort_by_key(|(key, _)| *key == "containers");
     lists.into_iter().filter_map(|(_, list)| list.as_array_mut()).flatten()
+}
+
+pub fn spread_rules(pod: &mut Value) -> impl Iterator<Item = &mut Map<String, Value>> {
+    let rules = pod.pointer_mut("/spec/topologySpreadConstraints").and_then(Value::as_array_mut);
+    rules.into_iter().flatten().filter_map(Value::as_object_mut)
 }
 
 /// Sets or removes both the limit and the request, and returns what the limit was.

@@ -22,10 +22,24 @@ pub struct Ticket {
     /// Each GPU container's own share.
     pub shares: BTreeMap<String, Amount>,
     pub steering: Steering,
-    /// By container, the resources that the webhook changed and what the user had written for them. A copy of
-    /// the pod is restored from this before it is read again.
+    /// By container, the resources that the webhook changed. A copy of the pod is restored from this before it is
+    /// read again.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub replaced: BTreeMap<String, BTreeMap<String, Option<String>>>,
+    pub replaced: BTreeMap<String, BTreeMap<String, Replacement>>,
+    /// The `minDomains` of the pod's spread rules, by position. Our terms show the scheduler one node, so it would
+    /// always find too few domains; the webhook moves the numbers here, and the picker applies them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub min_domains: BTreeMap<usize, i32>,
+}
+
+/// `None` stands for no such resource.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Replacement {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub was: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub now: Option<String>,
 }
 
 /// Which of our affinity terms a pod has.
@@ -41,6 +55,12 @@ pub struct Steering {
 }
 
 impl Ticket {
+    /// A ticket on which nothing has been decided yet.
+    pub fn new(id: &str, request: Request) -> Self {
+        let (shares, steering, replaced, min_domains) = Default::default();
+        Self { id: id.to_owned(), request, shares, steering, replaced, min_domains }
+    }
+
     pub fn of(spec: &PodSpec) -> Option<Self> {
         let variables = all_containers(spec).flat_map(|container| container.env.iter().flatten());
         let mut values = variables.filter(|variable| variable.name == env::TICKET);

@@ -28,17 +28,15 @@ impl Replica {
         Ok(replicas)
     }
 
-    async fn post(&self, request: http::request::Builder, body: Vec<u8>) -> Result<(u16, String)> {
-        let response =
-            self.client.send(request.method("POST").uri("/mutate").body(Body::from(body))?).await?;
+    async fn post(&self, body: Vec<u8>) -> Result<(u16, String)> {
+        let response = self.client.send(http::Request::post("/mutate").body(Body::from(body))?).await?;
         let status = response.status().as_u16();
         Ok((status, String::from_utf8(response.into_body().collect_bytes().await?.into())?))
     }
 
     async fn review(&self, namespace: &str, object: &Value, dry_run: bool) -> Result<Value> {
         let request = json!({"uid": "u", "namespace": namespace, "operation": "CREATE", "dryRun": dry_run, "object": object});
-        let (status, answer) =
-            self.post(Default::default(), json!({"request": request}).to_string().into()).await?;
+        let (status, answer) = self.post(json!({"request": request}).to_string().into()).await?;
         assert_eq!(status, 200, "{answer}");
         Ok(serde_json::from_str::<Value>(&answer)?["response"].take())
     }
@@ -88,12 +86,10 @@ async fn broken_reviews_get_an_error_and_the_replica_goes_on_serving() -> Result
     let cluster = ClusterSpec::standard().shared().await?;
     let replica = &Replica::all(&cluster).await?[0];
     for body in ["", "not json", "{}", r#"{"request": 7}"#, &"[".repeat(100_000)] {
-        let (status, answer) = replica.post(Default::default(), body.into()).await?;
+        let (status, answer) = replica.post(body.into()).await?;
         assert!(status == 400 && answer.contains("AdmissionReview"), "{status}: {answer}");
     }
-    // The answer comes before the body does, so one byte of it is enough.
-    let oversize = http::Request::builder().header("content-length", (4 << 20) + 1);
-    let (status, answer) = replica.post(oversize, "{".into()).await?;
+    let (status, answer) = replica.post(vec![b' '; (4 << 20) + 1]).await?;
     assert!(status == 413 && answer.contains("limit of 4 MiB"), "{status}: {answer}");
 
     for object in [json!(null), json!([]), json!({"spec": 1}), json!({"spec": {"containers": [null]}})] {

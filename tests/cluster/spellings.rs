@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use vramshare_dev::{Namespace, PodExt, TestPod};
 
 use crate::sharing::{
-    check_cards, denial, ledger, mixed, received, sized, wait_for_clean_books, wait_for_waiting,
+    CONDITION, check_cards, denial, ledger, mixed, received, sized, wait_for_clean_books, wait_for_waiting,
 };
 
 fn examples() -> PathBuf {
@@ -55,6 +55,7 @@ async fn every_example_gets_what_it_says() -> Result<()> {
         for (name, node, sizes) in round {
             for pod in pods.iter().filter(|pod| pod.name_any().starts_with(name)) {
                 assert!(node.is_none() || pod.node() == *node, "{name} is on {:?}", pod.node());
+                assert!(*name == "group" || pod.condition(CONDITION).is_none(), "{name} had to wait");
                 let books = ledger(&cluster, pod.node().unwrap_or_default()).await?.spec;
                 let held = books.reservations.iter().filter(|held| held.uid() == pod.uid().as_deref());
                 assert_eq!(
@@ -76,6 +77,16 @@ async fn every_example_gets_what_it_says() -> Result<()> {
             cluster.wait_for_empty_ledger().await?;
         }
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_pod_that_asks_for_no_share_is_still_rescued_from_a_legacy_scheduler() -> Result<()> {
+    let cluster = mixed().shared().await?;
+    let namespace = cluster.namespace().await?;
+    let pod =
+        namespace.run(&TestPod::new("plain").spec(json!({"schedulerName": "kubeshare-scheduler"}))).await?;
+    assert_eq!((pod.labels().len(), cluster.reservations().await?.len()), (0, 0));
     Ok(())
 }
 

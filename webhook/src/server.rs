@@ -12,14 +12,14 @@ use std::{
 
 use axum::{
     Json, Router,
-    body::Bytes,
-    extract::{DefaultBodyLimit, FromRequest, Request, State},
+    extract::{FromRequest, Request, State},
     http::{HeaderValue, StatusCode, header},
     middleware::map_response,
     response::Response,
     routing::{get, post},
     serve::Listener,
 };
+use futures::StreamExt;
 use tokio::{
     net::{TcpListener, TcpStream},
     task::JoinSet,
@@ -37,6 +37,8 @@ use crate::{
 
 /// The API server takes objects of up to 3 MiB, so no true review is larger.
 const MAX_REVIEW_BYTES: usize = 4 << 20;
+const MAX_DISCARDED_BYTES: usize = 64 << 20;
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -110,10 +112,10 @@ pub async fn serve_admission(
     };
     let routes = Router::new()
         .route("/mutate", post(mutate))
+        .route("/scheduler", judge(Admission::rename_scheduler))
         .route("/guard", judge(Admission::guard))
         .route("/workloads", judge(Admission::preview))
         .route("/workloads/guard", judge(Admission::preview_guard))
-        .layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES))
         .layer(map_response(close_when_draining))
         .with_state(Arc::new(admission));
     let listener =
@@ -124,20 +126,27 @@ pub async fn serve_admission(
 impl<S: Send + Sync> FromRequest<S> for Review {
     type Rejection = (StatusCode, String);
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, Self::Rejection> {
-        let too_large = || {
-            let message = format!("the review is larger than the limit of {} MiB\n", MAX_REVIEW_BYTES >> 20);
-            (StatusCode::PAYLOAD_TOO_LARGE, message)
+    async fn from_request(request: Request, _: &S) -> Result<Self, Self::Rejection> {
+        let mut chunks = request.into_body().into_data_stream();
+        let (mut body, mut length) = (Vec::new(), 0);
+        // An oversized body is read on for a while and thrown away: a client that is cut off while it sends
+        // sees a broken connection, and not the reason.
+        let read = async {
+            while let Some(Ok(chunk)) = chunks.next().await.filter(|_| length <= MAX_DISCARDED_BYTES) {
+                length += chunk.len();
+                if length <= MAX_REVIEW_BYTES {
+                    body.extend_from_slice(&chunk);
+                }
+            }
         };
-        let length =
-            request.headers().get(header::CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
-        if length.is_some_and(|length: usize| length > MAX_REVIEW_BYTES) {
-            return Err(too_large());
+        let is_late = tokio::time::timeout(READ_TIMEOUT, read).await.is_err();
+        if length > MAX_REVIEW_BYTES {
+            let message = format!("the review is larger than the limit of {} MiB\n", MAX_REVIEW_BYTES >> 20);
+            return Err((StatusCode::PAYLOAD_TOO_LARGE, message));
         }
-        let body = Bytes::from_request(request, state).await.map_err(|error| match error.status() {
-            StatusCode::PAYLOAD_TOO_LARGE => too_large(),
-            status => (status, error.body_text()),
-        })?;
+        if is_late {
+            return Err((StatusCode::REQUEST_TIMEOUT, "the review did not arrive in time\n".into()));
+        }
         Review::parse(&body).map_err(|error| {
             (
                 StatusCode::BAD_REQUEST,

@@ -70,3 +70,26 @@ webhooks:
             {{- $asksToShare | nindent 12 }})
     {{- end }}
   {{- end }}
+  {{- $legacy := concat (list "gpushare-scheduler" "gpushare-schd-extender" "kubeshare-scheduler") .Values.legacySchedulerNames }}
+  {{- if .Values.spellings.hami }}{{ $legacy = append $legacy "hami-scheduler" }}{{ end }}
+  {{- if .Values.spellings.kai }}{{ $legacy = append $legacy "kai-scheduler" }}{{ end }}
+  # A pod that asks for no share and names a scheduler that is gone would stay Pending with no event.
+  # This hook fails open, so that an outage touches no such pod.
+  - name: schedulers.vramshare.io
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service:
+        name: vramshare-webhook
+        namespace: {{ .Release.Namespace }}
+        path: /scheduler
+    namespaceSelector:
+      matchExpressions:
+        - {key: vramshare.io/enabled, operator: In, values: ["true"]}
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    sideEffects: None
+    matchConditions:
+      - name: names-a-legacy-scheduler
+        expression: has(object.spec.schedulerName) && object.spec.schedulerName in {{ toJson $legacy }}

@@ -36,6 +36,13 @@ pub struct NodeFacts {
 }
 
 impl NodeFacts {
+    /// Whether its labels put an agent on it.
+    pub fn wants_agent(&self) -> bool {
+        let says = |key: &str, value: &str| self.labels.get(key).is_some_and(|own| own == value);
+        says(label::ENABLED, "true")
+            || (!says(label::ENABLED, "false") && label::LEGACY_ENABLED.iter().any(|key| says(key, "true")))
+    }
+
     pub fn of(node: &Node) -> Self {
         let (spec, status) = (node.spec.as_ref(), node.status.as_ref());
         let lists = [status.and_then(|s| s.capacity.as_ref()), status.and_then(|s| s.allocatable.as_ref())];

@@ -109,16 +109,15 @@ pub type QueueKey = (Reverse<i32>, Timestamp, String);
 impl PodFacts {
     /// A pod as the API server has it.
     pub fn of(pod: &Pod) -> Self {
-        let ticket = pod.spec.as_ref().and_then(Ticket::of);
-        Self::build(pod, ticket.map(|ticket| (ticket.id, ticket.request, ticket.steering)), false)
+        Self::build(pod, pod.spec.as_ref().and_then(Ticket::of), false)
     }
 
     /// A pod that does not exist yet.
     pub fn proposed(pod: &Pod, id: &str, request: Request) -> Self {
-        Self::build(pod, Some((id.to_owned(), request, Steering::default())), true)
+        Self::build(pod, Some(Ticket::new(id, request)), true)
     }
 
-    fn build(pod: &Pod, ticket: Option<(String, Request, Steering)>, proposed: bool) -> Self {
+    fn build(pod: &Pod, ticket: Option<Ticket>, proposed: bool) -> Self {
         let (no_spec, no_status) = (PodSpec::default(), PodStatus::default());
         let (meta, spec) = (&pod.metadata, pod.spec.as_ref().unwrap_or(&no_spec));
         let status = pod.status.as_ref().filter(|_| !proposed).unwrap_or(&no_status);
@@ -152,12 +151,16 @@ impl PodFacts {
             namespace,
             labels,
         };
-        let Some((id, request, steering)) = ticket else { return facts };
+        let Some(Ticket { id, request, steering, min_domains, .. }) = ticket else { return facts };
 
         let condition =
             |kind: &str| status.conditions.iter().flatten().find(|condition| condition.type_ == kind);
         let unbound = (proposed || facts.node.is_none()).then(|| {
-            let constraints = Constraints::of(spec, &facts.name, &facts.namespace, &facts.labels);
+            let mut constraints = Constraints::of(spec, &facts.name, &facts.namespace, &facts.labels);
+            for (at, rule) in constraints.spread.iter_mut().enumerate() {
+                rule.min_domains =
+                    min_domains.get(&at).map_or(rule.min_domains, |n| n.unsigned_abs() as usize);
+            }
             let PodFacts { owner, priority, resources, ports, anti_affinity, .. } = &facts;
             let shape =
                 format!("{:?}", (owner, priority, resources, ports, anti_affinity, &request, &constraints));

@@ -128,8 +128,8 @@ pub struct Summary {
     pub pods: u32,
 }
 
-/// The kubelet takes a plugin's device list in one message of at most 4 MiB.
-const MAX_ALIYUN_DEVICES: u64 = 60_000;
+/// The kubelet takes a plugin's device list in one message of at most 4 MiB, and each takes 61 bytes.
+const MAX_ALIYUN_DEVICES: u64 = 68_750;
 
 impl GpuNodeSpec {
     pub fn card(&self, uuid: &str) -> Option<&Card> {

@@ -76,7 +76,11 @@ impl<'a> Picker<'a> {
     ///
     /// Packing sends every replica to the same node. After losing a race, pass a random number as `scatter`.
     pub fn pick(&self, default_policy: Policy, scatter: Option<u64>) -> Option<Placement> {
-        let policy = self.request.policy.unwrap_or(default_policy);
+        self.pick_by(self.request.policy.unwrap_or(default_policy), scatter)
+    }
+
+    /// As [`Self::pick`], whatever policy the pod names.
+    pub fn pick_by(&self, policy: Policy, scatter: Option<u64>) -> Option<Placement> {
         let mut scorer = Scorer::new(policy, self.cluster, self.pod, self.request);
         let keep = if scatter.is_some() { RUNNERS_UP } else { 1 };
         let mut best: Vec<Candidate<'_>> = Vec::with_capacity(keep + 1);

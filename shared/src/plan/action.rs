@@ -19,7 +19,7 @@ pub enum Action {
     RefreshLedger {
         node: String,
     },
-    /// Delete the ledger if a live read confirms that its node is gone.
+    /// Delete the ledger if a live read confirms that its node is gone, or has no agent any more.
     DeleteLedger {
         node: String,
     },

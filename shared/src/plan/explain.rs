@@ -39,6 +39,11 @@ fn notice(condition: &Condition) -> Notice {
 impl Pass<'_> {
     pub(super) fn explain_wait(&mut self, pod: &Arc<PodFacts>, why: Condition) {
         self.waiting += 1;
+        if pod.sharing.as_ref().is_some_and(|sharing| sharing.steering.open) {
+            self.lowest_open = Some(pod.priority.min(self.lowest_open.unwrap_or(i32::MAX)));
+        } else if let Some(unbound) = pod.unbound() {
+            self.choosy.entry(unbound.shape).or_insert_with(|| pod.clone());
+        }
         let (Some(id), current) = (pod.id(), condition_of(pod)) else { return };
         let mirror = if_changed(pod, Mirror::new());
         if (current == Some(&why) && mirror.is_none()) || self.explanations >= EXPLANATIONS_PER_PASS {

@@ -4,14 +4,18 @@
 //! a group that cannot be completed gives back what it has. No group keeps memory while it waits for more, which
 //! is why two groups cannot deadlock.
 
-use std::sync::Arc;
+use std::{cmp::Reverse, sync::Arc};
 
 use super::{Action, Pass};
 use crate::{
+    Mib,
     cluster::{Condition, Edit, PodFacts},
-    request::Group,
+    request::{Group, Policy},
     text::quote,
 };
+
+/// Only for ranking fractions against sizes.
+const TYPICAL_CARD: Mib = Mib::gib(80);
 
 fn group_of(pod: &PodFacts) -> Option<&Group> {
     pod.sharing.as_ref()?.request.group.as_ref()
@@ -47,10 +51,18 @@ impl Pass<'_> {
             self.held_back.extend(members.iter().filter_map(|pod| pod.id()).map(str::to_owned));
         }
 
-        let (mut placed, mut unplaced) = (Vec::new(), Vec::new());
-        if held.len() + waiting.len() >= size {
+        // Small members must not take the only places that the large ones have.
+        waiting.sort_by_key(|pod| {
+            let request = pod.sharing.as_ref().map(|sharing| &sharing.request);
+            Reverse(request.map(|request| (request.cards, request.amount.on(TYPICAL_CARD))))
+        });
+        let (mut fitting, mut unplaced) = (held.len(), Vec::new());
+        // The members' own policy first; best fit if that leaves the group short.
+        for policy in [None, Some(Policy::Pack)].into_iter().filter(|_| held.len() + waiting.len() >= size) {
+            let mut placed = Vec::new();
+            unplaced.clear();
             for pod in &waiting {
-                match self.reserve(pod) {
+                match self.reserve(pod, policy) {
                     Ok(place) => placed.push(place),
                     Err(why) => unplaced.push((*pod, why)),
                 }
@@ -58,17 +70,15 @@ impl Pass<'_> {
                     break;
                 }
             }
-        }
-        let fitting = held.len() + placed.len();
-        if fitting >= size {
-            self.actions.extend(placed.into_iter().map(|(node, edit)| Action::Edit { node, edit }));
-            unplaced.into_iter().for_each(|(pod, why)| self.explain_wait(pod, why));
-            return;
+            fitting = held.len() + placed.len();
+            if fitting >= size {
+                self.actions.extend(placed.into_iter().map(|(node, edit)| Action::Edit { node, edit }));
+                unplaced.into_iter().for_each(|(pod, why)| self.explain_wait(pod, why));
+                return;
+            }
+            placed.iter().for_each(|(node, edit)| self.cluster.let_go(node, [edit]));
         }
 
-        for (node, edit) in &placed {
-            self.cluster.let_go(node, [edit]);
-        }
         for (node, id) in held {
             self.actions.push(Action::Edit { node, edit: Edit::Withdraw { id: id.to_owned() } });
         }

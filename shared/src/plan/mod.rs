@@ -12,14 +12,17 @@ mod node_books;
 mod node_labels;
 mod waiting;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 
 pub use self::action::{Action, Notice, PodPatch, Verification};
 use crate::{
     Settings,
-    cluster::{Cluster, Condition, Presence},
+    cluster::{Cluster, Condition, PodFacts, Presence},
 };
 
 #[derive(Clone, Debug, Default)]
@@ -36,10 +39,19 @@ pub struct Planner {
 struct History {
     /// Since when the reservation that its ticket names has been missing from the cache.
     missing_since: Option<Timestamp>,
-    /// Nodes that the scheduler refused it, and until when they are left out.
-    refused: Vec<(String, Timestamp)>,
-    moves: u32,
+    /// By node, the reservations that it has lost.
+    setbacks: BTreeMap<String, Setback>,
+    /// When the scheduler was last seen waiting for its volume to be made.
+    provisioning_at: Option<Timestamp>,
     explained_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Setback {
+    /// The node is left out until then.
+    until: Timestamp,
+    /// How often the scheduler has refused it. Such a node is tried again only where no other will do.
+    refusals: u32,
 }
 
 /// The state of one pass.
@@ -55,6 +67,12 @@ struct Pass<'a> {
     held_back: HashSet<String>,
     /// The answers for shapes that did not fit. Room only shrinks during a pass.
     refused_shapes: HashMap<u64, Condition>,
+    /// Waiting pods that the scheduler cannot place by itself, one of each shape.
+    choosy: HashMap<u64, Arc<PodFacts>>,
+    /// The lowest priority among the waiting pods that it can.
+    lowest_open: Option<i32>,
+    /// One-card nodes that are closed so that the latter do not overtake the former.
+    kept_closed: BTreeSet<String>,
     /// How many pods are left waiting.
     waiting: usize,
     explanations: usize,
@@ -79,14 +97,18 @@ impl Planner {
             revoked: BTreeMap::new(),
             held_back: HashSet::new(),
             refused_shapes: HashMap::new(),
+            choosy: HashMap::new(),
+            lowest_open: None,
+            kept_closed: BTreeSet::new(),
             waiting: 0,
             explanations: 0,
         };
         pass.serve_queue();
+        pass.keep_closed_for_choosy_pods();
         pass.mend_finished_pods();
 
         nodes.extend(pass.cluster.take_touched());
-        nodes.extend(pass.revoked.keys().cloned());
+        nodes.extend(pass.revoked.keys().chain(&pass.kept_closed).cloned());
         nodes.retain(|node| {
             let planned = pass.actions.len();
             let waits_on_time = pass.mend_books(node) | pass.mend_node(node);

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{Action, Notice, Pass};
 use crate::{
@@ -20,7 +20,7 @@ const SETTLE: SignedDuration = SignedDuration::from_secs(2);
 /// An invited pod was Unschedulable before, so only time tells that it was refused again. The scheduler retries
 /// within its longest backoff, 10 s.
 const RETRY: SignedDuration = SignedDuration::from_secs(12);
-/// How long a node that refused a pod is left out. It doubles with each move, three times.
+/// How long a node that refused a pod is left out. It doubles with each refusal, twice.
 const SHUN: SignedDuration = SignedDuration::from_secs(20);
 
 enum Trouble {
@@ -49,25 +49,30 @@ impl Pass<'_> {
         let Some((&(node, held), spares)) = active.split_first() else { return };
         self.actions.extend(spares.iter().map(|(node, _)| withdraw(node)));
 
-        let Some(trouble) = self.trouble(pod, sharing, unbound, node, held) else {
+        let history = self.planner.history.entry(id.clone()).or_default();
+        if self.cluster.volumes.is_provisioning(&pod.namespace, &unbound.constraints, &node.name) {
+            history.provisioning_at = Some(self.now);
+        }
+        let since = held.at.0.max(history.provisioning_at.unwrap_or(held.at.0));
+        let Some(trouble) = self.trouble(pod, node, held, since) else {
             let patch = self.show_reservation(pod, node, held);
             self.actions.extend(patch);
             return;
         };
         self.actions.push(withdraw(node));
         let history = self.planner.history.entry(id.clone()).or_default();
-        history.refused.retain(|(_, until)| *until > self.now);
-        if history.refused.iter().any(|(refused, _)| *refused == node.name) {
+        let setback = history.setbacks.entry(node.name.clone()).or_default();
+        if setback.until > self.now {
             return;
         }
         let (cause, shun) = match trouble {
             Trouble::Known(cause) => (cause, SETTLE),
             Trouble::Refused => {
-                history.moves += 1;
-                ("the scheduler does not accept it".into(), SHUN * (1 << (history.moves - 1).min(3)))
+                setback.refusals += 1;
+                ("the scheduler does not accept it".into(), SHUN * (1 << (setback.refusals - 1).min(2)))
             }
         };
-        history.refused.push((node.name.clone(), self.now + shun));
+        setback.until = self.now + shun;
         let message = format!("giving up the reservation on node {}: {cause}", node.name);
         self.actions.push(Action::Moving {
             pod: pod.clone(),
@@ -75,18 +80,16 @@ impl Pass<'_> {
         });
     }
 
+    /// `since` is when the scheduler could first have bound the pod.
     fn trouble(
         &self,
         pod: &PodFacts,
-        sharing: &Sharing,
-        unbound: &Unbound,
         node: &NodeState,
         held: &Reservation,
+        since: Timestamp,
     ) -> Option<Trouble> {
-        let age = self.now.duration_since(held.at.0);
-        if age < SETTLE
-            || self.cluster.volumes.is_provisioning(&pod.namespace, &unbound.constraints, &node.name)
-        {
+        let (sharing, unbound) = (pod.sharing.as_ref()?, pod.unbound()?);
+        if self.now.duration_since(since) < SETTLE {
             return None;
         }
         if unbound.gated {
@@ -101,10 +104,10 @@ impl Pass<'_> {
         }
 
         let refused_at = unbound.unschedulable.filter(|_| unbound.nominated.is_none())?;
-        let is_first_try = sharing.steering.pin.as_ref() == Some(&node.name)
-            && held.at.0.as_second() <= refused_at.as_second();
+        let is_first_try =
+            sharing.steering.pin.as_ref() == Some(&node.name) && since.as_second() <= refused_at.as_second();
         // Condition times are cut to the second.
         let patience = if is_first_try { SETTLE + SignedDuration::from_secs(1) } else { RETRY };
-        (self.now.duration_since(refused_at.max(held.at.0)) >= patience).then_some(Trouble::Refused)
+        (self.now.duration_since(refused_at.max(since)) >= patience).then_some(Trouble::Refused)
     }
 }

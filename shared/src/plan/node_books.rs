@@ -5,7 +5,7 @@ use jiff::SignedDuration;
 use super::{Action, Notice, Pass, Verification};
 use crate::{
     cluster::{Edit, NodeState, Presence},
-    ledger::Reservation,
+    ledger::{AgentState, Reservation},
     names::label,
 };
 
@@ -23,7 +23,12 @@ impl Pass<'_> {
     /// Returns whether the passing of time alone may call for more.
     pub(super) fn mend_books(&mut self, name: &str) -> bool {
         let Some(node) = self.cluster.node(name).filter(|node| node.ledger.is_some()) else { return false };
-        let Some(facts) = &node.facts else {
+        // An agent that has been taken off its node is not there to release what it started.
+        let is_idle = node.spec().is_some_and(|spec| spec.agent.state == AgentState::Stopped)
+            && node.written().iter().all(|held| held.uid().is_some_and(|uid| !node.bound.contains_key(uid)));
+        let Some(facts) =
+            node.facts.as_ref().filter(|facts| !is_idle || facts.wants_agent() || facts.has_plugin)
+        else {
             self.actions.push(Action::DeleteLedger { node: name.to_owned() });
             return true;
         };

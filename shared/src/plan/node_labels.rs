@@ -61,13 +61,19 @@ impl Pass<'_> {
                 resources,
             });
         }
-        node.is_cooling(self.now) || desired.keys().any(|key| key.starts_with(label::REVOKED_PREFIX))
+        node.is_cooling(self.now)
+            || self.kept_closed.contains(name)
+            || desired.keys().any(|key| key.starts_with(label::REVOKED_PREFIX))
     }
 
     fn labels(&self, node: &NodeState, facts: &NodeFacts) -> Labels {
         // Only on a sound one-card node is the scheduler's own sum of GPU memory the whole truth, and only while
         // each pod is charged what it holds: when one that is overcharged ends, more seems free than is.
+        // Nor may an open pod take the place of one that is invited and cannot go elsewhere by itself.
+        let mut expected = node.expected.iter().filter_map(|pod| pod.sharing.as_deref());
         let is_open = !self.settings.strict
+            && !self.kept_closed.contains(&node.name)
+            && expected.all(|pod| pod.steering.open || pod.steering.pin.as_ref() == Some(&node.name))
             && !node.is_cooling(self.now)
             && node.spec().is_some_and(|spec| {
                 spec.agent.state == AgentState::Serving

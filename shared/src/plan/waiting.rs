@@ -1,14 +1,16 @@
 //! Serving the unbound pods, by priority and then age.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{cmp::Reverse, collections::HashMap, sync::Arc};
 
 use jiff::SignedDuration;
 
 use super::{Action, Pass};
 use crate::{
     cluster::{Condition, Edit, PodFacts, Sharing},
+    ledger::Shortfall,
     names::label,
-    placement::Picker,
+    placement::{Picker, Reason},
+    request::Policy,
     text::shorten,
 };
 
@@ -39,7 +41,7 @@ impl Pass<'_> {
                     self.serve_group(&members);
                 }
             } else if !is_held && !unbound.gated {
-                match self.reserve(pod) {
+                match self.reserve(pod, None) {
                     Ok((node, edit)) => self.actions.push(Action::Edit { node, edit }),
                     Err(why) => self.explain_wait(pod, why),
                 }
@@ -50,6 +52,20 @@ impl Pass<'_> {
                     self.revoked.entry(pin.clone()).or_default().push(sharing.id.clone());
                 }
             }
+        }
+    }
+
+    /// On an open node the scheduler hands freed memory to a waiting pod before the reconciler hears of it. That
+    /// would starve a pod of higher priority that has no open term, so the nodes that it waits for are closed.
+    pub(super) fn keep_closed_for_choosy_pods(&mut self) {
+        let Some(lowest) = self.lowest_open else { return };
+        let outranking = self.choosy.values().filter(|pod| pod.priority > lowest);
+        for picker in outranking.filter_map(|pod| Picker::new(self.cluster, pod, self.now)) {
+            let one_card = self.cluster.nodes().filter(|node| node.rooms.len() == 1);
+            let wanted = one_card.filter(|node| {
+                matches!(picker.check(node), Ok(()) | Err(Reason::Cards(Shortfall::Full { .. })))
+            });
+            self.kept_closed.extend(wanted.map(|node| node.name.clone()));
         }
     }
 
@@ -67,12 +83,17 @@ impl Pass<'_> {
         self.now.duration_since(*history.missing_since.get_or_insert(self.now)) < CACHE_SKEW
     }
 
-    /// Holds the best place for a pod, or says why there is none.
-    pub(super) fn reserve(&mut self, pod: &Arc<PodFacts>) -> Result<(String, Edit), Condition> {
+    /// Holds the best place for a pod, or says why there is none. `policy` overrides the pod's and the cluster's.
+    pub(super) fn reserve(
+        &mut self,
+        pod: &Arc<PodFacts>,
+        policy: Option<Policy>,
+    ) -> Result<(String, Edit), Condition> {
         let history = pod.id().and_then(|id| self.planner.history.get(id));
-        let refused = history.iter().flat_map(|history| &history.refused);
-        let avoid: Vec<_> =
-            refused.filter(|(_, until)| *until > self.now).map(|(node, _)| node.as_str()).collect();
+        let setbacks = history.into_iter().flat_map(|history| &history.setbacks);
+        let mut avoid: Vec<_> =
+            setbacks.filter(|(_, setback)| setback.refusals > 0 || setback.until > self.now).collect();
+        avoid.sort_by_key(|(_, setback)| Reverse(setback.until));
         let is_grouped = pod.sharing.as_ref().is_some_and(|sharing| sharing.request.group.is_some());
         // A group that is rolled back gives room back, so its answers do not carry over.
         let shape = pod.unbound().map(|unbound| unbound.shape).filter(|_| avoid.is_empty() && !is_grouped);
@@ -80,12 +101,22 @@ impl Pass<'_> {
             return Err(why.clone());
         }
 
-        let picker = Picker::new(self.cluster, pod, self.now).map(|picker| picker.avoiding(avoid));
-        if let Some(placement) = picker.as_ref().and_then(|picker| picker.pick(self.settings.policy, None)) {
-            let edit = self.cluster.hold(pod, &placement, self.now);
-            return Ok((placement.node, edit));
-        }
-        let refusal = picker.map(|picker| picker.refusal());
+        // Nodes that have refused the pod come back one by one, the longest ago first, so that each gets its turn.
+        let policy = policy
+            .or(pod.sharing.as_ref().and_then(|sharing| sharing.request.policy))
+            .unwrap_or(self.settings.policy);
+        let refusal = loop {
+            let picker = Picker::new(self.cluster, pod, self.now);
+            let picker = picker.map(|picker| picker.avoiding(avoid.iter().map(|(node, _)| node.as_str())));
+            if let Some(placement) = picker.as_ref().and_then(|picker| picker.pick_by(policy, None)) {
+                let edit = self.cluster.hold(pod, &placement, self.now);
+                return Ok((placement.node, edit));
+            }
+            if avoid.last().is_none_or(|(_, setback)| setback.until > self.now) {
+                break picker.map(|picker| picker.refusal());
+            }
+            avoid.pop();
+        };
         let why = Condition {
             reserved: false,
             reason: refusal.as_ref().map_or("NoSuitableNode", |refusal| refusal.code()).into(),

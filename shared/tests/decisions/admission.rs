@@ -56,6 +56,8 @@ fn never_is_told_from_not_now() {
     assert!(denied("1Gi", json!({"vramshare.io/cards": "3"})).contains("no node has more than 2 cards"));
     assert_eq!(vet(&some, None, "16Gi", json!({})), Ok(None));
 
+    let slip = vet(&some, None, "1Gi", json!({"vramshare.io/avoid-models": "Telsa-T4"}));
+    assert!(slip.unwrap().unwrap().contains("TELSA-T4, matches no card"));
     assert!(vet(&none, None, "17Gi", json!({})).unwrap().unwrap().contains("no GPU card is known yet"));
     assert!(
         vet(&some, growing, "17Gi", json!({})).unwrap().unwrap().contains("it will wait for such a node")

@@ -2,6 +2,7 @@
 
 mod admission;
 mod picking;
+mod planning;
 mod reading;
 mod starting;
 #[path = "../support/mod.rs"]

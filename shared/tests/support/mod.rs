@@ -71,7 +71,7 @@ pub fn pod(name: &str, patch: Value) -> Pod {
 pub fn admitted(name: &str, request: Request, pin: Option<String>, charge: Mib) -> Pod {
     let steering = Steering { pin, invited: true, open: request.is_plain() };
     let shares = [("main".to_owned(), request.amount)].into();
-    let ticket = Ticket { id: name.into(), request, shares, steering, replaced: Default::default() };
+    let ticket = Ticket { shares, steering, ..Ticket::new(name, request) };
     let container = json!({
         "name": "main",
         "env": [{"name": "VRAMSHARE_TICKET", "value": json!(ticket).to_string()}],

@@ -15,6 +15,7 @@ use serde_json::Value;
 use tracing::info;
 use vramshare_shared::{
     Settings, admit, mirror,
+    names::annotation,
     request::{self, Asked, Denial},
     restore::restore,
     text::shorten,
@@ -57,9 +58,11 @@ impl Admission {
         let is_dry_run = review.dry_run == Some(true);
         let asked = self.read(&pod);
         let request = asked.as_ref().ok().and_then(Option::as_ref).map(|asked| &asked.request);
-        if request.is_some() {
+        if let Ok(Some(asked)) = &asked {
+            asked.consume(&mut pod);
             self.rewriting.tolerate(&mut object, &mut pod);
         }
+        let is_first_sight = earlier.is_none();
         let kept = match earlier.filter(|_| !is_dry_run) {
             Some(ticket) => self.keep_or_release(&ticket, &pod, request).await,
             None => None,
@@ -97,12 +100,27 @@ impl Admission {
             "admitted a pod"
         );
         let mut warnings = std::mem::take(&mut asked.warnings);
+        let has = |key: &&str| is_first_sight && review.object["metadata"]["annotations"].get(key).is_some();
+        if let Some(key) =
+            [annotation::GPU_UUID, annotation::GPU_INDEX, annotation::RESERVED_NODE].into_iter().find(has)
+        {
+            let fix = format!("to choose a card, use {}", annotation::UUIDS);
+            warnings
+                .push(format!("the annotation {key} only reports a placement, and is overwritten; {fix}"));
+        }
         let waits = refusal.filter(|refusal| !refusal.nodes.is_empty());
         warnings.extend(
             waits.map(|refusal| format!("the pod will wait: it {}", shorten(&refusal.to_string(), 900))),
         );
         warnings.extend(self.rewriting.apply(&mut object, &pod, asked, decided));
         Ok((outcome, Verdict::Allow { object: Some(object), warnings }))
+    }
+
+    /// For pods that ask for no share, and name a scheduler that vramshare replaces.
+    pub fn rename_scheduler(&self, review: &Review) -> Verdict {
+        let mut object = review.object.clone();
+        self.rewriting.replace_legacy_scheduler(&mut object);
+        Verdict::Allow { object: Some(object), warnings: Vec::new() }
     }
 
     /// A pod's request, once it is known that some node could ever serve it.

@@ -11,9 +11,9 @@ use vramshare_shared::{
     mirror::Mirror,
     names::{aliyun, env, label, resource},
     request::{Amount, Asked, all_containers},
-    restore::{VARIABLES, containers, remove_variables, set_resource},
+    restore::{VARIABLES, containers, remove_variables, set_resource, spread_rules},
     text::quote,
-    ticket::{Steering, Ticket},
+    ticket::{Replacement, Steering, Ticket},
 };
 
 use super::affinity;
@@ -81,15 +81,22 @@ impl Rewriting {
         }
 
         let is_scheduled = spec.node_name.as_deref().is_none_or(str::is_empty);
+        // The scheduler would keep a spread rule only among the open nodes.
+        let mut spread = spec.topology_spread_constraints.iter().flatten();
+        let must_spread = spread.any(|rule| rule.when_unsatisfiable == "DoNotSchedule");
         let steering = Steering {
             pin: decided.node,
             invited: is_scheduled,
-            open: is_scheduled && asked.request.is_plain(),
+            open: is_scheduled && asked.request.is_plain() && !must_spread,
         };
         affinity::steer(&mut object["spec"], &decided.id, &steering);
         let replaced = set_resources(object, spec, &asked, decided.charge);
-        let ticket =
-            Ticket { id: decided.id, request: asked.request, shares: asked.shares, steering, replaced };
+        let rules = spread_rules(object).enumerate();
+        let min_domains = rules
+            .filter_map(|(at, rule)| Some((at, rule.remove("minDomains")?.as_i64()?.try_into().ok()?)))
+            .collect();
+        let Asked { request, shares, .. } = asked;
+        let ticket = Ticket { id: decided.id, request, shares, steering, replaced, min_domains };
         self.set_variables(object, spec, &ticket)
     }
 
@@ -137,7 +144,7 @@ fn set_resources(
     spec: &PodSpec,
     asked: &Asked,
     charge: Mib,
-) -> BTreeMap<String, BTreeMap<String, Option<String>>> {
+) -> BTreeMap<String, BTreeMap<String, Replacement>> {
     // A share held in common is charged once, to a container that lasts as long as the pod if there is one.
     let mut holders =
         spec.containers.iter().chain(all_containers(spec)).filter(|c| asked.shares.contains_key(&c.name));
@@ -154,7 +161,10 @@ fn set_resources(
         for (resource, amount) in consumed.chain([(resource::GPU_MEM, charge.map(Mib::quantity))]) {
             let before = set_resource(container, resource, amount.as_deref());
             if before != amount {
-                replaced.entry(typed.name.clone()).or_default().insert(resource.to_owned(), before);
+                replaced
+                    .entry(typed.name.clone())
+                    .or_default()
+                    .insert(resource.to_owned(), Replacement { was: before, now: amount });
             }
         }
         if share.is_some() {

@@ -127,3 +127,24 @@ fn a_copy_of_a_rewritten_pod_comes_out_as_the_original_would() {
         assert_eq!(rewrite(rewrite(pod.clone(), Some("old")), Some("new")), rewrite(pod, Some("new")));
     }
 }
+
+#[test]
+fn an_edit_to_a_copy_is_kept() {
+    let mut copy = rewrite(spellings()[2].0.clone(), Some("old"));
+    let limits = json!({"vramshare.io/gpu-mem": "1Gi"});
+    copy["spec"]["containers"][0]["resources"] = json!({"limits": limits, "requests": limits});
+    let limits = rewrite(copy, None)["spec"]["containers"][0]["resources"]["limits"].take();
+    assert_eq!(limits["vramshare.io/gpu-mem"], "2Gi", "1 GiB on each of two cards");
+}
+
+#[test]
+fn required_spread_is_left_wholly_to_the_picker() {
+    let rule =
+        json!({"topologyKey": "zone", "maxSkew": 1, "minDomains": 3, "whenUnsatisfiable": "DoNotSchedule"});
+    let rewritten = rewrite(pod(json!({"spec": {"topologySpreadConstraints": [rule]}})), None);
+    assert_eq!(terms(&rewritten), ["invited.vramshare.io/id"]);
+    assert_eq!(rewritten["spec"]["topologySpreadConstraints"][0].get("minDomains"), None);
+    let facts = PodFacts::of(&serde_json::from_value::<Pod>(rewritten.clone()).unwrap());
+    assert_eq!(facts.unbound().unwrap().constraints.spread[0].min_domains, 3);
+    assert_eq!(rewrite(rewritten.clone(), None), rewritten);
+}

@@ -16,7 +16,7 @@ use kube::{
 use serde_json::{Value, json};
 use tracing::{info, warn};
 use vramshare_shared::{
-    cluster::{Edit, PodFacts, Presence},
+    cluster::{Edit, NodeFacts, PodFacts, Presence},
     ledger::GpuNode,
     mirror,
     names::{self, label},
@@ -117,9 +117,12 @@ impl Performer {
     async fn delete_ledger(&self, node: &str) -> anyhow::Result<()> {
         if let Some(live) = Api::<Node>::all(self.client.clone()).get_opt(node).await? {
             self.cache.update(|cluster| cluster.apply_node(&live));
-            return Ok(());
+            let facts = NodeFacts::of(&live);
+            if facts.wants_agent() || facts.has_plugin {
+                return Ok(());
+            }
         }
-        info!(node, "deleting the ledger of a node that is gone");
+        info!(node, "deleting the ledger of a node that is gone or has no agent");
         unless_stale(Api::<GpuNode>::all(self.client.clone()).delete(node, &DeleteParams::default()).await)?;
         self.books.refresh(node).await
     }
@@ -142,9 +145,7 @@ impl Performer {
         if let Some(mirror) = mirror {
             patch["metadata"]["annotations"] =
                 mirror::KEYS.iter().map(|key| (*key, json!(mirror.get(key)))).collect();
-            if let Some(id) = pod.id() {
-                patch["metadata"]["labels"][label::RESERVATION] = id.into();
-            }
+            patch["metadata"]["labels"][label::RESERVATION] = json!(pod.id());
         }
         if let Some(new) = condition {
             let status = if new.reserved { "True" } else { "False" };
