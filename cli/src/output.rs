@@ -13,6 +13,8 @@ use vramshare_shared::Mib;
 use crate::{failure, terminal};
 
 const PERIOD: Duration = Duration::from_secs(2);
+/// Prose is hard to read in longer lines, however wide the terminal.
+const LONGEST_LINE: usize = 120;
 const CLEAR: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
@@ -78,7 +80,7 @@ impl Options {
             Some(Format::Yaml) => serde_saphyr::to_string(found)?,
             format => {
                 let mut page = Page::new(Table::new().width().map_or(80, usize::from), format.is_some());
-                page.has_color = terminal::has_color();
+                (page.is_terminal, page.has_color) = (stdout().is_terminal(), terminal::has_color());
                 render(found, &mut page);
                 page.text
             }
@@ -90,13 +92,14 @@ impl Options {
 pub struct Page {
     pub text: String,
     pub is_wide: bool,
+    pub is_terminal: bool,
     width: usize,
     has_color: bool,
 }
 
 impl Page {
     pub fn new(width: usize, is_wide: bool) -> Self {
-        Self { text: String::new(), is_wide, width: width.clamp(40, 120), has_color: false }
+        Self { text: String::new(), is_wide, is_terminal: false, width: width.max(40), has_color: false }
     }
 
     pub fn gap(&mut self) {
@@ -115,7 +118,7 @@ impl Page {
         let text = terminal::clean(text).replace(" GiB", "\0GiB").replace(" MiB", "\0MiB");
         let (mut line, mut is_empty) = (first.to_owned(), true);
         for word in text.split(' ').filter(|word| !word.is_empty()) {
-            if !is_empty && line.chars().count() + 1 + word.chars().count() > self.width {
+            if !is_empty && line.chars().count() + 1 + word.chars().count() > self.width.min(LONGEST_LINE) {
                 self.row(&std::mem::replace(&mut line, rest.to_owned()));
             } else if !is_empty {
                 line.push(' ');
@@ -136,6 +139,13 @@ impl Page {
     /// A command to copy, which is never broken.
     pub fn command(&mut self, indent: &str, command: &str) {
         self.row(&format!("{indent}{}", terminal::clean(command)));
+    }
+
+    /// By how many columns a table would be wider than the terminal. What goes to a pipe is never too wide.
+    pub fn excess(&self, header: &[&str], rows: Vec<Vec<Cell>>) -> usize {
+        let lines = Self::new(self.width, false).table(header, rows);
+        let widest = lines.iter().map(|line| line.trim_end().chars().count()).max().unwrap_or(0);
+        if self.is_terminal && !self.is_wide { widest.saturating_sub(self.width) } else { 0 }
     }
 
     /// Adds a line of [`Self::table`].

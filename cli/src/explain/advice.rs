@@ -7,7 +7,7 @@ use vramshare_shared::{
     Mib, Timestamp,
     cluster::{Cluster as Index, NodeState, PodFacts},
     ledger::{Shortfall, fits},
-    names::label,
+    names::{label, resource},
     placement::{Picker, Reason, Refusal},
     request::{Amount, Request},
     text::{count, quote},
@@ -27,6 +27,8 @@ pub fn advise(index: &Index, pod: &PodFacts, refusal: &Refusal, now: Timestamp) 
     let takers = |size| {
         let mut pod = pod.clone();
         pod.sharing.iter_mut().for_each(|sharing| sharing.request.amount = Amount::Memory(size));
+        // The scheduler counts this resource too, and a smaller request would ask for less of it.
+        pod.resources.other.retain(|(name, _)| name != resource::ALIYUN_MEM);
         let picker = Picker::new(index, &pod, now);
         index
             .nodes()
@@ -101,6 +103,7 @@ fn remedy(node: &str, reason: &Reason) -> Option<Advice> {
             Advice::run("Get the agent serving:", "kubectl vramshare doctor")
         }
         Reason::Cards(Shortfall::OutOfService) => Advice::run("Mend or uncordon the cards:", status),
+        Reason::Cards(Shortfall::TooFewCards { matching: 0 }) => Advice::new("Accept other models or cards."),
         Reason::Cards(Shortfall::TooFewCards { .. }) => {
             Advice::new("Ask for fewer cards, or accept other models.")
         }

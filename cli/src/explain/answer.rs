@@ -100,8 +100,13 @@ impl Answer {
 
     pub fn render(&self, page: &mut Page) {
         let few = if page.is_wide { usize::MAX } else { FEW };
-        let asks = self.request.as_ref().map(|request| format!(" asks for {request}.")).unwrap_or(":".into());
-        page.say(&format!("{} {}/{}{asks} {}", self.kind, self.namespace, self.name, self.summary));
+        let asks = self.request.as_deref().unwrap_or(if self.verdict == Verdict::NotSharing {
+            "no GPU share"
+        } else {
+            "a GPU share"
+        });
+        page.say(&format!("{} {}/{} asks for {asks}.", self.kind, self.namespace, self.name));
+        page.say(&self.summary);
 
         let places = self.places.iter().sorted().dedup_with_count().collect_vec();
         for (pods, Place { node, cards }) in places.iter().take(few) {

@@ -61,7 +61,7 @@ pub fn explain(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
         unscheduled.and_then(|it| it.message.as_ref()).map(|said| format!("the scheduler says: {said}"));
     match (&request, &facts.node, held) {
         (Ok(None), ..) => {
-            answer.conclude(Verdict::NotSharing, "it asks for no GPU share, so vramshare leaves it alone.");
+            answer.conclude(Verdict::NotSharing, "vramshare leaves it alone.");
             answer.warnings.extend(scheduler);
         }
         _ if is_finished(pod) => {

@@ -68,7 +68,11 @@ fn parse(bytes: &[u8]) -> Result<Vec<Value>> {
     let documents = match as_json {
         Some(Ok(documents)) => documents,
         Some(Err(error)) => as_yaml().map_err(|_| anyhow!("it is not valid JSON: {error}"))?,
-        None => as_yaml().map_err(|error| anyhow!("it is not valid YAML: {error}"))?,
+        None => as_yaml().map_err(|error| match text.lines().position(|line| line.contains('\u{a0}')) {
+            // They come with text copied from a web page, and look like any other space.
+            Some(at) => anyhow!("it is not valid YAML, and line {} has a no-break space: {error}", at + 1),
+            None => anyhow!("it is not valid YAML: {error}"),
+        })?,
     };
     let mut objects = Vec::new();
     for (number, document) in documents.into_iter().enumerate() {
@@ -135,6 +139,9 @@ impl Workload {
                 {
                     (&spec["template"], Some(number("replicas")?.unwrap_or(1)))
                 }
+                _ if object["apiVersion"] == "v1" && spec["containers"].is_array() => {
+                    bail!("its kind must be Pod")
+                }
                 _ => return Ok(None),
             };
             let mut pod = pod_of(template)?;
@@ -158,7 +165,7 @@ fn pod_of(template: &Value) -> Result<Pod> {
     }
     let mut object =
         json!({"metadata": {"labels": labels, "annotations": annotations}, "spec": template["spec"]});
-    drop_nulls(&mut object);
+    normalise(&mut object);
     serde_path_to_error::deserialize::<_, Pod>(&object).map_err(|error| anyhow!("{error}"))?;
     // The API server fills in requests from limits before any webhook is called.
     for resources in containers(&mut object).filter_map(|container| container.get_mut("resources")) {
@@ -171,14 +178,19 @@ fn pod_of(template: &Value) -> Result<Pod> {
     Ok(restore(&mut object)?.0)
 }
 
-/// To the API server, a key with no value is an absent one.
-fn drop_nulls(value: &mut Value) {
+/// Kubernetes takes a key with no value as absent, and 80.0 as 80.
+fn normalise(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, value| !value.is_null());
-            fields.values_mut().for_each(drop_nulls);
+            fields.values_mut().for_each(normalise);
         }
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        Value::Array(items) => items.iter_mut().for_each(normalise),
+        Value::Number(number) if number.is_f64() => {
+            if let Some(whole) = number.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < 1e15) {
+                *value = json!(whole as i64);
+            }
+        }
         _ => {}
     }
 }
@@ -208,6 +220,7 @@ mod tests {
         let windows = format!("\u{feff}{}", JOB.replace('\n', "\r\n"));
         for bytes in [
             JOB.into(),
+            JOB.replace("0644", "420.0").into(),
             windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
             windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
             format!("---\n# empty\n---\nkind: Service\n---\n{windows}---\n").into(),
@@ -235,6 +248,8 @@ mod tests {
             ("kind: Job\nspec: {}", "it has no containers"),
             ("kind: Service\n---\nhello", "document 2: it is not a Kubernetes object"),
             ("a: [\n", "not valid YAML"),
+            ("kind: Pod\nspec:\u{a0}\n  a: b", "line 2 has a no-break space"),
+            ("apiVersion: v1\nkind: pod\nspec: {containers: []}", "its kind must be Pod"),
         ] {
             let error = format!("{:#}", found(text.as_bytes()).unwrap_err());
             assert!(error.contains(wanted), "{error}");

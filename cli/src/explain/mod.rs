@@ -17,7 +17,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde::Serialize;
 use serde_json::Value;
-use vramshare_shared::Timestamp;
+use vramshare_shared::{Timestamp, text::quote};
 
 use self::{
     answer::{Answer, Verdict},
@@ -28,9 +28,11 @@ use crate::{
     connection::{self, Cluster, parse_name},
     failure,
     output::{self, Page},
+    terminal::some_of,
 };
 
 #[derive(clap::Args)]
+#[command(override_usage = "kubectl vramshare explain [OPTIONS] <POD | -f FILE>")]
 #[command(after_help = "Changes nothing. With -f, exits with 1 if a pod would wait or be denied.")]
 pub struct Args {
     /// A pod that exists, as NAME or NAMESPACE/NAME
@@ -103,7 +105,9 @@ async fn of_pod(cluster: &Cluster, namespace: &str, name: &str) -> Result<Report
 async fn of_objects(cluster: &Cluster, objects: &[Value]) -> Result<Report> {
     let mut workloads: Vec<_> =
         objects.iter().map(|object| Workload::of(object, &cluster.namespace)).flatten_ok().try_collect()?;
-    ensure!(!workloads.is_empty(), "found no pod, and no workload with a pod template");
+    ensure!(!objects.is_empty(), "the input is empty");
+    let kinds = objects.iter().filter_map(|object| object["kind"].as_str()).unique().map(quote).collect_vec();
+    ensure!(!workloads.is_empty(), "found no Pod and no workload, only {}", some_of(&kinds));
     let mut world = World::read(cluster, workloads.iter().any(|workload| has_claims(&workload.pod))).await?;
 
     // The namespaces and claims that come in the same files will exist when the pods do.

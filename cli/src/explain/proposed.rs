@@ -64,7 +64,7 @@ impl Trial<'_> {
     fn admit(&mut self, workload: &Workload, position: usize, answer: &mut Answer) -> Result<(), Denial> {
         let World { index, settings, tolerations, .. } = &*self.world;
         let Some(asked) = request::read(&workload.pod, settings.spellings)? else {
-            answer.conclude(Verdict::NotSharing, "it asks for no GPU share, so vramshare leaves it alone.");
+            answer.conclude(Verdict::NotSharing, "vramshare leaves it alone.");
             return Ok(());
         };
         answer.request = Some(asked.request.to_string());

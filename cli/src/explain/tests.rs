@@ -1,6 +1,6 @@
 use serde_json::{from_value, json};
 use vramshare_shared::{
-    Mib,
+    Mib, Unit,
     ledger::{AgentState, Card, GpuNode, GpuNodeSpec},
     names::{annotation, label, resource},
 };
@@ -9,10 +9,17 @@ use super::*;
 
 /// Nodes `n0`, `n1` and so on, each with 4 CPUs and two cards of 16 GiB.
 fn world(nodes: usize) -> World {
+    world_in(Unit::GiB, nodes)
+}
+
+fn world_in(unit: Unit, nodes: usize) -> World {
     let mut world = World::default();
+    world.settings.spellings.aliyun_unit = unit;
+    let units = unit.count(Mib::gib(32)).to_string();
     for name in (0..nodes).map(|number| format!("n{number}")) {
-        let allocatable =
-            json!({"cpu": "4", "pods": "110", resource::SHARE: "110", resource::GPU_MEM: "32Gi"});
+        let allocatable = json!({
+            "cpu": "4", "pods": "110", resource::SHARE: "110", resource::GPU_MEM: "32Gi", resource::ALIYUN_MEM: units,
+        });
         let node = json!({
             "metadata": {"name": name, "labels": {label::NODE: name, "kubernetes.io/hostname": name}},
             "status": {"allocatable": allocatable, "conditions": [{"type": "Ready", "status": "True"}]},
@@ -66,6 +73,12 @@ fn replicas_take_room_from_each_other_and_the_rest_are_told_what_would_fit() {
 }
 
 #[test]
+fn a_pod_in_aliyuns_spelling_is_told_the_size_that_fits() {
+    let answer = answers(world(1), &[workload("Deployment", 3, json!({resource::ALIYUN_MEM: 15}))]).remove(0);
+    assert_eq!(advice(&answer)[0], "Ask for 1 GiB or less.");
+}
+
+#[test]
 fn less_gpu_memory_is_not_suggested_where_cpu_is_what_lacks() {
     let answer = answers(world(1), &[workload("Deployment", 2, json!({resource::GPU_MEM: "1Gi", "cpu": 3}))])
         .remove(0);
@@ -112,7 +125,6 @@ fn a_group_that_fits_only_in_part_gets_no_place() {
 fn the_installed_unit_decides_whether_512_is_too_much() {
     let objects = [workload("Deployment", 1, json!({resource::ALIYUN_MEM: 512}))];
     assert_eq!(answers(world(1), &objects)[0].verdict, Verdict::Denied);
-    let mut in_mib = world(1);
-    in_mib.settings.spellings.aliyun_unit = vramshare_shared::Unit::MiB;
-    assert_eq!(answers(in_mib, &objects)[0].places[0].cards[0].mib, Mib::new(512));
+
+    assert_eq!(answers(world_in(Unit::MiB, 1), &objects)[0].places[0].cards[0].mib, Mib::new(512));
 }

@@ -153,14 +153,20 @@ fn render(status: &Status, is_full: bool, with_pods: bool, page: &mut Page) {
             render_summary(&nodes, &cards, page);
         }
         page.gap();
-        let (nodes, cards, booked) = (count(nodes.len(), "node"), count(cards.len(), "card"), booked(&cards));
-        page.say(&format!("{nodes}, {cards}: {booked}, {} waiting", count(status.waiting.len(), "pod")));
+        let (nodes, cards, (booked, percent)) =
+            (count(nodes.len(), "node"), count(cards.len(), "card"), booked(&cards));
+        page.say(&format!(
+            "{nodes}, {cards}: {booked} ({percent}%), {} waiting",
+            count(status.waiting.len(), "pod")
+        ));
     }
 
     let shown = if is_full { usize::MAX } else { FEW };
     for Waiter { namespace, name, request, why, .. } in status.waiting.iter().take(shown) {
         let why = why.clone().unwrap_or_else(|| format!("needs {request}"));
-        page.wrap("  ", "    ", &format!("{namespace}/{name} {why}"));
+        for (at, clause) in format!("{namespace}/{name} {why}").split("; ").enumerate() {
+            page.wrap(if at == 0 { "  " } else { "    " }, "      ", clause);
+        }
     }
     if status.waiting.len() > shown {
         page.wrap("  ", "  ", &format!("and {} more; --all lists them", status.waiting.len() - shown));
@@ -172,10 +178,11 @@ fn total(cards: &[&CardView], size: impl Fn(&CardView) -> Mib) -> Mib {
     cards.iter().map(|card| size(card)).sum()
 }
 
-fn booked(cards: &[&CardView]) -> String {
+/// In words, and as a percentage.
+fn booked(cards: &[&CardView]) -> (String, u64) {
     let (booked, capacity) = (total(cards, |card| card.booked_mib), total(cards, |card| card.capacity_mib));
     let percent = booked.get().saturating_mul(100) / capacity.get().max(1);
-    format!("{} of {} GiB booked ({percent}%)", gib(booked), gib(capacity))
+    (format!("{} of {} GiB booked", gib(booked), gib(capacity)), percent)
 }
 
 /// The bars for booked and used memory. Cards with no reading count toward neither side of the second.
@@ -193,7 +200,7 @@ fn bars(cards: &[&CardView], figure: impl Fn(Mib, Mib) -> String) -> [Cell; 2] {
 }
 
 fn model(name: &str, page: &Page) -> Cell {
-    cell(if page.is_wide { name.to_owned() } else { shorten(name.trim_start_matches("NVIDIA "), 16) })
+    cell(if page.is_wide { name.to_owned() } else { shorten(name.trim_start_matches("NVIDIA "), 15) })
 }
 
 fn render_summary(nodes: &[&NodeView], cards: &[&CardView], page: &mut Page) {
@@ -239,7 +246,11 @@ fn render_nodes(nodes: &[&NodeView], with_pods: bool, page: &mut Page) {
 
     for node in nodes {
         let address = node.address.as_ref().map(|address| format!(" ({address})")).unwrap_or_default();
-        page.wrap("", "  ", &format!("{}{address}: {}", node.name, booked(&node.cards.iter().collect_vec())));
+        let (booked, _) = booked(&node.cards.iter().collect_vec());
+        // A cloud's long node names leave no room for the address, and mostly spell it out.
+        let has_room = node.name.len() + address.len() + booked.len() <= 78;
+        let address = if has_room || with_pods { address.as_str() } else { "" };
+        page.wrap("", "  ", &format!("{}{address}: {booked}", node.name));
         node.problem.iter().for_each(|problem| page.wrap("   ! ", "     ", problem));
         for (card, line) in node.cards.iter().zip(&mut lines) {
             page.row(&line);

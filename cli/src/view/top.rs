@@ -3,6 +3,7 @@
 use std::{cmp::Reverse, process::ExitCode};
 
 use anyhow::Result;
+use comfy_table::Cell;
 use itertools::Itertools;
 use kube::ResourceExt;
 use serde::Serialize;
@@ -15,6 +16,10 @@ use crate::{
     connection::{self, Cluster},
     output::{self, Page, bar, cell, state_cell},
 };
+
+const HEADER: [&str; 9] =
+    ["NAMESPACE", "POD", "CARD", ">BOOKED", ">USED", "OF SHARE", "STATE", "UUID", "RESERVATION"];
+const SHORTEST_NAME: usize = 14;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -90,15 +95,37 @@ fn render(top: &Top, namespace: Option<&str>, page: &mut Page) {
             None => "No pod holds a card.".to_owned(),
         });
     }
-    let header = ["NAMESPACE", "POD", "CARD", ">BOOKED", ">USED", "OF SHARE", "STATE", "UUID", "RESERVATION"];
-    let columns = usize::from(namespace.is_some())..if page.is_wide { 9 } else { 7 };
-    let rows = top.pods.iter().map(|Row { pod, node, card, uuid }| {
+    // On a narrow terminal the bar gives way first, and then the middle of the longest names.
+    let mut columns = (usize::from(namespace.is_some())..if page.is_wide { 9 } else { 7 }).collect_vec();
+    let mut longest = top.pods.iter().map(|row| row.pod.name().chars().count()).max().unwrap_or(0);
+    let is_wide = page.is_wide;
+    let layout = |columns: &[usize], longest| {
+        let rows = top.pods.iter().map(|row| row.cells(is_wide, longest));
+        let rows = rows.map(|cells| columns.iter().map(|&at| cells[at].clone()).collect());
+        (columns.iter().map(|&at| HEADER[at]).collect_vec(), rows.collect_vec())
+    };
+    let (header, rows) = layout(&columns, longest);
+    if page.excess(&header, rows) > 0 {
+        columns.retain(|&at| HEADER[at] != "OF SHARE");
+        let (header, rows) = layout(&columns, longest);
+        longest = longest.saturating_sub(page.excess(&header, rows)).max(SHORTEST_NAME);
+    }
+    let (header, rows) = layout(&columns, longest);
+    for line in page.table(&header, rows) {
+        page.row(&line);
+    }
+    page.notes(&top.notes);
+}
+
+impl Row {
+    fn cells(&self, is_wide: bool, longest_name: usize) -> [Cell; 9] {
+        let Self { pod, node, card, uuid } = self;
         // Clouds name nodes by their full DNS names, of which the first part tells them apart.
         let is_address = node.split('.').all(|part| part.parse::<u8>().is_ok());
-        let node = if page.is_wide || is_address { node } else { node.split('.').next().unwrap_or(node) };
-        let cells = [
+        let node = if is_wide || is_address { node } else { node.split('.').next().unwrap_or(node) };
+        [
             cell(&pod.namespace),
-            cell(pod.name()),
+            cell(elide(pod.name(), longest_name)),
             cell(format!("{node}/{card}")),
             cell(pod.booked_mib),
             pod.used_mib.map_or(cell("-"), cell),
@@ -106,11 +133,45 @@ fn render(top: &Top, namespace: Option<&str>, page: &mut Page) {
             state_cell(&format!("{:?}", pod.state), !pod.is_outside_its_share()),
             cell(uuid),
             cell(&pod.reservation),
-        ];
-        cells[columns.clone()].to_vec()
-    });
-    for line in page.table(&header[columns.clone()], rows.collect_vec()) {
-        page.row(&line);
+        ]
     }
-    page.notes(&top.notes);
+}
+
+/// Keeps the last five letters, which tell one replica from another.
+fn elide(name: &str, longest: usize) -> String {
+    let letters = name.chars().collect_vec();
+    if letters.len() <= longest {
+        return name.to_owned();
+    }
+    letters[..longest - 6].iter().chain(&['…']).chain(&letters[letters.len() - 5..]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use vramshare_shared::Mib;
+
+    use super::{super::model::State, *};
+
+    #[test]
+    fn long_names_are_cut_for_a_terminal_and_whole_in_a_pipe() {
+        let name = "stable-diffusion-xl-bd7f8d659-dp6cr";
+        let pod = Holder {
+            namespace: "research".into(),
+            name: Some(name.into()),
+            reservation: "r".into(),
+            booked_mib: Mib::gib(50),
+            used_mib: Some(Mib::new(47001)),
+            state: State::Started,
+        };
+        let row = Row { pod, node: "ip-192-168-100-17.ec2.internal".into(), card: 0, uuid: "GPU-a".into() };
+        let top = Top { pods: vec![row], notes: Vec::new() };
+        let [piped, shown] = [false, true].map(|is_terminal| {
+            let mut page = Page::new(80, false);
+            page.is_terminal = is_terminal;
+            render(&top, None, &mut page);
+            page.text.lines().nth(1).unwrap().to_owned()
+        });
+        assert!(piped.contains(name));
+        assert_eq!(shown, "research   stable-diffusi…dp6cr  ip-192-168-100-17/0  50 GiB  47001 MiB  Started");
+    }
 }

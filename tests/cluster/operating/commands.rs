@@ -39,7 +39,7 @@ async fn status_top_and_explain_show_who_holds_what_to_each_user_as_far_as_their
     assert!(status.lines().all(|line| line.chars().count() <= 80 && !line.contains('\x1b')), "{status}");
     assert_says(
         &status,
-        "a (10.0.0.101): 34.0 of 48.0 GiB booked (70%) 0 Tesla T4 16.0 ██████░░░░ 10.0 █████░░░░░ 8.0 1 ok",
+        "a (10.0.0.101): 34.0 of 48.0 GiB booked 0 Tesla T4 16.0 ██████░░░░ 10.0 █████░░░░░ 8.0 1 ok",
     );
     assert_says(&status, &format!("1 pod waiting {namespace}/late needs 10 GiB on one card"));
     assert_says(&site.cli("status a").await?, &format!("{namespace}/llm: 10 GiB booked, 8 GiB used"));
