@@ -48,8 +48,11 @@ impl Options {
             self.watch && stdout().is_terminal() && matches!(self.output, None | Some(Format::Wide));
         let top = if redraws { CLEAR } else { "" };
         terminal::print(&format!("{top}{shown}"));
+        if !self.watch {
+            return Ok(found);
+        }
         let mut pause = PERIOD;
-        while self.watch {
+        loop {
             tokio::time::sleep(pause).await;
             let began = Instant::now();
             match fetch().await {

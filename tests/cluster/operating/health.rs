@@ -22,15 +22,15 @@ impl Site {
 }
 
 #[tokio::test]
-async fn only_a_fatal_xid_withdraws_its_card_and_the_card_returns() -> Result<()> {
+async fn only_a_fatal_xid_or_ecc_event_withdraws_its_card_and_the_card_returns() -> Result<()> {
     let site = Site::shared().await?;
     site.run("tenant", "2Gi", 1).await?;
     site.edit(|driver| {
         driver.cards[0].events.extend([13, 31, 43].map(Event::Xid));
         driver.cards[1].events.push(Event::Xid(79));
+        driver.cards[2].events.push(Event::DoubleBitEcc);
     })?;
-    let ledger = site.wait_for_card(1, "the fault", |card| card.fault.is_some()).await?;
-    assert_eq!(site.faults(&ledger), ["", "Xid 79", ""]);
+    site.wait_for_ledger("two faults", |ledger| site.faults(ledger) == ["", "Xid 79", "Xid 48"]).await?;
     let metrics = site.ask_agent("/metrics").await?;
     let healthy = |card: usize| metric(&metrics, "vramshare_card_healthy", &[&site.uuids[card]]);
     assert_eq!([healthy(0)?, healthy(1)?], [1.0, 0.0]);
