@@ -24,11 +24,15 @@ pub fn advise(index: &Index, pod: &PodFacts, refusal: &Refusal, now: Timestamp) 
         )];
     }
     let request = &refusal.request;
-    let takers = |size| {
+    let takers = |size: Mib| {
         let mut pod = pod.clone();
         pod.sharing.iter_mut().for_each(|sharing| sharing.request.amount = Amount::Memory(size));
         // The scheduler counts this resource too, and a smaller request would ask for less of it.
-        pod.resources.other.retain(|(name, _)| name != resource::ALIYUN_MEM);
+        for (name, units) in &mut pod.resources.other {
+            if let (resource::ALIYUN_MEM, Amount::Memory(asked)) = (name.as_str(), request.amount) {
+                *units = units.saturating_mul(size.get()) / asked.get().max(1);
+            }
+        }
         let picker = Picker::new(index, &pod, now);
         index
             .nodes()

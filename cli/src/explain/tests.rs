@@ -79,6 +79,14 @@ fn a_pod_in_aliyuns_spelling_is_told_the_size_that_fits() {
 }
 
 #[test]
+fn no_size_is_suggested_that_is_not_smaller() {
+    let mut world = world_in(Unit::GiB, 1);
+    world.settings.spellings.aliyun_unit = Unit::MiB;
+    let answer = answers(world, &[workload("Deployment", 1, json!({resource::ALIYUN_MEM: 512}))]).remove(0);
+    assert_eq!(advice(&answer)[0], "Request less aliyun.com/gpu-mem, or free some on n0.");
+}
+
+#[test]
 fn less_gpu_memory_is_not_suggested_where_cpu_is_what_lacks() {
     let answer = answers(world(1), &[workload("Deployment", 2, json!({resource::GPU_MEM: "1Gi", "cpu": 3}))])
         .remove(0);

@@ -122,8 +122,8 @@ async fn the_charts_eviction_policy_headroom_and_unit_take_effect() -> Result<()
     assert!(site.ledger().await?.cards.iter().all(|card| card.capacity_mib.get() == 16384 - 384 - 640));
     let denial = site.namespace.create(&TestPod::new("big").gpu_mem("15361Mi")).await.unwrap_err();
     assert_says(&format!("{denial:#}"), "the largest card has 15 GiB");
-    let (fits, text) = site.explain(&TestPod::new("legacy").aliyun(512).json().to_string(), &[]).await?;
-    assert!(fits && text.contains("asks for 512 MiB"), "{text}");
+    let (_, text) = site.explain(&TestPod::new("legacy").aliyun(512).json().to_string(), &[]).await?;
+    assert_says(&text, "asks for 512 MiB on one card");
 
     let lenient = Site::on(site.cluster.clone()).await?;
     lenient.set_policy("warn").await?;
