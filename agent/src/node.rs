@@ -7,14 +7,14 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{self as core, Pod};
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::PartialObjectMeta,
     runtime::watcher::{self, Event},
 };
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tracing::warn;
 use vramshare_shared::{
-    cluster::version,
+    Mib,
+    cluster::{NodeFacts, version},
     ledger::{Card, GpuNode},
     names::annotation,
 };
@@ -39,6 +39,7 @@ pub struct State {
     pub pods: Pods,
     /// `None` while the Node object does not exist.
     pub choice: Option<CardChoice>,
+    facts: NodeFacts,
     pub ledger: Option<GpuNode>,
     /// `None` until the driver has been tried once.
     pub survey: Option<Survey>,
@@ -107,6 +108,20 @@ impl State {
         self.has_listed() && self.survey.is_some()
     }
 
+    fn observe_node(&mut self, node: Option<&core::Node>) {
+        self.choice = node.map(|node| CardChoice::of(node.annotations()));
+        self.facts = node.map(NodeFacts::of).unwrap_or_default();
+    }
+
+    /// Whether the Node, as it is now, passes the kubelet's checks of what the webhook added to a pod.
+    pub fn welcomes(&self, node: &str, pod: &LocalPod) -> bool {
+        let (Some(id), Some(wants)) = (pod.id(), &pod.wants) else { return true };
+        let unfinished = self.pods.iter().filter(|pod| !pod.is_finished);
+        let charged: Mib = unfinished.flat_map(|pod| &pod.wants).map(|wants| wants.charged).sum();
+        let has_gone = self.pods.get(&pod.uid).is_none();
+        has_gone || (wants.steering.matches(id, node, &self.facts.labels) && charged <= self.facts.gpu_mem())
+    }
+
     /// Takes in a ledger from the watch or from a request, whichever is ahead.
     pub fn observe_ledger(&mut self, ledger: GpuNode) {
         if self.ledger.as_ref().is_none_or(|known| version(&known.metadata) <= version(&ledger.metadata)) {
@@ -154,7 +169,7 @@ impl Node {
     pub async fn follow(self: Arc<Self>) {
         let unit = self.options.aliyun_unit;
         let (own_pods, own_name) = (self.own_pods(), format!("metadata.name={}", self.name()));
-        let (mut listed_pods, mut listed_choice, mut listed_ledger) = (Vec::new(), None, None);
+        let (mut listed_pods, mut listed_node, mut listed_ledger) = (Vec::new(), None, None);
         tokio::join!(
             self.watch(0, &own_pods, |state, event: Event<Pod>| match event {
                 Event::Apply(pod) => state.pods.observe(LocalPod::of(&pod, unit)),
@@ -163,12 +178,12 @@ impl Node {
                 Event::InitApply(pod) => listed_pods.push(LocalPod::of(&pod, unit)),
                 Event::InitDone => state.pods.replace(std::mem::take(&mut listed_pods)),
             }),
-            self.watch(1, &own_name, |state, event: Event<PartialObjectMeta<core::Node>>| match event {
-                Event::Apply(node) => state.choice = Some(CardChoice::of(node.annotations())),
-                Event::Delete(_) => state.choice = None,
-                Event::Init => listed_choice = None,
-                Event::InitApply(node) => listed_choice = Some(CardChoice::of(node.annotations())),
-                Event::InitDone => state.choice = listed_choice.take(),
+            self.watch(1, &own_name, |state, event: Event<core::Node>| match event {
+                Event::Apply(node) => state.observe_node(Some(&node)),
+                Event::Delete(_) => state.observe_node(None),
+                Event::Init => listed_node = None,
+                Event::InitApply(node) => listed_node = Some(node),
+                Event::InitDone => state.observe_node(listed_node.take().as_ref()),
             }),
             self.watch(2, &own_name, |state, event: Event<GpuNode>| match event {
                 Event::Apply(ledger) => state.observe_ledger(ledger),

@@ -8,13 +8,13 @@ use std::{
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::ResourceExt;
 use vramshare_shared::{
-    Unit,
+    Mib, Unit,
     cluster::version,
     ledger::{Arrival, PodRef},
     names::{aliyun, annotation, resource},
     quantity,
     request::{self, Amount, Request, Spellings, all_containers, resource_of},
-    ticket::Ticket,
+    ticket::{Steering, Ticket},
 };
 
 /// Far longer than a live read can be in flight.
@@ -78,6 +78,9 @@ pub struct Wants {
     pub id: Option<String>,
     pub request: Request,
     pub shares: BTreeMap<String, Amount>,
+    pub steering: Steering,
+    /// Its `vramshare.io/gpu-mem`.
+    pub charged: Mib,
     /// What its annotations say: our UUIDs, and Aliyun's minor number.
     pub noted_uuids: Vec<String>,
     pub noted_minor: Option<u32>,
@@ -148,20 +151,24 @@ fn calls(spec: &PodSpec) -> Vec<Call> {
 }
 
 fn wants(pod: &Pod, aliyun_unit: Unit) -> Option<Wants> {
-    let (id, request, shares) = match Ticket::of(pod.spec.as_ref()?) {
-        Some(ticket) => (Some(ticket.id), ticket.request, ticket.shares),
+    let spec = pod.spec.as_ref()?;
+    let (id, Ticket { request, shares, steering, .. }) = match Ticket::of(spec) {
+        Some(ticket) => (Some(ticket.id.clone()), ticket),
         None => {
             // Only the spec: its annotations can be edited, and nobody has checked them.
             let bare = Pod { spec: pod.spec.clone(), ..Default::default() };
             let asked = request::read(&bare, Spellings { aliyun_unit, ..Default::default() }).ok()??;
-            (None, asked.request, asked.shares)
+            (None, Ticket { shares: asked.shares, ..Ticket::new("", asked.request) })
         }
     };
+    let is_ticketed = id.is_some();
     let noted = |key| pod.annotations().get(key);
     let noted_uuids =
         noted(annotation::GPU_UUID).iter().flat_map(|list| list.split(',')).map(str::to_owned).collect();
     Some(Wants {
         id,
+        steering,
+        charged: if is_ticketed { request::charged(spec) } else { Mib::ZERO },
         request,
         shares,
         noted_uuids,

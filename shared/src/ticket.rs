@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    names::env,
+    names::{env, label},
     request::{Amount, Request, all_containers},
 };
 
@@ -52,6 +52,17 @@ pub struct Steering {
     /// Absent only on a pod created with `nodeName`, which has no terms at all.
     pub invited: bool,
     pub open: bool,
+}
+
+impl Steering {
+    /// Whether a node with these labels passes the terms of the pod that has this id.
+    pub fn matches(&self, id: &str, node: &str, labels: &BTreeMap<String, String>) -> bool {
+        let has = |key: &str| labels.contains_key(key);
+        !self.invited
+            || (self.pin.as_deref() == Some(node) && has(label::NODE) && !has(&label::revoked(id)))
+            || has(&label::invited(id))
+            || (self.open && !has(label::INVITE_ONLY))
+    }
 }
 
 impl Ticket {

@@ -87,6 +87,11 @@ impl Handover {
     }
 }
 
+/// No card at all.
+pub fn nothing() -> Grant {
+    Grant { variables: [(env::VISIBLE_DEVICES.into(), "void".into())].into(), ..Default::default() }
+}
+
 /// The variables that tell a container its share. The kubelet lets the pod's own variables override them. Where
 /// the cards differ in size, each figure is the one that is safe on all of them.
 pub fn variables(

@@ -35,6 +35,8 @@ enum Finding<'a> {
     Pod(&'a str),
     /// It is this pod, unless the kubelet has just rejected it.
     UnlessRejected(&'a str),
+    /// Before 1.31, a restarting kubelet admits finished pods again.
+    Finished,
     Nobody,
     Several(usize),
 }
@@ -81,30 +83,42 @@ fn find(roll: &Roll, served: Served, answers: impl Fn(&str) -> Answers) -> Findi
             let again = possible.iter().filter(|(listed, pod)| {
                 lacks_devices(listed, pod, served) && !(any_deleted && pod.is_admitted)
             });
-            again.map(|(_, pod)| &*pod.uid).exactly_one().map_or(Finding::Nobody, Finding::UnlessRejected)
+            let mut pods = roll.iter().flat_map(|(_, pod)| pod);
+            match again.map(|(_, pod)| &*pod.uid).at_most_one() {
+                Ok(Some(uid)) => Finding::UnlessRejected(uid),
+                Ok(None)
+                    if !any_deleted
+                        && pods.any(|pod| pod.is_finished && pod.calls(served).next().is_some()) =>
+                {
+                    Finding::Finished
+                }
+                _ => Finding::Nobody,
+            }
         }
     }
 }
 
+/// `None` if the pod has finished, and so will start no container.
 pub async fn identify(
     node: &Node,
     books: &Books,
     served: Served,
     deadline: Instant,
-) -> anyhow::Result<LocalPod> {
+) -> anyhow::Result<Option<LocalPod>> {
     let (began, mut is_thorough) = (Instant::now(), false);
     loop {
         let roll = timeout(READ_TIMEOUT, call_roll(node, served, is_thorough)).await;
         let roll = roll.unwrap_or_else(|late| Err(late.into()));
         let pod = |uid: &str| {
             let mut pods = roll.iter().flatten().flat_map(|(_, pod)| pod);
-            pods.find(|pod| pod.uid == uid).cloned().context("the pod is gone")
+            pods.find(|pod| pod.uid == uid).cloned().context("the pod is gone").map(Some)
         };
         let (problem, until) = match roll.as_ref().map(|roll| find(roll, served, |uid| books.answers(uid))) {
             Ok(Finding::Pod(uid)) => return pod(uid),
             Ok(Finding::UnlessRejected(uid)) if is_thorough && began.elapsed() >= SETTLE => return pod(uid),
             Ok(Finding::Nobody) if is_thorough => bail!("the pod that is being admitted has been deleted"),
-            Ok(Finding::Nobody) => {
+            Ok(Finding::Finished) if is_thorough => return Ok(None),
+            Ok(Finding::Nobody | Finding::Finished) => {
                 is_thorough = true;
                 continue;
             }
@@ -202,6 +216,15 @@ mod tests {
         ];
         assert_eq!(find(&roll, Served::Share, answers), Finding::Pod("new"));
         assert_eq!(find(&roll, Served::Aliyun, answers), Finding::Nobody);
+    }
+
+    #[test]
+    fn a_call_that_fits_only_a_finished_pod_is_for_that_pod() {
+        let roll = vec![
+            entry("running", true, |pod| pod.is_admitted = true),
+            entry("done", false, |pod| pod.is_finished = true),
+        ];
+        assert_eq!(find(&roll, Served::Share, answers), Finding::Finished);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use anyhow::bail;
 use futures::{StreamExt, stream::BoxStream};
 use itertools::Itertools;
 use kube::runtime::events::EventType;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 use tracing::{info, warn};
@@ -29,6 +29,9 @@ use crate::{
 
 /// Allocate blocks the kubelet's main loop. This is long enough to ride out a restart of the API server.
 const DEADLINE: Duration = Duration::from_secs(30);
+
+/// Long enough for the reconciler's leadership to pass to the other replica.
+const WELCOME: Duration = Duration::from_secs(15);
 
 pub struct Service {
     pub served: Served,
@@ -86,6 +89,8 @@ impl Service {
         let deadline = Instant::now() + DEADLINE;
         let pod = identify(&self.node, &self.books, self.served, deadline).await;
         let pod = pod.inspect_err(|error| warn!(error = format!("{error:#}"), "refused a container"))?;
+        // A refusal would turn a pod that has succeeded into one that has failed.
+        let Some(pod) = pod else { return Ok(handover::nothing()) };
         let grant = self.grant(&pod, deadline).await;
         self.books.note_answer(&pod.uid, |answers| match grant {
             Ok(_) => *answers.calls.entry(self.served).or_default() += 1,
@@ -115,6 +120,11 @@ impl Service {
             Ok(held) => held,
             Err(cause) => bail!("the pod needs {} of node {}, but: {cause}", wants.request, self.node.name()),
         };
+
+        // The kubelet checks the pod's affinity and resources next. The node's labels or capacity may have changed
+        // just as the pod was bound, and the reconciler makes room for a bound pod as soon as it sees it.
+        let welcomed = self.node.until(|state| state.welcomes(self.node.name(), pod));
+        timeout_at(deadline.min(Instant::now() + WELCOME), welcomed).await.ok();
 
         let cards = self.node.read(|state| {
             let cards = state.ledger.iter().flat_map(|ledger| &ledger.spec.cards);

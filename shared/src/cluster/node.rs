@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::{Node, Taint};
 
 use super::{Labels, PodFacts, Resources, version};
 use crate::{
+    Mib,
     ledger::{GpuNode, GpuNodeSpec, Reservation, Room},
     names::{label, resource},
     quantity,
@@ -36,6 +37,12 @@ pub struct NodeFacts {
 }
 
 impl NodeFacts {
+    /// Its allocatable `vramshare.io/gpu-mem`.
+    pub fn gpu_mem(&self) -> Mib {
+        let [[_, allocatable], ..] = self.published;
+        Mib::from_bytes_down(allocatable.unwrap_or(0))
+    }
+
     /// Whether its labels put an agent on it.
     pub fn wants_agent(&self) -> bool {
         let says = |key: &str, value: &str| self.labels.get(key).is_some_and(|own| own == value);

@@ -11,9 +11,8 @@ use k8s_openapi::{
 use super::{Constraints, Labels, PodTerm, Resources, version};
 use crate::{
     Mib, mirror,
-    names::{self, annotation, label, resource},
-    quantity,
-    request::{Request, all_containers, effective, is_sidecar, resource_of},
+    names::{self, annotation, label},
+    request::{Request, all_containers, charged, is_sidecar},
     text::digest,
     ticket::{Steering, Ticket},
 };
@@ -174,13 +173,11 @@ impl PodFacts {
                     .map(|c| c.last_transition_time.as_ref().map_or(created, |time| time.0)),
             })
         });
-        let charge =
-            |c: &_| resource_of(c, resource::GPU_MEM).and_then(|q| quantity::units(q).ok()).unwrap_or(0);
         facts.sharing = Some(Box::new(Sharing {
             id,
             request,
             steering,
-            charged: Mib::from_bytes_up(effective(spec, charge)),
+            charged: charged(spec),
             condition: condition(names::CONDITION).map(|condition| Condition {
                 reserved: condition.status == "True",
                 reason: condition.reason.clone().unwrap_or_default(),

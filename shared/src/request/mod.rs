@@ -17,7 +17,7 @@ use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use serde::{Deserialize, Serialize};
 
 pub use self::selector::{CardSelector, ModelPattern};
-use crate::{Fraction, Mib, Unit, text::count};
+use crate::{Fraction, Mib, Unit, names::resource::GPU_MEM, quantity, text::count};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Request {
@@ -266,6 +266,13 @@ pub fn resource_of<'a>(container: &'a Container, resource: &str) -> Option<&'a s
     let resources = container.resources.as_ref()?;
     let mut lists = [&resources.limits, &resources.requests].into_iter().flatten();
     lists.find_map(|list| list.get(resource)).map(|quantity| quantity.0.as_str())
+}
+
+/// A pod's `vramshare.io/gpu-mem`, as the scheduler and the kubelet count it.
+pub fn charged(spec: &PodSpec) -> Mib {
+    let bytes =
+        |container: &Container| resource_of(container, GPU_MEM).and_then(|text| quantity::units(text).ok());
+    Mib::from_bytes_up(effective(spec, |container| bytes(container).unwrap_or(0)))
 }
 
 /// Kubernetes' rule for a pod's effective request: the most that is needed at any one time. Init containers run
