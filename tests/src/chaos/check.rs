@@ -205,16 +205,29 @@ impl Evidence<'_> {
     pub fn failures(&self, failed: &[(Timestamp, Pod)], faults: &[Injected]) -> Vec<Failure> {
         let judge = |(seen, pod): &(Timestamp, Pod)| {
             let status = pod.status.clone().unwrap_or_default();
-            let reason = status.reason.unwrap_or("a container failed".into());
+            let states = status.container_statuses.iter().flatten().flat_map(|container| &container.state);
+            let ending = states.flat_map(|state| &state.terminated).find_map(|end| end.reason.clone());
+            let reason = status.reason.or(ending).unwrap_or("a container failed".into());
             let message = status.message.unwrap_or_default();
-            let had_run = self.runs.iter().any(|run| Some(&run.pod_uid) == pod.metadata.uid.as_ref());
-            let kill = faults.iter().rfind(|fault| {
-                matches!(fault.kind, Fault::Agent | Fault::Kubelet)
-                    && fault.node.as_deref() == pod.node()
-                    && (fault.at..fault.at + RECOVERY).contains(seen)
-            });
-            let (cause, in_kubelet) = match (kill, NO_PLUGIN.iter().find(|words| message.contains(*words))) {
+            let runs = || self.runs.iter().filter(|run| Some(&run.pod_uid) == pod.metadata.uid.as_ref());
+            let had_run = runs().next().is_some();
+            let killed = |kinds: &[Fault]| {
+                faults.iter().rfind(|fault| {
+                    kinds.contains(&fault.kind)
+                        && fault.node.as_deref() == pod.node()
+                        && (fault.at..fault.at + RECOVERY).contains(seen)
+                })
+            };
+            let no_plugin = NO_PLUGIN.iter().find(|words| message.contains(*words));
+            let kubelet_died = killed(&[Fault::Kubelet]).is_some();
+            let (cause, in_kubelet) = match (killed(&[Fault::Agent, Fault::Kubelet]), no_plugin) {
+                _ if kubelet_died && had_run && runs().all(|run| run.finished) => {
+                    ("kubelet killed; it rejected a pod that had already finished".into(), true)
+                }
                 _ if had_run => (format!("{reason}, after it had started"), false),
+                _ if kubelet_died && reason == "StartError" => {
+                    ("kubelet killed while it started the container".into(), true)
+                }
                 (Some(kill), Some(words)) => (format!("{}; the kubelet said `{words}`", kill.kind), true),
                 _ => (reason, false),
             };

@@ -54,6 +54,7 @@ impl Scene {
             devices,
             first,
             last,
+            finished: false,
         });
         self
     }
@@ -143,4 +144,17 @@ fn a_lagging_annotation_is_excused_only_for_a_short_lived_deleted_pod_on_a_one_c
         [wrong("b", 100, true), wrong("a", 100, true), wrong("b", 9000, true), wrong("b", 100, false)],
         [0, 1, 1, 1]
     );
+}
+
+#[test]
+fn a_kubelet_restart_excuses_a_pod_that_had_finished_and_never_one_that_was_running() {
+    let excused = |finished| {
+        let mut scene = Scene::default().ran(gib(1), "a1", 0, 10);
+        scene.runs[0].finished = finished;
+        scene.pods[0].spec.get_or_insert_default().node_name = Some("a".into());
+        let at = Timestamp::UNIX_EPOCH;
+        let kills = [Injected { kind: Fault::Kubelet, node: Some("a".into()), at }];
+        scene.judge(|it| it.failures(&[(at, scene.pods[0].clone())], &kills))[0].in_kubelet
+    };
+    assert_eq!([true, false].map(excused), [true, false]);
 }

@@ -23,6 +23,8 @@ pub struct ContainerRun {
     /// Its first and last heartbeats. It was surely alive from the one to the other.
     pub first: u64,
     pub last: u64,
+    /// Whether it ended by itself, with its work done.
+    pub finished: bool,
 }
 
 /// Makes the pod's latest container keep a journal.
@@ -61,6 +63,7 @@ fn parse(node: &str, text: &str) -> Option<ContainerRun> {
         node: node.into(),
         devices: devices.split(',').map(String::from).collect(),
         first,
-        last: lines.next_back().and_then(|line| line.parse().ok()).unwrap_or(first),
+        last: lines.rev().find_map(|line| line.parse().ok()).unwrap_or(first),
+        finished: text.ends_with("finished\n"),
     })
 }

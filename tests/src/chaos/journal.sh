@@ -11,7 +11,8 @@ exec >"$(mktemp "/journal/$POD_NAME.XXXXXX")"
 echo "$ORDER $POD_UID $POD_NAME ${NVIDIA_VISIBLE_DEVICES:-unset}"
 tick
 end=$((now + LIFE))
-trap 'end=$((now + LINGER))' TERM
+how=finished
+trap 'end=$((now + LINGER)) how=stopped' TERM
 
 # A read that times out is a sleep that starts no process.
 mkfifo /tmp/silence
@@ -21,3 +22,4 @@ while [ "$now" -lt "$end" ]; do
     read -r -t 0.1 _ <&3
     tick
 done
+echo "$how"
