@@ -10,7 +10,7 @@ use kube::{
     runtime::watcher::{self, Event},
 };
 use serde::de::DeserializeOwned;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 use tracing::warn;
 use vramshare_shared::{
     Mib,
@@ -40,6 +40,8 @@ pub struct State {
     /// `None` while the Node object does not exist.
     pub choice: Option<CardChoice>,
     facts: NodeFacts,
+    /// When the Node's labels or capacity last changed.
+    pub steered_at: Option<Instant>,
     pub ledger: Option<GpuNode>,
     /// `None` until the driver has been tried once.
     pub survey: Option<Survey>,
@@ -110,7 +112,11 @@ impl State {
 
     fn observe_node(&mut self, node: Option<&core::Node>) {
         self.choice = node.map(|node| CardChoice::of(node.annotations()));
-        self.facts = node.map(NodeFacts::of).unwrap_or_default();
+        let facts = node.map(NodeFacts::of).unwrap_or_default();
+        if (&facts.labels, facts.gpu_mem()) != (&self.facts.labels, self.facts.gpu_mem()) {
+            self.steered_at = Some(Instant::now());
+        }
+        self.facts = facts;
     }
 
     /// Whether the Node, as it is now, passes the kubelet's checks of what the webhook added to a pod.

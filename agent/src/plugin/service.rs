@@ -6,7 +6,7 @@ use anyhow::bail;
 use futures::{StreamExt, stream::BoxStream};
 use itertools::Itertools;
 use kube::runtime::events::EventType;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 use tracing::{info, warn};
@@ -32,6 +32,8 @@ const DEADLINE: Duration = Duration::from_secs(30);
 
 /// Long enough for the reconciler's leadership to pass to the other replica.
 const WELCOME: Duration = Duration::from_secs(15);
+/// The kubelet has a watch of its own on the Node.
+const KUBELET_LAG: Duration = Duration::from_millis(100);
 
 pub struct Service {
     pub served: Served,
@@ -125,6 +127,9 @@ impl Service {
         // just as the pod was bound, and the reconciler makes room for a bound pod as soon as it sees it.
         let welcomed = self.node.until(|state| state.welcomes(self.node.name(), pod));
         timeout_at(deadline.min(Instant::now() + WELCOME), welcomed).await.ok();
+        if let Some(at) = self.node.read(|state| state.steered_at) {
+            sleep_until(at + KUBELET_LAG).await;
+        }
 
         let cards = self.node.read(|state| {
             let cards = state.ledger.iter().flat_map(|ledger| &ledger.spec.cards);

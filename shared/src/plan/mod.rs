@@ -63,7 +63,7 @@ struct Pass<'a> {
     actions: Vec<Action>,
     /// By node, the unbound pods whose reserved term must not match there.
     revoked: BTreeMap<String, Vec<String>>,
-    /// Members of groups that are not yet reserved whole, and so are not invited.
+    /// Pods that are reserved and not yet to be invited.
     held_back: HashSet<String>,
     /// The answers for shapes that did not fit. Room only shrinks during a pass.
     refused_shapes: HashMap<u64, Condition>,

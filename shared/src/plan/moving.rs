@@ -12,6 +12,7 @@ use super::{Action, Notice, Pass};
 use crate::{
     cluster::{Edit, NodeState, PodFacts, Sharing, Unbound},
     ledger::Reservation,
+    names::label,
     placement::Picker,
 };
 
@@ -22,6 +23,9 @@ const SETTLE: SignedDuration = SignedDuration::from_secs(2);
 const RETRY: SignedDuration = SignedDuration::from_secs(12);
 /// How long a node that refused a pod is left out. It doubles with each refusal, twice.
 const SHUN: SignedDuration = SignedDuration::from_secs(20);
+
+/// A pod whose annotations cannot be written is invited all the same after this long.
+const TELLING: SignedDuration = SignedDuration::from_secs(5);
 
 enum Trouble {
     /// The picker itself would no longer choose the node.
@@ -55,7 +59,13 @@ impl Pass<'_> {
         }
         let since = held.at.0.max(history.provisioning_at.unwrap_or(held.at.0));
         let Some(trouble) = self.trouble(pod, node, held, since) else {
+            // A pod is told its card before it is invited, or a short one could come and go without ever showing it.
             let patch = self.show_reservation(pod, node, held);
+            let is_invited =
+                node.facts.as_ref().is_some_and(|facts| facts.labels.contains_key(&label::invited(id)));
+            if patch.is_some() && !is_invited && self.now.duration_since(held.at.0) < TELLING {
+                self.held_back.insert(id.clone());
+            }
             self.actions.extend(patch);
             return;
         };

@@ -108,7 +108,14 @@ impl Reconciler {
     }
 
     fn attempt(&self, subject: String, action: Action) -> impl Future<Output = ()> + use<> {
-        let informs = matches!(action, Action::PatchPod(_) | Action::Moving { .. } | Action::Evict { .. });
+        let informs = match &action {
+            // An invitation waits for this one.
+            Action::PatchPod(patch) if patch.pod.node.is_none() => {
+                patch.mirror.as_ref().is_none_or(|mirror| mirror.is_empty())
+            }
+            Action::PatchPod(_) | Action::Moving { .. } | Action::Evict { .. } => true,
+            _ => false,
+        };
         let lane = if informs { self.informing_lane.clone() } else { self.steering_lane.clone() };
         let performer = self.performer.clone();
         async move {
