@@ -211,16 +211,17 @@ impl Evidence<'_> {
             let message = status.message.unwrap_or_default();
             let runs = || self.runs.iter().filter(|run| Some(&run.pod_uid) == pod.metadata.uid.as_ref());
             let had_run = runs().next().is_some();
+            let is_recent = |fault: &Injected| (fault.at..fault.at + RECOVERY).contains(seen);
+            let is_turned_away = ["NodeAffinity", "OutOfvramshare.io/gpu-mem"].contains(&&*reason)
+                || message.contains("vramshare: the pod needs");
             let killed = |kinds: &[Fault]| {
                 faults.iter().rfind(|fault| {
-                    kinds.contains(&fault.kind)
-                        && fault.node.as_deref() == pod.node()
-                        && (fault.at..fault.at + RECOVERY).contains(seen)
+                    kinds.contains(&fault.kind) && fault.node.as_deref() == pod.node() && is_recent(fault)
                 })
             };
             let no_plugin = NO_PLUGIN.iter().find(|words| message.contains(*words));
             let kubelet_died = killed(&[Fault::Kubelet]).is_some();
-            let (cause, in_kubelet) = match (killed(&[Fault::Agent, Fault::Kubelet]), no_plugin) {
+            let (cause, is_traced) = match (killed(&[Fault::Agent, Fault::Kubelet]), no_plugin) {
                 _ if kubelet_died && had_run && runs().all(|run| run.finished) => {
                     ("kubelet killed; it rejected a pod that had already finished".into(), true)
                 }
@@ -229,11 +230,31 @@ impl Evidence<'_> {
                     ("kubelet killed while it started the container".into(), true)
                 }
                 (Some(kill), Some(words)) => (format!("{}; the kubelet said `{words}`", kill.kind), true),
+                _ if is_turned_away
+                    && faults.iter().any(|fault| fault.kind == Fault::ApiServer && is_recent(fault)) =>
+                {
+                    (
+                        format!(
+                            "API server killed; the scheduler or the kubelet went by a stale Node ({reason})"
+                        ),
+                        true,
+                    )
+                }
+                _ if is_turned_away
+                    && self.cards.iter().filter(|card| Some(&*card.node) == pod.node()).count() == 1 =>
+                {
+                    (
+                        format!(
+                            "the scheduler chose a one-card node as it closed, or before its memory was free ({reason})"
+                        ),
+                        true,
+                    )
+                }
                 _ => (reason, false),
             };
             Failure {
                 cause,
-                in_kubelet,
+                is_traced,
                 detail: format!(
                     "{} on {} at {seen}: {message}",
                     pod.name_any(),

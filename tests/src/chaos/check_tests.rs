@@ -127,7 +127,7 @@ fn a_failure_lies_in_the_kubelet_only_just_after_a_kill_on_its_node() {
     let excused = |node: &str, seconds| {
         let failed = [(at + SignedDuration::from_secs(seconds), scene.pods[0].clone())];
         let kills = [Injected { kind: Fault::Kubelet, node: Some(node.into()), at }];
-        scene.judge(|it| it.failures(&failed, &kills))[0].in_kubelet
+        scene.judge(|it| it.failures(&failed, &kills))[0].is_traced
     };
     assert_eq!([excused("a", 2), excused("b", 2), excused("a", 300)], [true, false, false]);
 }
@@ -154,7 +154,7 @@ fn a_kubelet_restart_excuses_a_pod_that_had_finished_and_never_one_that_was_runn
         scene.pods[0].spec.get_or_insert_default().node_name = Some("a".into());
         let at = Timestamp::UNIX_EPOCH;
         let kills = [Injected { kind: Fault::Kubelet, node: Some("a".into()), at }];
-        scene.judge(|it| it.failures(&[(at, scene.pods[0].clone())], &kills))[0].in_kubelet
+        scene.judge(|it| it.failures(&[(at, scene.pods[0].clone())], &kills))[0].is_traced
     };
     assert_eq!([true, false].map(excused), [true, false]);
 }

@@ -71,8 +71,9 @@ struct Run {
     logs: RefCell<BTreeMap<String, String>>,
 }
 
-/// Runs for `length`, and then for as long as the cluster takes to settle.
-pub async fn run(spec: ClusterSpec, seed: u64, length: Duration) -> Result<Report> {
+/// Runs for `length`, and then for as long as the cluster takes to settle. `pause` is the mean time from the
+/// mending of one fault to the next.
+pub async fn run(spec: ClusterSpec, seed: u64, length: Duration, pause: Duration) -> Result<Report> {
     let cluster = spec.start().await?;
     let run = Run {
         namespace: cluster.open_namespace("chaos", true).await?,
@@ -86,7 +87,7 @@ pub async fn run(spec: ClusterSpec, seed: u64, length: Duration) -> Result<Repor
     };
     tokio::select! {
         never = run.observer.watch(run.namespace.api()) => match never {},
-        report = run.conduct(seed, length) => report,
+        report = run.conduct(seed, length, pause) => report,
     }
 }
 

@@ -28,8 +28,8 @@ pub struct Report {
 /// A pod that failed before anyone asked to delete it.
 pub struct Failure {
     pub cause: String,
-    /// The kubelet rejected it unstarted, since a kill had just left the node with no device plugin.
-    pub in_kubelet: bool,
+    /// Whether it had not started or had finished, and the cause is one of those that docs/failures.md lists.
+    pub is_traced: bool,
     pub detail: String,
 }
 
@@ -49,7 +49,7 @@ impl Report {
                 .iter()
                 .all(|found| found.is_empty())
             && self.denials.is_empty()
-            && self.failed.iter().all(|failure| failure.in_kubelet)
+            && self.failed.iter().all(|failure| failure.is_traced)
     }
 }
 
@@ -63,7 +63,7 @@ impl fmt::Display for Report {
         };
         let list = |findings: &[String]| (findings.len(), findings.to_vec());
         let causes = count(self.failed.iter().map(|failure| failure.cause.clone()));
-        let ours = self.failed.iter().filter(|failure| !failure.in_kubelet);
+        let ours = self.failed.iter().filter(|failure| !failure.is_traced);
         let ours: Vec<_> = ours.map(|failure| failure.detail.clone()).collect();
         for (title, (total, lines)) in [
             ("pods run", (self.pods_run, Vec::new())),
@@ -72,7 +72,7 @@ impl fmt::Display for Report {
             ("wrong cards", list(&self.wrong_cards)),
             ("cut short", tally(&self.cut_short)),
             ("Failed pods", tally(&causes)),
-            ("  not the kubelet's", list(&ours)),
+            ("  of no known cause", list(&ours)),
             ("denied creates", tally(&self.denials)),
             ("stuck pods", list(&self.stuck)),
             ("leaks", list(&self.leaks)),
