@@ -46,7 +46,12 @@ impl fmt::Display for Fault {
 }
 
 impl Run {
-    pub(super) async fn inject_faults(&self, mut rng: StdRng, length: Duration) -> Result<()> {
+    pub(super) async fn inject_faults(
+        &self,
+        mut rng: StdRng,
+        length: Duration,
+        pause: Duration,
+    ) -> Result<()> {
         use Fault::*;
         let (end, nodes) = (Instant::now() + length, self.cluster.nodes());
         loop {
@@ -56,7 +61,7 @@ impl Run {
                 [Webhook, Webhook, Agent, Agent, Kubelet, Kubelet, Cordon, Cordon, Cordon, ApiServer];
             deck.shuffle(&mut rng);
             for kind in deck {
-                sleep(Duration::from_millis(rng.random_range(1000..5000))).await;
+                sleep(pause.mul_f64(rng.random_range(0.3..1.7))).await;
                 if Instant::now() >= end {
                     return Ok(());
                 }

@@ -92,14 +92,14 @@ pub async fn run(spec: ClusterSpec, seed: u64, length: Duration, pause: Duration
 }
 
 impl Run {
-    async fn conduct(&self, seed: u64, length: Duration) -> Result<Report> {
+    async fn conduct(&self, seed: u64, length: Duration, pause: Duration) -> Result<Report> {
         // A generator each, so that the sequence of one does not depend on the timing of the other.
         let (orders, faults) = (StdRng::seed_from_u64(seed), StdRng::seed_from_u64(!seed));
         step(format!("Churning for {} s", length.as_secs()), async {
             tokio::select! {
                 never = self.churn(orders) => match never {},
                 never = self.show_progress() => match never {},
-                done = self.inject_faults(faults, length) => done,
+                done = self.inject_faults(faults, length, pause) => done,
             }
         })
         .await?;

@@ -13,6 +13,9 @@ pub struct Chaos {
     /// How long to churn
     #[arg(long, value_name = "M", default_value = "5", value_parser = minutes)]
     minutes: Duration,
+    /// The mean time between faults
+    #[arg(long, value_name = "SECONDS", default_value_t = 3)]
+    pause: u16,
     /// The Kubernetes version, such as 1.29
     #[arg(long, value_name = "VERSION", default_value = DEFAULT_KUBERNETES)]
     kubernetes: String,
@@ -32,7 +35,7 @@ fn minutes(text: &str) -> Result<Duration> {
 pub async fn run(args: Chaos) -> Result<()> {
     let spec = chaos::cluster().kubernetes(&args.kubernetes).release(args.release);
     let spec = args.values.into_iter().fold(spec, |spec, value| spec.set(value));
-    let report = chaos::run(spec, args.seed, args.minutes).await?;
+    let report = chaos::run(spec, args.seed, args.minutes, Duration::from_secs(args.pause.into())).await?;
     println!("{report}");
     ensure!(report.is_clean(), "the run broke a promise");
     Ok(())
