@@ -47,7 +47,7 @@ pub struct PodFacts {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
     Succeeded(Timestamp),
-    /// The kubelet could not get devices for it.
+    /// The kubelet could not get devices for it, or went by an old copy of its Node.
     Rejected(Timestamp),
     Failed,
 }
@@ -217,7 +217,7 @@ fn end(status: &PodStatus, created: Timestamp) -> Option<End> {
             let times = states.flat_map(|state| &state.terminated).flat_map(|ended| &ended.finished_at);
             Some(End::Succeeded(times.map(|time| time.0).max().unwrap_or(created)))
         }
-        ("Failed", Some("UnexpectedAdmissionError")) => {
+        ("Failed", Some("UnexpectedAdmissionError" | "NodeAffinity" | "OutOfvramshare.io/gpu-mem")) => {
             Some(End::Rejected(status.start_time.as_ref().map_or(created, |time| time.0)))
         }
         ("Failed", _) => Some(End::Failed),

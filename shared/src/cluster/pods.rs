@@ -1,11 +1,12 @@
 //! The index's pods: by UID, by reservation id, and in the order in which they are served.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap},
     sync::Arc,
 };
 
 use super::{End, Mix, PodFacts, Presence, QueueKey};
+use crate::Mib;
 
 type Queue = BTreeMap<QueueKey, Arc<PodFacts>>;
 
@@ -14,8 +15,9 @@ pub struct Pods {
     /// The unfinished pods, and the few finished ones that are in `groups` or `misplaced`.
     by_uid: HashMap<String, Arc<PodFacts>>,
     by_id: HashMap<String, Arc<PodFacts>>,
-    /// Two generations of ids whose pods are gone. A ledger event can arrive after its pod's deletion.
-    departed: [HashSet<String>; 2],
+    /// Two generations of ids whose pods are gone, with their charges. A ledger event can arrive after its pod's
+    /// deletion.
+    departed: [HashMap<String, Mib>; 2],
     unbound: Queue,
     /// The unbound pods that hold nothing and could, by shape.
     waiting: HashMap<u64, Queue>,
@@ -37,9 +39,15 @@ impl Pods {
     pub fn presence(&self, id: &str) -> Presence<'_> {
         match self.by_id.get(id) {
             Some(pod) => Presence::Present(pod),
-            None if self.departed.iter().any(|ids| ids.contains(id)) => Presence::Departed,
+            None if self.departed.iter().any(|ids| ids.contains_key(id)) => Presence::Departed,
             None => Presence::Unseen,
         }
+    }
+
+    /// The `vramshare.io/gpu-mem` of a pod that is there, or lately was.
+    pub fn charge(&self, id: &str) -> Option<Mib> {
+        let present = self.by_id.get(id).and_then(|pod| pod.sharing.as_ref()).map(|sharing| sharing.charged);
+        present.or_else(|| self.departed.iter().find_map(|ids| ids.get(id).copied()))
     }
 
     /// The sharing pods that have no node yet, by priority and then age.
@@ -73,7 +81,7 @@ impl Pods {
     }
 
     pub(super) fn forget_departed(&mut self) {
-        self.departed = [HashSet::new(), std::mem::take(&mut self.departed[0])];
+        self.departed = [HashMap::new(), std::mem::take(&mut self.departed[0])];
     }
 
     /// Returns what was known of the pod before, and what is now.
@@ -91,10 +99,10 @@ impl Pods {
         if let Some(pod) = &new {
             self.link(pod);
         }
-        if let Some(id) = new.as_ref().or(old.as_ref()).and_then(|pod| pod.id())
-            && !self.by_id.contains_key(id)
+        if let Some(sharing) = new.as_ref().or(old.as_ref()).and_then(|pod| pod.sharing.as_ref())
+            && !self.by_id.contains_key(&sharing.id)
         {
-            self.departed[0].insert(id.to_owned());
+            self.departed[0].insert(sharing.id.clone(), sharing.charged);
         }
         (old, new)
     }

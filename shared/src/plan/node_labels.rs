@@ -19,6 +19,11 @@ fn residents(node: &NodeState) -> impl Iterator<Item = &Sharing> {
     node.bound.values().filter_map(|pod| pod.sharing.as_deref())
 }
 
+/// Whether it is for a running pod that the webhook never saw, and so never charged.
+fn is_adopted(node: &NodeState, held: &Reservation) -> bool {
+    held.uid().and_then(|uid| node.bound.get(uid)).is_some_and(|pod| pod.sharing.is_none())
+}
+
 impl Pass<'_> {
     /// Returns whether the passing of time alone may call for more.
     pub(super) fn mend_node(&mut self, name: &str) -> bool {
@@ -68,7 +73,7 @@ impl Pass<'_> {
 
     fn labels(&self, node: &NodeState, facts: &NodeFacts) -> Labels {
         // Only on a sound one-card node is the scheduler's own sum of GPU memory the whole truth, and only while
-        // each pod is charged what it holds: when one that is overcharged ends, more seems free than is.
+        // each pod is charged what it holds, and no force-deleted one lingers: either makes more seem free than is.
         // Nor may an open pod take the place of one that is invited and cannot go elsewhere by itself.
         let mut expected = node.expected.iter().filter_map(|pod| pod.sharing.as_deref());
         let is_open = !self.settings.strict
@@ -78,7 +83,9 @@ impl Pass<'_> {
             && node.spec().is_some_and(|spec| {
                 spec.agent.state == AgentState::Serving
                     && matches!(&spec.cards[..], [card] if spec.in_service(card))
-                    && spec.reservations.iter().all(|held| self.charge_of(held) == held.total())
+                    && spec.reservations.iter().all(|held| {
+                        is_adopted(node, held) || (!held.uncounted && self.charge_of(held) == held.total())
+                    })
             });
         let mut labels = Labels::from([(label::NODE.to_owned(), node_label_value(&node.name))]);
         let mut set = |key: String| labels.insert(key, "true".into());
@@ -133,11 +140,9 @@ impl Pass<'_> {
         labels
     }
 
+    /// A pod counts for as long as its reservation does, since the kubelet counts it until it has stopped it.
     fn charge_of(&self, held: &Reservation) -> Mib {
-        match self.cluster.pods().presence(&held.id) {
-            Presence::Present(pod) => pod.sharing.as_ref().map_or(held.total(), |sharing| sharing.charged),
-            Presence::Unseen | Presence::Departed => held.total(),
-        }
+        self.cluster.pods().charge(&held.id).unwrap_or(held.total())
     }
 
     /// The scheduler subtracts what pods are charged, which is not always what they hold: a fraction may be on
@@ -147,7 +152,7 @@ impl Pass<'_> {
         let free: Mib =
             spec.cards.iter().map(|card| card.capacity_mib - card.outside_mib - spec.booked(card)).sum();
         let charged =
-            spec.reservations.iter().filter(|held| !held.uncounted).map(|held| self.charge_of(held));
+            spec.reservations.iter().filter(|held| !is_adopted(node, held)).map(|held| self.charge_of(held));
         let bound: Mib = residents(node).map(|pod| pod.charged).sum();
         let mut amounts = vec![(resource::GPU_MEM, Some((free + charged.sum()).max(bound).bytes()))];
         if spec.agent.state == AgentState::Serving {
