@@ -2,16 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use super::faults::{Fault, Injected};
 use super::journal::ContainerRun;
+use super::observer::Failed;
 use super::observer::order_of;
 use super::order::{Ending, Kind, Need, Order};
 use super::report::Failure;
 use crate::{NodeSpec, PodExt};
+
+/// The scheduler's and the kubelet's watches back off for up to a minute after an outage, and again before they list.
+const RELIST: SignedDuration = SignedDuration::from_secs(120);
 
 /// What the kubelet says when it rejects a pod because no device plugin answers.
 const NO_PLUGIN: [&str; 6] = [
@@ -24,7 +28,7 @@ const NO_PLUGIN: [&str; 6] = [
 ];
 
 /// How long after a kill its node may lack a plugin.
-const RECOVERY: SignedDuration = SignedDuration::from_secs(30);
+const RECOVERY: SignedDuration = SignedDuration::from_secs(60);
 
 /// How long an annotation may lag, in a journal's hundredths of a second. A change of leader fits in it.
 const CATCH_UP: u64 = 3000;
@@ -202,15 +206,15 @@ impl Evidence<'_> {
         true
     }
 
-    pub fn failures(&self, failed: &[(Timestamp, Pod)], faults: &[Injected]) -> Vec<Failure> {
-        let judge = |(seen, pod): &(Timestamp, Pod)| {
+    pub fn failures(&self, failed: &[Failed], faults: &[Injected]) -> Vec<Failure> {
+        let judge = |Failed { seen, pod, had_started }: &Failed| {
             let status = pod.status.clone().unwrap_or_default();
             let states = status.container_statuses.iter().flatten().flat_map(|container| &container.state);
             let ending = states.flat_map(|state| &state.terminated).find_map(|end| end.reason.clone());
             let reason = status.reason.or(ending).unwrap_or("a container failed".into());
             let message = status.message.unwrap_or_default();
             let runs = || self.runs.iter().filter(|run| Some(&run.pod_uid) == pod.metadata.uid.as_ref());
-            let had_run = runs().next().is_some();
+            let had_run = *had_started && runs().next().is_some();
             let is_recent = |fault: &Injected| (fault.at..fault.at + RECOVERY).contains(seen);
             let is_turned_away = ["NodeAffinity", "OutOfvramshare.io/gpu-mem"].contains(&&*reason)
                 || message.contains("vramshare: the pod needs");
@@ -222,7 +226,7 @@ impl Evidence<'_> {
             let no_plugin = NO_PLUGIN.iter().find(|words| message.contains(*words));
             let kubelet_died = killed(&[Fault::Kubelet]).is_some();
             let (cause, is_traced) = match (killed(&[Fault::Agent, Fault::Kubelet]), no_plugin) {
-                _ if kubelet_died && had_run && runs().all(|run| run.finished) => {
+                _ if kubelet_died && runs().next().is_some() && runs().all(|run| run.finished) => {
                     ("kubelet killed; it rejected a pod that had already finished".into(), true)
                 }
                 _ if had_run => (format!("{reason}, after it had started"), false),
@@ -231,7 +235,9 @@ impl Evidence<'_> {
                 }
                 (Some(kill), Some(words)) => (format!("{}; the kubelet said `{words}`", kill.kind), true),
                 _ if is_turned_away
-                    && faults.iter().any(|fault| fault.kind == Fault::ApiServer && is_recent(fault)) =>
+                    && faults.iter().any(|fault| {
+                        fault.kind == Fault::ApiServer && (fault.at..fault.at + RELIST).contains(seen)
+                    }) =>
                 {
                     (
                         format!(

@@ -2,6 +2,8 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use jiff::Timestamp;
+
 use super::*;
 use crate::chaos::order::{ORDER_LABEL, Size, Spelling};
 
@@ -125,7 +127,11 @@ fn a_failure_lies_in_the_kubelet_only_just_after_a_kill_on_its_node() {
     scene.pods[0].status.get_or_insert_default().message = Some("no healthy devices present".into());
     let at = Timestamp::UNIX_EPOCH;
     let excused = |node: &str, seconds| {
-        let failed = [(at + SignedDuration::from_secs(seconds), scene.pods[0].clone())];
+        let failed = [Failed {
+            seen: at + SignedDuration::from_secs(seconds),
+            pod: scene.pods[0].clone(),
+            had_started: false,
+        }];
         let kills = [Injected { kind: Fault::Kubelet, node: Some(node.into()), at }];
         scene.judge(|it| it.failures(&failed, &kills))[0].is_traced
     };
@@ -154,7 +160,8 @@ fn a_kubelet_restart_excuses_a_pod_that_had_finished_and_never_one_that_was_runn
         scene.pods[0].spec.get_or_insert_default().node_name = Some("a".into());
         let at = Timestamp::UNIX_EPOCH;
         let kills = [Injected { kind: Fault::Kubelet, node: Some("a".into()), at }];
-        scene.judge(|it| it.failures(&[(at, scene.pods[0].clone())], &kills))[0].is_traced
+        let failed = [Failed { seen: at, pod: scene.pods[0].clone(), had_started: true }];
+        scene.judge(|it| it.failures(&failed, &kills))[0].is_traced
     };
     assert_eq!([true, false].map(excused), [true, false]);
 }

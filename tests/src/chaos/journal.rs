@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::order::{Ending, Order};
 use crate::diagnostics::entries;
-use crate::{Cluster, TestPod};
+use crate::{Cluster, Signal, TestPod};
 
 const FOLDER: &str = "/var/lib/journal";
 
@@ -49,6 +49,23 @@ pub fn read(cluster: &Cluster) -> Result<Vec<ContainerRun>> {
         }
     }
     Ok(runs)
+}
+
+/// Kills the containers of the pods with these UIDs, as an operator would. containerd can lose track of one
+/// whose kubelet is killed while it starts; it then runs for ever, and its memory is rightly held.
+pub async fn end_strays(cluster: &Cluster, ended: &[String]) {
+    for node in cluster.nodes() {
+        for process in entries(&node.machine.path("/proc")) {
+            let Some(pid) = process.file_name().and_then(|name| name.to_str()?.parse().ok()) else {
+                continue;
+            };
+            let variables = fs::read_to_string(process.join("environ")).unwrap_or_default();
+            let uid = variables.split('\0').find_map(|variable| variable.strip_prefix("POD_UID="));
+            if uid.is_some_and(|uid| ended.iter().any(|ended| ended == uid)) {
+                node.machine.signal(pid, Signal::SIGKILL).await.ok();
+            }
+        }
+    }
 }
 
 /// `None` for a container that was killed before its first heartbeat.

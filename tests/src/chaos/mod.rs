@@ -133,10 +133,16 @@ impl Run {
         }
     }
 
+    async fn pods_without_strays(&self) -> Result<Vec<Pod>> {
+        let pods = self.namespace.pods().await?;
+        journal::end_strays(&self.cluster, &self.observer.ended()).await;
+        Ok(pods)
+    }
+
     async fn stuck_pods(&self) -> Result<Vec<String>> {
         self.cluster.wait_until_placing().await?;
         let stuck = findings_that_last(async || {
-            let pods = self.namespace.pods().await?;
+            let pods = self.pods_without_strays().await?;
             let (runs, orders) = (journal::read(&self.cluster)?, self.orders.borrow());
             let evidence = Evidence { cards: &self.cards, orders: &orders, runs: &runs, pods: &pods };
             Ok(evidence.unsettled())
@@ -154,7 +160,7 @@ impl Run {
     async fn leaks(&self) -> Result<Vec<String>> {
         self.namespace.kubectl(&["delete", "deployments,jobs,pods", "--all", "--wait=false"]).await?;
         findings_that_last(async || {
-            let pods = self.namespace.pods().await?;
+            let pods = self.pods_without_strays().await?;
             let pod = |pod: &Pod| format!("pod {} is still {}", pod.name_any(), pod.phase());
             let mut leaks: Vec<_> = pods.iter().map(pod).collect();
             leaks.extend(self.cluster.reservations().await?.iter().map(|held| format!("reservation {held}")));

@@ -23,7 +23,15 @@ pub struct Observer(RefCell<Pods>);
 struct Pods {
     live: BTreeMap<String, Pod>,
     gone: BTreeMap<String, Pod>,
-    failed: BTreeMap<String, (Timestamp, Pod)>,
+    failed: BTreeMap<String, Failed>,
+}
+
+#[derive(Clone)]
+pub struct Failed {
+    pub seen: Timestamp,
+    pub pod: Pod,
+    /// Whether the kubelet had reported it as started.
+    pub had_started: bool,
 }
 
 pub fn order_of(pod: &Pod) -> Option<usize> {
@@ -62,6 +70,12 @@ impl Observer {
         of_order.filter(wanted).map(ResourceExt::name_any).collect()
     }
 
+    /// The UIDs of the pods that have failed or been deleted.
+    pub fn ended(&self) -> Vec<String> {
+        let pods = self.0.borrow();
+        pods.gone.keys().chain(pods.failed.keys()).cloned().collect()
+    }
+
     pub fn count(&self) -> usize {
         let pods = self.0.borrow();
         pods.live.len() + pods.gone.len()
@@ -72,8 +86,8 @@ impl Observer {
         pods.live.values().chain(pods.gone.values()).cloned().collect()
     }
 
-    /// The pods that failed before anyone asked to delete them, each with the time at which that was seen.
-    pub fn failures(&self) -> Vec<(Timestamp, Pod)> {
+    /// The pods that failed before anyone asked to delete them.
+    pub fn failures(&self) -> Vec<Failed> {
         self.0.borrow().failed.values().cloned().collect()
     }
 }
@@ -83,7 +97,9 @@ impl Pods {
         let uid = pod.uid().unwrap_or_default();
         pod.metadata.managed_fields = None;
         if pod.phase() == "Failed" && pod.metadata.deletion_timestamp.is_none() {
-            self.failed.entry(uid.clone()).or_insert_with(|| (Timestamp::now(), pod.clone()));
+            let had_started = self.live.get(&uid).is_some_and(|before| before.phase() != "Pending");
+            let failed = || Failed { seen: Timestamp::now(), pod: pod.clone(), had_started };
+            self.failed.entry(uid.clone()).or_insert_with(failed);
         }
         self.live.insert(uid.clone(), pod);
         uid

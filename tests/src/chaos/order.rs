@@ -147,7 +147,10 @@ impl Order {
     }
 
     pub fn pod(&self, name: &str) -> TestPod {
-        let mut pod = TestPod::new(name).label(ORDER_LABEL, &self.number.to_string());
+        // A network of its own would be much of a pod's cost, and has no bearing on its cards.
+        let mut pod = TestPod::new(name)
+            .label(ORDER_LABEL, &self.number.to_string())
+            .spec(serde_json::json!({"hostNetwork": true}));
         for container in 0..self.need.containers {
             if container > 0 {
                 pod = pod.container(&format!("extra-{container}"));
