@@ -188,7 +188,8 @@ async fn two_hundred_creates_and_deletes_with_reused_names_leave_nothing() -> Re
             if round % 5 == 0 {
                 namespace.delete(&name).await?;
                 let gone = async || {
-                    Ok(ensure!(namespace.api::<Pod>().get_opt(&name).await?.is_none(), "it is there"))
+                    ensure!(namespace.api::<Pod>().get_opt(&name).await?.is_none(), "it is there");
+                    Ok(())
                 };
                 cluster.wait_for("the pod to go", gone).await?;
             } else {
@@ -215,7 +216,8 @@ async fn creates_that_fail_after_admission_and_dry_runs_leave_room_for_others() 
 
     noisy.kubectl(&["create", "quota", "none", "--hard=pods=0"]).await?;
     let is_counted = async || {
-        Ok(ensure!(json!(noisy.api::<ResourceQuota>().get("none").await?.status)["used"].is_object()))
+        ensure!(json!(noisy.api::<ResourceQuota>().get("none").await?.status)["used"].is_object());
+        Ok(())
     };
     cluster.wait_for("the quota to take effect", is_counted).await?;
     assert!(denial(&noisy, &sized("first", 16)).await?.contains("exceeded quota"));
@@ -226,7 +228,10 @@ async fn creates_that_fail_after_admission_and_dry_runs_leave_room_for_others() 
         }
     };
     let fill_the_cluster = async {
-        let is_full = async || Ok(ensure!(cluster.reservations().await?.len() >= 2, "there is still room"));
+        let is_full = async || {
+            ensure!(cluster.reservations().await?.len() >= 2, "there is still room");
+            Ok(())
+        };
         cluster.wait_for("the failed creates to hold memory", is_full).await?;
         quiet.create_all(many(4, |name| sized(name, 16))).await?;
         quiet.wait_for_running(4).await

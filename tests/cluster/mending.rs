@@ -67,7 +67,8 @@ async fn a_deleted_or_emptied_ledger_is_restored_by_the_agent() -> Result<()> {
         cluster.kubectl(damage).await?;
         cluster
             .wait_for("the ledger to return", async || {
-                Ok(ensure!(booked(&cluster, "a").await? == [10240, 10240]))
+                ensure!(booked(&cluster, "a").await? == [10240, 10240]);
+                Ok(())
             })
             .await?;
         check_cards(&cluster, &namespace, &running).await?;
@@ -165,7 +166,10 @@ async fn running_pods_outlive_every_component_and_new_ones_start_after_each() ->
     cluster.kubectl(&["delete", "gpunode", "a"]).await?;
     cluster.signal_pod(&agent, Signal::SIGKILL).await?;
     cluster
-        .wait_for("the books to return", async || Ok(ensure!(booked(&cluster, "a").await? == [10240, 16384])))
+        .wait_for("the books to return", async || {
+            ensure!(booked(&cluster, "a").await? == [10240, 16384]);
+            Ok(())
+        })
         .await?;
     hand_over(&cluster, &namespace, "after-kubelet", "after-agent").await?;
 
@@ -174,7 +178,10 @@ async fn running_pods_outlive_every_component_and_new_ones_start_after_each() ->
     cluster.signal_pod(&old_leader, Signal::SIGSTOP).await?;
     cluster.restart(Component::ApiServer).await?;
     cluster
-        .wait_for("a new leader", async || Ok(ensure!(leader(&cluster).await?.uid() != old_leader.uid())))
+        .wait_for("a new leader", async || {
+            ensure!(leader(&cluster).await?.uid() != old_leader.uid());
+            Ok(())
+        })
         .await?;
     cluster.signal_pod(&old_leader, Signal::SIGCONT).await?;
     hand_over(&cluster, &namespace, "after-agent", "after-api-server").await?;

@@ -209,14 +209,16 @@ async fn on_one_card_nodes_the_booking_follows_the_scheduler_unless_placement_is
     check_cards(&cluster, &namespace, &running).await?;
     cluster
         .wait_for("the first reservation to go", async || {
-            Ok(ensure!(cluster.reservations().await?.len() == 3))
+            ensure!(cluster.reservations().await?.len() == 3);
+            Ok(())
         })
         .await?;
 
     // Strict placement closes the nodes, and first invites the pods that came in by the open term.
     cluster.install(&["placement=strict"]).await?;
     let is_closed = async |node| {
-        Ok(ensure!(cluster.api::<Node>().get(node).await?.labels().contains_key("vramshare.io/invite-only")))
+        ensure!(cluster.api::<Node>().get(node).await?.labels().contains_key("vramshare.io/invite-only"));
+        Ok(())
     };
     cluster.wait_for("the nodes to close", async || is_closed("x").await.and(is_closed("y").await)).await?;
     namespace.create(&urgent("no-preemption")).await?;

@@ -22,8 +22,9 @@ async fn apply_example(namespace: &Namespace, name: &str) -> Result<String> {
 
 #[tokio::test]
 async fn every_example_gets_what_it_says() -> Result<()> {
-    // By round: the example, its node if that follows from it, and its MiB on each card.
-    let rounds: [&[(&str, Option<&str>, &[u64])]; 2] = [
+    /// The example, its node if that follows from it, and its MiB on each card.
+    type Expected = (&'static str, Option<&'static str>, &'static [u64]);
+    let rounds: [&[Expected]; 2] = [
         &[("several-cards", Some("t4"), &[2048, 2048]), ("spread", Some("a100"), &[1024])],
         &[
             ("whole-cards", Some("a100"), &[40960, 40960]),

@@ -24,7 +24,7 @@ fn cluster(nodes: &[(&str, &[u64])]) -> Cluster {
 fn add_waiter(cluster: &mut Cluster, name: &str, request: Request, patch: Value) {
     let mut pod = json!(admitted(name, request, None, Mib::gib(1)));
     merge(&mut pod, patch);
-    cluster.apply_pod(PodFacts::of(&serde_json::from_value::<Pod>(pod).unwrap()));
+    cluster.apply_pod(PodFacts::of(&serde_json::from_value::<Pod>(pod).expect("it is a pod")));
 }
 
 fn pass(cluster: &mut Cluster) -> Vec<Action> {
