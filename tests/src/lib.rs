@@ -3,6 +3,7 @@
 //! Describe a cluster with a [`ClusterSpec`], then take a turn on a [shared](ClusterSpec::shared) one or
 //! [start](ClusterSpec::start) your own. `docs/development.md` has an example.
 
+pub mod bench;
 pub mod chaos;
 mod cluster;
 mod container;

@@ -5,7 +5,7 @@ mod commands;
 use std::process::ExitCode;
 
 use clap::Parser;
-use commands::{chaos, demo, standing, test};
+use commands::{bench, chaos, demo, standing, test};
 
 /// Run vramshare on a real local Kubernetes with simulated cards.
 #[derive(Parser)]
@@ -23,6 +23,8 @@ enum Command {
     Down,
     /// Churn pods while components are killed, and check what every container received
     Chaos(chaos::Chaos),
+    /// Measure packing, speed and memory against plain Kubernetes
+    Bench(bench::Bench),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -30,6 +32,7 @@ async fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Demo => demo::run().await,
         Command::Chaos(args) => chaos::run(args).await,
+        Command::Bench(args) => bench::run(args).await,
         Command::Test(args) => test::run(args).await,
         Command::Up(args) => standing::up(args).await,
         Command::Exec(args) => standing::exec(args),

@@ -1,5 +1,6 @@
 //! The subcommands of `cargo dev`.
 
+pub mod bench;
 pub mod chaos;
 pub mod demo;
 pub mod standing;

@@ -1,0 +1,100 @@
+//! A cluster with one real node, which runs the webhook, and many Node objects without kubelets.
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::PostParams;
+use kube::{Api, ResourceExt};
+use serde_json::json;
+use vramshare_shared::Mib;
+use vramshare_shared::ledger::GpuNode;
+use vramshare_shared::names::{PREFIX, resource};
+use vramshare_shared::sketch::NodeSketch;
+
+use super::Options;
+use super::load::{Kind, PLAIN_RESOURCE, side_by_side};
+use crate::host::process::step;
+use crate::local::control_plane::{API_SERVER, CONTROLLER_MANAGER};
+use crate::{Cluster, ClusterSpec, NodeSpec};
+
+pub const REAL_NODE: &str = "real";
+pub const CARDS: usize = 8;
+pub const CARD_GIB: u64 = 16;
+const MODEL: &str = "Tesla T4";
+
+/// The real node has cards and an agent only if `cards` says so.
+pub fn spec(options: &Options, cards: bool) -> ClusterSpec {
+    let node = NodeSpec::new(REAL_NODE);
+    let node = if cards { node.cards(CARDS, MODEL, CARD_GIB * 1024) } else { node };
+    ClusterSpec::new([node])
+        .kubernetes(&options.kubernetes)
+        .release(true)
+        // These would taint the nodes that send no heartbeat, and annotate each as the cluster grows.
+        .flag(CONTROLLER_MANAGER, "--controllers=*,-nodelifecycle,-ttl")
+        .flag(API_SERVER, "--disable-admission-plugins=TaintNodesByCondition")
+}
+
+pub async fn start(options: &Options, kind: Kind, nodes: usize) -> Result<Cluster> {
+    let spec = spec(options, false);
+    let cluster = if kind == Kind::Plain { spec.without_install() } else { spec }.start().await?;
+    let add = side_by_side(0..nodes, async |number| {
+        let sketch = sketch(number);
+        add_node(&cluster, &sketch, kind).await?;
+        if kind == Kind::Sharing { add_ledger(&cluster, ledger(&sketch)).await } else { Ok(()) }
+    });
+    step(format!("Adding {nodes} nodes without kubelets"), add).await?;
+    Ok(cluster)
+}
+
+pub fn sketch(number: usize) -> NodeSketch {
+    NodeSketch {
+        name: format!("gpu-{number:04}"),
+        cpu_milli: 96_000,
+        memory: Mib::gib(384),
+        max_pods: 110,
+        cards: vec![(MODEL.to_owned(), Mib::gib(CARD_GIB)); CARDS],
+    }
+}
+
+/// With the links that an agent reports for two sockets of four cards.
+pub fn ledger(sketch: &NodeSketch) -> GpuNode {
+    let mut ledger = sketch.ledger();
+    for (at, card) in ledger.spec.cards.iter_mut().enumerate() {
+        let link = |other: usize| if other == at { 0 } else { 1 + u8::from(other / 4 == at / 4) };
+        card.links = (0..CARDS).map(link).collect();
+    }
+    ledger
+}
+
+/// With a cloud's usual labels.
+pub fn node(sketch: &NodeSketch, kind: Kind) -> Node {
+    let mut node = sketch.node();
+    let labels = [
+        ("kubernetes.io/hostname", sketch.name.as_str()),
+        ("kubernetes.io/arch", "amd64"),
+        ("kubernetes.io/os", "linux"),
+        ("beta.kubernetes.io/arch", "amd64"),
+        ("beta.kubernetes.io/os", "linux"),
+        ("node.kubernetes.io/instance-type", "gpu-8"),
+        ("topology.kubernetes.io/region", "region-1"),
+        ("topology.kubernetes.io/zone", "region-1a"),
+    ];
+    node.labels_mut().extend(labels.map(|(key, value)| (key.to_owned(), value.to_owned())));
+    if kind == Kind::Plain {
+        node.labels_mut().retain(|key, _| !key.starts_with(PREFIX));
+        for list in node.status.iter_mut().flat_map(|it| [&mut it.capacity, &mut it.allocatable]).flatten() {
+            let memory = list.remove(resource::GPU_MEM);
+            list.retain(|name, _| !name.contains('/'));
+            list.extend(memory.map(|amount| (PLAIN_RESOURCE.to_owned(), amount)));
+        }
+    }
+    node
+}
+
+pub async fn add_node(cluster: &Cluster, sketch: &NodeSketch, kind: Kind) -> Result<()> {
+    super::load::post(cluster, "/api/v1/nodes", &json!(node(sketch, kind))).await.map(drop)
+}
+
+pub async fn add_ledger(cluster: &Cluster, ledger: GpuNode) -> Result<()> {
+    let ledgers: Api<GpuNode> = cluster.api();
+    Ok(ledgers.create(&PostParams::default(), &ledger.sealed()).await.map(drop)?)
+}

@@ -1,0 +1,121 @@
+//! The rows that need a real kubelet and the agent: start-up time, the agent's memory, and idle writes.
+
+use std::fs;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{Patch, PatchParams};
+use serde_json::{Value, json};
+use vramshare_shared::names::CONDITION;
+
+use super::fleet::{self, CARD_GIB, CARDS, REAL_NODE};
+use super::load::{self, Kind, PLAIN_RESOURCE, RUNNING};
+use super::report::percentile;
+use super::{Figure, Options, Row, process};
+use crate::host::checkout;
+use crate::host::process::step;
+use crate::local::control_plane::API_SERVER;
+use crate::{Cluster, PodExt, TestPod};
+
+const ROUNDS: usize = 3;
+const AUDIT_LOG: &str = "/var/log/audit.log";
+/// Longer than the slowest of the product's timers, which is a minute.
+const IDLE_SECONDS: usize = 65;
+
+pub async fn run(options: &Options) -> Result<Vec<Figure>> {
+    let policy = checkout::root().join("tests/src/bench/audit.yaml");
+    let spec = fleet::spec(options, true)
+        .flag(API_SERVER, &format!("--audit-policy-file={}", policy.display()))
+        .flag(API_SERVER, &format!("--audit-log-path={AUDIT_LOG}"));
+    let cluster = spec.without_install().start().await?;
+    let mut figures = Vec::new();
+
+    let mut baseline = Vec::new();
+    if options.wants(Row::Startup) {
+        let memory = json!({PLAIN_RESOURCE: format!("{}Gi", CARDS as u64 * CARD_GIB)});
+        let offer = Patch::Merge(json!({"status": {"capacity": memory, "allocatable": memory}}));
+        cluster.api::<Node>().patch_status(REAL_NODE, &PatchParams::default(), &offer).await?;
+        baseline = start_ups(options, &cluster, Kind::Plain).await?;
+    }
+    step("Installing the chart", cluster.install(&[])).await?;
+    if options.wants(Row::Startup) {
+        let ours = start_ups(options, &cluster, Kind::Sharing).await?;
+        let what = format!("{} pods from create to Running, median of {ROUNDS}", options.scaled(40));
+        let [ours, baseline] = [ours, baseline].map(|times| percentile(&times, 50) / 1000.0);
+        let times = [("vramshare_s", ours), ("baseline_s", baseline)];
+        figures.push(Figure::ratio(Row::Startup, what, times).at_most(1.15));
+    }
+    if !options.wants(Row::AgentMemory) && !options.wants(Row::Idle) {
+        return Ok(figures);
+    }
+
+    let (namespace, pods) = (cluster.namespace().await?, pods(Kind::Sharing, options.scaled(100), 1));
+    step(format!("Running {} pods", pods.len()), load::burst(&cluster, &namespace, &pods, RUNNING)).await?;
+    if options.wants(Row::Idle) {
+        // A waiting pod is where a reconciler is most likely to repeat itself.
+        let waiter = load::pod(Kind::Sharing, "waiter", CARD_GIB).annotation("vramshare.io/cards", "8");
+        namespace.create(&waiter).await?;
+        namespace.wait_for_pod("waiter", "be told to wait", |pod| pod.condition(CONDITION).is_some()).await?;
+        figures.push(idle(&cluster, options.scaled(IDLE_SECONDS)).await?);
+    }
+    if options.wants(Row::AgentMemory) {
+        let what = format!("Agent's peak memory, {CARDS} cards and {} pods", pods.len());
+        let peak = process::peak_mib(&cluster, "agent").await?;
+        figures.push(Figure::new(Row::AgentMemory, what, peak, "MiB").at_most(20.0));
+    }
+    Ok(figures)
+}
+
+fn pods(kind: Kind, count: usize, gib: u64) -> Vec<TestPod> {
+    (0..count).map(|number| load::pod(kind, &format!("pod-{number}"), gib)).collect()
+}
+
+async fn start_ups(options: &Options, cluster: &Cluster, kind: Kind) -> Result<Vec<Duration>> {
+    let (pods, mut times) = (pods(kind, options.scaled(40), 2), Vec::new());
+    for _ in 0..ROUNDS {
+        let namespace = cluster.namespace().await?;
+        let burst = load::burst(cluster, &namespace, &pods, RUNNING);
+        times.push(step(format!("Starting {} pods", pods.len()), burst).await?);
+        namespace.delete_pods().await?;
+        if kind == Kind::Sharing {
+            cluster.wait_for_empty_ledger().await?;
+        }
+    }
+    Ok(times)
+}
+
+async fn idle(cluster: &Cluster, seconds: usize) -> Result<Figure> {
+    let log = || anyhow::Ok(writes(&fs::read_to_string(cluster.control_plane().path(AUDIT_LOG))?));
+    // The last pods' annotations follow their start. Two renewals of the Lease in a row show that this is over.
+    let is_quiet = async || {
+        ensure!(log()?.ends_with(&["leases".into(), "leases".into()]), "it still writes");
+        Ok(())
+    };
+    cluster.wait_for("vramshare to fall quiet", is_quiet).await?;
+    let before = log()?.len();
+    eprintln!("Doing nothing for {seconds} s ...");
+    tokio::time::sleep(Duration::from_secs(seconds as u64)).await;
+    let (leases, others): (Vec<_>, Vec<_>) = log()?.into_iter().skip(before).partition(|to| to == "leases");
+    let what = format!("API writes in {seconds} idle seconds, the Lease aside");
+    let figure = Figure::new(Row::Idle, what, others.len() as f64, "").at_most(0.0);
+    let count = |resource: &String| others.iter().filter(|other| *other == resource).count() as f64;
+    Ok(figure.with([("leases", leases.len() as f64)]).with(others.iter().map(|to| (to, count(to)))))
+}
+
+/// The resource of each write in an audit log. The last line may be unfinished.
+fn writes(log: &str) -> Vec<String> {
+    let entries = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    entries.map(|entry| entry["objectRef"]["resource"].as_str().unwrap_or("other").to_owned()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_whole_line_of_an_audit_log_is_a_write() {
+        let log = "{\"objectRef\":{\"resource\":\"leases\"}}\n{\"verb\":\"create\"}\n{\"objectRef\":{\"reso";
+        assert_eq!(writes(log), ["leases", "other"]);
+    }
+}

@@ -1,0 +1,107 @@
+//! The benchmarks behind `docs/performance.md`.
+//!
+//! Speeds are ratios against plain Kubernetes, measured in the same run, so that they carry over between machines.
+//! Each group of rows gets a fresh cluster, and so does its baseline, which never has vramshare installed.
+
+mod creates;
+mod decision;
+mod fleet;
+mod kubelet;
+mod load;
+mod memory;
+mod packing;
+mod plot;
+mod process;
+mod report;
+mod waiting;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+pub use self::report::{Figure, Report};
+use crate::DEFAULT_KUBERNETES;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Row {
+    /// GPU allocated on a trace; needs --trace
+    Packing,
+    /// Pods created and bound a second
+    Throughput,
+    /// The time of one create
+    Latency,
+    /// The time of one placement decision
+    Decision,
+    /// The time to bind a pod behind many that wait
+    Waiting,
+    /// The time from create to Running on a real kubelet
+    Startup,
+    /// The webhook's peak memory
+    WebhookMemory,
+    /// The agent's peak memory
+    AgentMemory,
+    /// API writes while nothing changes
+    Idle,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The rows to measure [default: all]
+    #[arg(value_name = "ROW")]
+    rows: Vec<Row>,
+    /// Multiply the numbers of nodes and pods, for a quick trial; targets are judged only at 1
+    #[arg(long, value_name = "FACTOR", default_value_t = 1.0, value_parser = scale)]
+    scale: f64,
+    /// A folder that holds openb_node_list_gpu_node.csv and openb_pod_list_default.csv
+    #[arg(long, value_name = "FOLDER")]
+    trace: Option<PathBuf>,
+    /// Draw allocation against demand for each policy, as SVG
+    #[arg(long, value_name = "FILE", requires = "trace")]
+    plot: Option<PathBuf>,
+    /// The Kubernetes version, such as 1.29
+    #[arg(long, value_name = "VERSION", default_value = DEFAULT_KUBERNETES)]
+    kubernetes: String,
+}
+
+fn scale(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|scale| *scale > 0.0 && *scale <= 1.0)
+        .ok_or("write a number above 0 and at most 1")
+}
+
+impl Options {
+    fn wants(&self, row: Row) -> bool {
+        self.rows.is_empty() || self.rows.contains(&row)
+    }
+
+    fn scaled(&self, count: usize) -> usize {
+        ((count as f64 * self.scale).round() as usize).max(2)
+    }
+}
+
+/// A group that fails is reported as such, and the others still run.
+pub async fn run(options: &Options) -> Report {
+    let mut report = Report::new(options);
+    let any = |rows: &[Row]| rows.iter().any(|row| options.wants(*row));
+    if options.rows.is_empty() && options.trace.is_none() {
+        eprintln!("Leaving out the packing row: it needs --trace (see docs/performance.md)");
+    } else if any(&[Row::Packing]) {
+        report.add("packing", packing::run(options).await);
+    }
+    if any(&[Row::Throughput, Row::Latency, Row::Decision]) {
+        report.add("creates", creates::run(options).await);
+    }
+    if any(&[Row::Waiting]) {
+        report.add("waiting", waiting::run(options).await);
+    }
+    if any(&[Row::Startup, Row::AgentMemory, Row::Idle]) {
+        report.add("kubelet", kubelet::run(options).await);
+    }
+    if any(&[Row::WebhookMemory]) {
+        report.add("webhook memory", memory::run(options).await);
+    }
+    report
+}

@@ -1,0 +1,67 @@
+//! Memory and CPU time of the cluster's programs, from `/proc`.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use anyhow::{Context, Result};
+
+use super::fleet::REAL_NODE;
+use crate::Cluster;
+use crate::local::control_plane::{API_SERVER, ETCD, SCHEDULER};
+
+/// The most memory that any pod of a component has had resident, in MiB. It includes the program's own code.
+pub async fn peak_mib(cluster: &Cluster, component: &str) -> Result<f64> {
+    let peaks = read(cluster, component, "status").await?.into_iter().map(|status| peak(&status));
+    Ok(peaks
+        .collect::<Option<Vec<_>>>()
+        .context("/proc gives no VmHWM")?
+        .into_iter()
+        .fold(f64::NAN, f64::max))
+}
+
+/// The CPU seconds that the control plane's programs and the webhook have used so far.
+pub async fn cpu_seconds(cluster: &Cluster) -> Result<BTreeMap<&'static str, f64>> {
+    let plane = cluster.control_plane();
+    let mut stats = Vec::new();
+    for name in [API_SERVER, ETCD, SCHEDULER] {
+        let pid = plane.service_pid(name).with_context(|| format!("{name} is not running"))?;
+        stats.push((name, fs::read_to_string(plane.path(format!("/proc/{pid}/stat")))?));
+    }
+    stats.extend(read(cluster, "webhook", "stat").await?.into_iter().map(|stat| ("webhook", stat)));
+    let mut totals = BTreeMap::new();
+    for (name, stat) in stats {
+        *totals.entry(name).or_default() += seconds(&stat).context("/proc gives no CPU time")?;
+    }
+    Ok(totals)
+}
+
+async fn read(cluster: &Cluster, component: &str, file: &str) -> Result<Vec<String>> {
+    let machine = cluster.node(REAL_NODE).machine;
+    let read = |pod| {
+        let pid = cluster.container_pid(&pod, component)?;
+        Ok(fs::read_to_string(machine.path(format!("/proc/{pid}/{file}")))?)
+    };
+    cluster.product_pods(component).await?.into_iter().map(read).collect()
+}
+
+fn peak(status: &str) -> Option<f64> {
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    Some(line.split_whitespace().next()?.parse::<f64>().ok()? / 1024.0)
+}
+
+/// User and system time. Linux reports them in hundredths of a second, after a name that may hold anything.
+fn seconds(stat: &str) -> Option<f64> {
+    let times = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
+    times.map(|ticks| Some(ticks.parse::<f64>().ok()? / 100.0)).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn proc_files_give_mib_and_seconds() {
+        assert_eq!(peak("VmPeak:\t 99999 kB\nVmHWM:\t    2560 kB\nVmRSS:\t 1024 kB\n"), Some(2.5));
+        assert_eq!(seconds("7 (a) b) S 1 7 7 0 -1 4194560 900 0 0 0 150 25 3 4 20 0"), Some(1.75));
+    }
+}
