@@ -46,7 +46,7 @@ struct CardType<'a> {
     /// Whether each of the wide demands accepts it.
     suits_wide: Vec<bool>,
     /// By a hash of the room: the loss if the pod goes there.
-    losses: Vec<Option<(Room, f64)>>,
+    losses: Vec<Option<(Room, i64)>>,
 }
 
 impl<'a> Fragmentation<'a> {
@@ -74,11 +74,11 @@ impl<'a> Fragmentation<'a> {
         let (request, rooms) = (self.request, &node.rooms);
         let cards = choose_cards(&spec.cards, rooms, request, |at| {
             // One number that orders cards as a cost orders nodes. No card has 2^24 MiB.
-            let loss = self.card_loss(&spec.cards[at], rooms[at]).round() as i64;
+            let loss = self.card_loss(&spec.cards[at], rooms[at]);
             (i64::from(rooms[at].idle) << 52) + (loss << 24) + leftover(node, request, at)
         })?;
 
-        let (mut opened, mut loss, mut left, mut taken) = (0, 0.0, 0, 0);
+        let (mut opened, mut loss, mut left, mut taken) = (0, 0, 0, 0);
         for &at in &cards {
             opened += i64::from(rooms[at].idle);
             loss += self.card_loss(&spec.cards[at], rooms[at]);
@@ -86,30 +86,35 @@ impl<'a> Fragmentation<'a> {
             taken += request.amount.on(rooms[at].capacity).get() as i64;
         }
         let free = free_on(node);
-        loss += self.set_loss(rooms, &spec.cards, &cards);
+        loss += self.set_loss(rooms, &spec.cards, &cards) as i64;
         loss += self.feeding.growth(node, facts, self.resources, free, taken);
-        Some((cards, [opened, loss.round() as i64, left, free]))
+        Some((cards, [opened, loss, left, free]))
     }
 
+    #[inline]
     fn type_of(&mut self, card: &'a Card, capacity: Mib) -> usize {
         let is_like = |known: &CardType<'_>| {
             known.capacity == capacity && (!self.models_matter || known.model == card.model)
         };
-        self.types.iter().position(is_like).unwrap_or_else(|| {
-            let takers = self.demands.iter().filter(|(demand, _)| demand.selector.accepts(card));
-            self.types.push(CardType {
-                capacity,
-                model: &card.model,
-                takers: takers.map(|(demand, weight)| (size(demand.amount, capacity), *weight)).collect(),
-                suits_wide: self.wide.iter().map(|(demand, _)| demand.selector.accepts(card)).collect(),
-                losses: vec![None; REMEMBERED],
-            });
-            self.types.len() - 1
-        })
+        self.types.iter().position(is_like).unwrap_or_else(|| self.add_type(card, capacity))
+    }
+
+    #[cold]
+    fn add_type(&mut self, card: &'a Card, capacity: Mib) -> usize {
+        let takers = self.demands.iter().filter(|(demand, _)| demand.selector.accepts(card));
+        self.types.push(CardType {
+            capacity,
+            model: &card.model,
+            takers: takers.map(|(demand, weight)| (size(demand.amount, capacity), *weight)).collect(),
+            suits_wide: self.wide.iter().map(|(demand, _)| demand.selector.accepts(card)).collect(),
+            losses: vec![None; REMEMBERED],
+        });
+        self.types.len() - 1
     }
 
     /// The usable memory that one card loses if the pod goes there.
-    fn card_loss(&mut self, card: &'a Card, room: Room) -> f64 {
+    #[inline(always)]
+    fn card_loss(&mut self, card: &'a Card, room: Room) -> i64 {
         let (amount, at) = (self.request.amount, self.type_of(card, room.capacity));
         let CardType { takers, losses, .. } = &mut self.types[at];
         // Sizes are often multiples of a power of two, so the low bits alone would collide.
@@ -117,8 +122,7 @@ impl<'a> Fragmentation<'a> {
         if let Some((_, known)) = losses[slot].filter(|(known, _)| *known == room) {
             return known;
         }
-        let lost = |size| (usable(size, room) - usable(size, after(room, amount))) as f64;
-        let loss = takers.iter().map(|(size, weight)| weight * lost(*size)).sum();
+        let loss = mean_loss(takers, room, amount);
         losses[slot] = Some((room, loss));
         loss
     }
@@ -128,6 +132,10 @@ impl<'a> Fragmentation<'a> {
         let mut loss = 0.0;
         for at in 0..self.wide.len() {
             let (demand, weight) = self.wide[at];
+            let loses = |room: Room| lost(size(demand.amount, room.capacity), room, self.request.amount) > 0;
+            if !chosen.iter().any(|&position| loses(rooms[position])) {
+                continue;
+            }
             // Before and after: the cards with room, and the memory that they could give.
             let mut totals = [(0u32, 0u64); 2];
             for (position, &room) in rooms.iter().enumerate() {
@@ -157,6 +165,15 @@ impl<'a> Fragmentation<'a> {
         }
         loss
     }
+}
+
+#[cold]
+fn mean_loss(takers: &[(Option<Mib>, f64)], room: Room, amount: Amount) -> i64 {
+    takers.iter().map(|(size, weight)| weight * lost(*size, room, amount) as f64).sum::<f64>().round() as i64
+}
+
+fn lost(size: Option<Mib>, room: Room, amount: Amount) -> u64 {
+    usable(size, room) - usable(size, after(room, amount))
 }
 
 fn size(amount: Amount, capacity: Mib) -> Option<Mib> {
@@ -193,11 +210,11 @@ impl Feeding {
         resources: &Resources,
         free: i64,
         taken: i64,
-    ) -> f64 {
+    ) -> i64 {
         let cpu = facts.allocatable.cpu_milli.saturating_sub(node.load.cpu_milli);
         let memory = facts.allocatable.memory_bytes.saturating_sub(node.load.memory_bytes);
         let left = [cpu.saturating_sub(resources.cpu_milli), memory.saturating_sub(resources.memory_bytes)];
-        self.starved(free - taken, left) - self.starved(free, [cpu, memory])
+        (self.starved(free - taken, left) - self.starved(free, [cpu, memory])) as i64
     }
 
     /// The rates are only means, and pods that need less than most can still use a node that is a little short.

@@ -62,7 +62,7 @@ pub fn host_for<'a>(cluster: &'a Cluster, resources: &Resources, policy: Policy)
         }
         let free = free_on(node);
         let cost = match policy {
-            Policy::Fragmentation => (feeding.growth(node, facts, resources, free, 0).round() as i64, free),
+            Policy::Fragmentation => (feeding.growth(node, facts, resources, free, 0), free),
             Policy::Pack => (0, free),
             Policy::Spread => (0, -free),
         };
