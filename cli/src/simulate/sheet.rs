@@ -170,9 +170,13 @@ fn decode(bytes: &[u8]) -> Option<String> {
     (!text.contains('\0')).then(|| text.replace('\u{feff}', ""))
 }
 
-/// Takes `64000`, `64000.00` and `64 000`. `64,000` is taken only where commas separate the columns, since other
+/// Takes `64000`, `64000.00`, `6.4E+04` and `64 000`. `64,000` is taken only where commas separate the columns, since other
 /// files may have decimal commas, and `64.000` never: it may mean 64.
 fn whole_number(text: &str, commas_group: bool) -> Option<u64> {
+    if text.contains(['e', 'E']) {
+        let number: f64 = text.replace(',', ".").parse().ok()?;
+        return (number >= 0.0 && number.fract() == 0.0).then_some(number as u64);
+    }
     let zero_decimals = [".0", ".00", ",0", ",00"].into_iter().find_map(|end| text.strip_suffix(end));
     let is_mark = |c: char| c.is_whitespace() || matches!(c, '\'' | '\u{2019}') || (commas_group && c == ',');
     let groups = zero_decimals.unwrap_or(text).split(is_mark).collect_vec();
@@ -200,6 +204,7 @@ mod tests {
             (b"\xef\xbb\xbfName , CPU milli,\r\n\r\na,\"64,000\",\r\n,,\r\n", 3),
             (b"sep=;\nOur nodes;\n\nname;cpu_milli\ncaf\xe9;64000,00\n", 5),
             (b"cpu_milli,name\r\r\r64 000,a\r", 4),
+            (b"name,cpu_milli\na,6.40E+04", 2),
             (&utf16.collect_vec(), 2),
         ] {
             assert_eq!(values(text).unwrap(), [(line, 64000)], "{}", text.escape_ascii());
@@ -208,7 +213,7 @@ mod tests {
 
     #[test]
     fn a_bad_or_ambiguous_value_is_named_with_its_line_and_column() {
-        for value in ["64.000", "64,000", "0,500", "1.5", "-1", "6.4E+04", "8 cores", "", "0", "100000"] {
+        for value in ["64.000", "64,000", "0,500", "1.5", "-1", "6.4E-04", "8 cores", "", "0", "100000"] {
             let error = values(format!("name;cpu_milli\na;1\n\nb;{value}\n")).unwrap_err().to_string();
             assert!(error.starts_with("f.csv, line 4, column 2 (cpu_milli): "), "{error}");
             assert!(error.contains(value) && error.contains("from 1 to 99000"), "{error}");
