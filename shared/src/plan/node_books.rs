@@ -79,7 +79,10 @@ impl Pass<'_> {
                 self.actions.push(edit(Edit::Withdraw { id }));
             }
         }
-        node.written().iter().any(|held| !held.is_started() || held.violation.is_some())
+        // A reservation whose pod is bound here waits on the agent, whose write brings the node up again.
+        !node.expected.is_empty()
+            || !node.unseen.is_empty()
+            || node.written().iter().any(|held| held.violation.is_some())
     }
 
     fn eviction(&self, node: &NodeState, held: &Reservation) -> Option<Action> {
