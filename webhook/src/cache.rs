@@ -85,7 +85,7 @@ impl Cache {
 
     async fn watch<K: Indexed>(&self, client: &Client) {
         // Small pages bound the memory of a list. A short timeout bounds how long a dead connection goes unnoticed.
-        let config = watcher::Config::default().page_size(100).timeout(60);
+        let config = watcher::Config::default().page_size(50).timeout(60);
         let mut events = pin!(watcher::watcher(Api::<K>::all(client.clone()), config));
         let (mut listed, mut is_synced, mut failures) = (HashSet::new(), false, 0u32);
         while let Some(event) = events.next().await {

@@ -95,6 +95,7 @@ impl Cluster {
     pub fn apply_ledger(&mut self, mut ledger: GpuNode) {
         ledger.status = None;
         ledger.metadata.managed_fields = None;
+        ledger.spec.reservations.shrink_to_fit();
         self.change_books(&ledger.metadata.name.clone().unwrap_or_default(), |state| {
             if state.ledger.as_ref().is_none_or(|known| version(&known.metadata) <= version(&ledger.metadata))
             {
