@@ -12,6 +12,7 @@ mod memory;
 mod packing;
 mod plot;
 mod process;
+mod reaction;
 mod report;
 mod waiting;
 
@@ -44,6 +45,8 @@ pub enum Row {
     AgentMemory,
     /// API writes while nothing changes
     Idle,
+    /// The time to bind a waiting pod once there is room, and to move a stuck one
+    Reaction,
 }
 
 #[derive(clap::Args)]
@@ -102,6 +105,9 @@ pub async fn run(options: &Options) -> Report {
     }
     if any(&[Row::WebhookMemory]) {
         report.add("webhook memory", memory::run(options).await);
+    }
+    if any(&[Row::Reaction]) {
+        report.add("reaction", reaction::run(options).await);
     }
     report
 }
