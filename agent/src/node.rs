@@ -225,6 +225,7 @@ impl Node {
                         warn!(kind = %K::kind(&()), %error, "cannot watch; retrying");
                     }
                     failures += 1;
+                    self.update(|state| state.pods.kubelet_relists(Duration::from_secs(120)));
                     tokio::time::sleep(Duration::from_secs(1)).await;
                 }
             }

@@ -17,7 +17,7 @@ use vramshare_shared::{
     ticket::{Steering, Ticket},
 };
 
-/// Far longer than a live read can be in flight.
+/// Longer than a live read is in flight, or a working kubelet is behind.
 const REMEMBER_DELETED: Duration = Duration::from_secs(120);
 
 /// The resources for which the kubelet calls the agent.
@@ -49,6 +49,7 @@ pub struct LocalPod {
     pub is_admitted: bool,
     pub is_terminating: bool,
     pub is_finished: bool,
+    pub is_deleted: bool,
     /// The containers that ask for a served resource, in the order of the kubelet's calls.
     pub calls: Vec<Call>,
     pub wants: Option<Wants>,
@@ -105,6 +106,7 @@ impl LocalPod {
             ),
             wants: if calls.is_empty() { None } else { wants(pod, unit) },
             calls,
+            is_deleted: false,
         }
     }
 
@@ -190,14 +192,15 @@ pub enum Standing {
 pub struct Pods {
     by_uid: HashMap<String, LocalPod>,
     deleted: HashMap<String, Deleted>,
+    /// Until then the kubelet may be listing afresh, and so may never hear of a pod that comes and goes.
+    unsure_until: Option<Instant>,
 }
 
 struct Deleted {
-    namespace: String,
-    name: String,
-    version: u64,
-    had_finished: bool,
+    pod: LocalPod,
     at: Instant,
+    /// Whether the kubelet is sure to come across it, in its turn.
+    is_queued: bool,
 }
 
 impl Pods {
@@ -216,7 +219,7 @@ impl Pods {
     pub fn standing(&self, uid: &str) -> Standing {
         match (self.get(uid), self.deleted.get(uid)) {
             (Some(LocalPod { is_finished: true, .. }), _)
-            | (None, Some(Deleted { had_finished: true, .. })) => Standing::Finished,
+            | (None, Some(Deleted { pod: LocalPod { is_finished: true, .. }, .. })) => Standing::Finished,
             (Some(pod), _) if pod.is_terminating => Standing::Terminating,
             (Some(_), _) => Standing::Live,
             (None, _) => Standing::Vanished,
@@ -224,12 +227,28 @@ impl Pods {
     }
 
     pub fn arrived(&self, pod: &LocalPod) -> Arrived {
-        let namesakes = self
-            .deleted
-            .iter()
-            .filter(|(uid, old)| **uid != pod.uid && old.name == pod.name && old.namespace == pod.namespace);
-        let namesake_deleted = namesakes.map(|(_, old)| old.version).max();
-        Arrived { namesake_deleted, ..self.get(&pod.uid).unwrap_or(pod).arrived }
+        let bound = self.get(&pod.uid).unwrap_or(pod).arrived.bound;
+        let deleted = self.deleted.values().map(|old| &old.pod);
+        let namesakes = deleted.filter(|old| old.name == pod.name && old.namespace == pod.namespace);
+        Arrived { bound, namesake_deleted: namesakes.map(|old| old.version).filter(|at| *at < bound).max() }
+    }
+
+    /// The pods of this name, deleted or not, that the kubelet has yet to admit.
+    pub fn queued(&self, namespace: &str, name: &str) -> impl Iterator<Item = &LocalPod> {
+        let deleted = self.deleted.values().filter(|old| old.is_queued).map(|old| &old.pod);
+        self.iter()
+            .chain(deleted)
+            .filter(move |pod| pod.name == name && pod.namespace == namespace && !pod.is_admitted)
+    }
+
+    pub fn is_remembered(&self, uid: &str) -> bool {
+        self.by_uid.contains_key(uid) || self.deleted.contains_key(uid)
+    }
+
+    /// The kubelet lists afresh when it restarts, and up to two minutes after an outage of the API server.
+    pub fn kubelet_relists(&mut self, within: Duration) {
+        self.deleted.values_mut().for_each(|old| old.is_queued = false);
+        self.unsure_until = self.unsure_until.max(Some(Instant::now() + within));
     }
 
     /// Takes in a pod from the watch or from a live read, whichever is ahead.
@@ -245,11 +264,11 @@ impl Pods {
         known.arrived.bound = bound;
     }
 
-    pub fn remove(&mut self, pod: LocalPod) {
-        let LocalPod { uid, namespace, name, version, is_finished: had_finished, .. } = pod;
-        self.by_uid.remove(&uid);
+    pub fn remove(&mut self, mut pod: LocalPod) {
+        pod.arrived = self.by_uid.remove(&pod.uid).map_or(pod.arrived, |known| known.arrived);
+        let (at, is_queued) = (Instant::now(), self.unsure_until < Some(Instant::now()));
         self.deleted.retain(|_, old| old.at.elapsed() < REMEMBER_DELETED);
-        self.deleted.insert(uid, Deleted { namespace, name, version, had_finished, at: Instant::now() });
+        self.deleted.insert(pod.uid.clone(), Deleted { pod, at, is_queued });
     }
 
     pub fn replace(&mut self, listed: Vec<LocalPod>) {

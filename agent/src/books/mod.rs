@@ -21,10 +21,7 @@ use self::{
     mend::Knowledge,
     record::RecordFile,
 };
-use crate::{
-    node::{Node, PluginState, State},
-    pods::Standing,
-};
+use crate::node::{Node, PluginState, State};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const ATTEMPTS: usize = 20;
@@ -198,9 +195,7 @@ impl Books {
             record.started = spec.reservations.into_iter().filter(Reservation::is_started).collect();
             record.cordoned = spec.cordoned;
             self.node.read(|state| {
-                record.answers.retain(|uid, _| {
-                    matches!(state.pods.standing(uid), Standing::Live | Standing::Terminating)
-                });
+                record.answers.retain(|uid, _| state.pods.is_remembered(uid));
             });
         });
     }

@@ -58,28 +58,38 @@ fn could_be(listed: &ListedPod, pod: &LocalPod, served: Served) -> bool {
     !pod.is_finished && (lacks_devices(listed, pod, served) || (only_inits && !pod.is_admitted))
 }
 
+fn has_calls_left(pod: &LocalPod, served: Served, answers: &Answers) -> bool {
+    !answers.refused
+        && answers.calls.get(&served).is_none_or(|answered| *answered < pod.calls(served).count())
+}
+
 fn find(roll: &Roll, served: Served, answers: impl Fn(&str) -> Answers) -> Finding<'_> {
     let known = roll.iter().filter_map(|(listed, pod)| Some((listed, pod.as_ref()?)));
     let possible: Vec<_> =
         known.filter(|(listed, pod)| could_be(listed, pod, served) && !answers(&pod.uid).refused).collect();
-    let has_calls_left =
-        |pod: &LocalPod| answers(&pod.uid).calls.get(&served).is_none_or(|n| *n < pod.calls(served).count());
-    let mut new: Vec<_> =
-        possible.iter().map(|(_, pod)| *pod).filter(|pod| !pod.is_admitted && has_calls_left(pod)).collect();
+    let mut new: Vec<_> = possible
+        .iter()
+        .map(|(_, pod)| *pod)
+        .filter(|pod| !pod.is_admitted && has_calls_left(pod, served, &answers(&pod.uid)))
+        .collect();
     new.sort_by_key(|pod| pod.arrived.bound);
+    // While the kubelet admits `first`, it has not got to these deletions: it is listing the namesakes.
+    let are_unreached = |first: &LocalPod, later: &[&LocalPod]| {
+        later.iter().all(|pod| pod.arrived.namesake_deleted > Some(first.arrived.bound))
+    };
+    // A deleted pod that the kubelet has gone past was rejected, and no status will ever say so.
+    while new.split_first().is_some_and(|(first, later)| first.is_deleted && !are_unreached(first, later)) {
+        new.remove(0);
+    }
     match &new[..] {
         [pod] => Finding::Pod(&pod.uid),
-        // While the kubelet admits the first, it has not got to these deletions: it is listing the namesakes.
-        [first, later @ ..]
-            if later.iter().all(|pod| pod.arrived.namesake_deleted > Some(first.arrived.bound)) =>
-        {
-            Finding::UnlessRejected(&first.uid)
-        }
+        [first, ..] if first.is_deleted => Finding::Pod(&first.uid),
+        [first, later @ ..] if are_unreached(first, later) => Finding::UnlessRejected(&first.uid),
         [_, ..] => Finding::Several(new.len()),
         // A pod that was answered and has no devices is asked about again: the answer went to its deleted namesake,
         // or the kubelet lost it. For one that has run, a listed pod that is now deleted is the likelier subject.
         [] => {
-            let any_deleted = roll.iter().any(|(_, pod)| pod.is_none());
+            let any_deleted = roll.iter().any(|(_, pod)| pod.as_ref().is_none_or(|pod| pod.is_deleted));
             let again = possible.iter().filter(|(listed, pod)| {
                 lacks_devices(listed, pod, served) && !(any_deleted && pod.is_admitted)
             });
@@ -108,7 +118,9 @@ pub async fn identify(
     let (began, mut is_thorough) = (Instant::now(), false);
     loop {
         let roll = timeout(READ_TIMEOUT, call_roll(node, served, is_thorough)).await;
-        let roll = roll.unwrap_or_else(|late| Err(late.into()));
+        let roll = roll
+            .unwrap_or_else(|late| Err(late.into()))
+            .map(|roll| with_deleted_pods(roll, node, books, served));
         let pod = |uid: &str| {
             let mut pods = roll.iter().flatten().flat_map(|(_, pod)| pod);
             pods.find(|pod| pod.uid == uid).cloned().context("the pod is gone").map(Some)
@@ -137,6 +149,28 @@ pub async fn identify(
         }
         sleep(RETRY).await;
     }
+}
+
+/// A listed name stands for the oldest pod of that name that the kubelet has yet to ask about, even a deleted one.
+fn with_deleted_pods(mut roll: Roll, node: &Node, books: &Books, served: Served) -> Roll {
+    for (listed, live) in &mut roll {
+        let mut older: Vec<_> = node.read(|state| {
+            let queued = state.pods.queued(&listed.namespace, &listed.name);
+            let deleted = queued.filter(|pod| {
+                live.as_ref().is_none_or(|live| live.uid != pod.uid && live.arrived.bound > pod.arrived.bound)
+            });
+            deleted
+                .map(|pod| LocalPod { is_deleted: true, arrived: state.pods.arrived(pod), ..pod.clone() })
+                .collect()
+        });
+        older.retain(|pod| {
+            could_be(listed, pod, served) && has_calls_left(pod, served, &books.answers(&pod.uid))
+        });
+        if let Some(oldest) = older.into_iter().min_by_key(|pod| pod.arrived.bound) {
+            *live = Some(oldest);
+        }
+    }
+    roll
 }
 
 /// Reads live the listed pods that matter. The cache rules the others out, unless `is_thorough`: it may have an
@@ -225,6 +259,18 @@ mod tests {
             entry("done", false, |pod| pod.is_finished = true),
         ];
         assert_eq!(find(&roll, Served::Share, answers), Finding::Finished);
+    }
+
+    #[test]
+    fn a_deleted_pod_is_the_subject_until_the_kubelet_is_seen_to_have_gone_past_it() {
+        let roll = |namesake_deleted| {
+            vec![
+                entry("deleted", false, |pod| (pod.is_deleted, pod.arrived.bound) = (true, 10)),
+                entry("later", false, |pod| pod.arrived = Arrived { bound: 30, namesake_deleted }),
+            ]
+        };
+        assert_eq!(find(&roll(Some(20)), Served::Share, answers), Finding::Pod("deleted"));
+        assert_eq!(find(&roll(None), Served::Share, answers), Finding::Pod("later"));
     }
 
     #[test]

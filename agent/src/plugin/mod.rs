@@ -108,6 +108,7 @@ async fn session(node: &Arc<Node>, books: &Arc<Books>) -> anyhow::Result<()> {
     let ended = CancellationToken::new();
     let _hang_up = ended.clone().drop_guard();
     let cards = aliyun_view(node);
+    node.update(|state| state.pods.kubelet_relists(Duration::ZERO));
     let shares = (0..SHARES).map(|n| format!("share-{n}")).collect();
     let plugins = aliyun_ids(&cards).map(|ids| (Served::Aliyun, "aliyun", ids)).into_iter().chain([(
         Served::Share,

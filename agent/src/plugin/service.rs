@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use futures::{StreamExt, stream::BoxStream};
 use itertools::Itertools;
 use kube::runtime::events::EventType;
@@ -104,6 +104,7 @@ impl Service {
     }
 
     async fn grant(&self, pod: &LocalPod, deadline: Instant) -> anyhow::Result<Grant> {
+        ensure!(!pod.is_deleted, "the pod has been deleted");
         // A pod with a ticket gets its cards with its share. Aliyun's resource is then only counted.
         if self.served == Served::Aliyun && pod.id().is_some() {
             return Ok(Grant::default());
