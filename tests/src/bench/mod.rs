@@ -76,6 +76,10 @@ fn scale(text: &str) -> Result<f64, &'static str> {
 }
 
 impl Options {
+    pub fn need_optimisations(&self) -> bool {
+        self.rows != [Row::Reaction]
+    }
+
     fn wants(&self, row: Row) -> bool {
         self.rows.is_empty() || self.rows.contains(&row)
     }

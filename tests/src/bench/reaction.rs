@@ -1,6 +1,7 @@
 //! How soon a pod is bound once there is room for it, or once its reserved node turns out not to take it.
 //!
-//! These are bounds in seconds and not ratios: they are set by the reconciler's own timers.
+//! These are bounds in seconds and not ratios: they are set by the reconciler's own timers. So an unoptimised
+//! build serves.
 
 use std::time::{Duration, Instant};
 
@@ -19,7 +20,7 @@ const WAITS: usize = 9;
 const MOVES: usize = 3;
 
 pub async fn run(options: &Options) -> Result<Vec<Figure>> {
-    let cluster = ClusterSpec::standard().kubernetes(&options.kubernetes).release(true).start().await?;
+    let cluster = ClusterSpec::standard().kubernetes(&options.kubernetes).start().await?;
     let figure = |what: &str, times: Vec<Duration>, percent| {
         let [value, least, most] = [percent, 0, 100].map(|percent| percentile(&times, percent) / 1000.0);
         Figure::new(Row::Reaction, what, value, "s").with([("least_s", least), ("most_s", most)])

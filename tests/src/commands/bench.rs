@@ -16,9 +16,10 @@ pub struct Bench {
 }
 
 pub async fn run(args: Bench) -> Result<()> {
-    let (optimised, this) = (checkout::build(true).await?.join("dev"), std::env::current_exe()?);
+    let release = args.options.need_optimisations();
+    let (optimised, this) = (checkout::build(release).await?.join("dev"), std::env::current_exe()?);
     // Decisions are timed in this process, and a slow client would flatter every ratio.
-    if this != optimised {
+    if release && this != optimised {
         let error = std::process::Command::new(optimised).args(std::env::args_os().skip(1)).exec();
         return Err(error).context("cannot start the optimised build of this program");
     }
