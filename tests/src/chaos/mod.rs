@@ -38,8 +38,9 @@ use crate::{Cluster, ClusterSpec, Component, Namespace, NodeSpec, PodExt};
 const T4: (&str, u64) = ("Tesla T4", 16384);
 const A10: (&str, u64) = ("NVIDIA A10", 24576);
 
-/// A reservation whose pod never appeared lasts 60 s, a new leader takes some more, and a pod may need 30 s to move.
-const SETTLING: Duration = Duration::from_secs(120);
+/// After an outage the scheduler's watches can take two minutes to return, and a node that it refused meanwhile is
+/// left out for up to 80 s more.
+const SETTLING: Duration = Duration::from_secs(240);
 
 /// Two one-card nodes, one with unequal cards, and one with four.
 pub fn cluster() -> ClusterSpec {
