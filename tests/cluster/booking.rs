@@ -117,7 +117,7 @@ async fn a_pod_deleted_between_bind_and_start_holds_up_nobody() -> Result<()> {
     machine.signal(kubelet, Signal::SIGCONT).await?;
 
     check_cards(&cluster, &namespace, &namespace.wait_for_running(19).await?).await?;
-    assert!(!cluster.log_of(Component::Kubelet("a")).contains("cannot tell which"));
+    assert!(!cluster.log_of(Component::Kubelet("a")).contains("vramshare: "), "the agent refused a pod");
     namespace.delete_pods().await?;
     wait_for_clean_books(&cluster).await
 }

@@ -35,7 +35,11 @@ impl Cluster {
         }
         for node in self.nodes() {
             for name in [KUBELET, CONTAINERD] {
-                section(&format!("{name} on {}", node.spec.name), &node.machine.service_log(name), 8);
+                let (title, log) = (format!("{name} on {}", node.spec.name), node.machine.service_log(name));
+                match log.split_once("\npanic: ") {
+                    Some((_, trace)) => section(&format!("{title}, which panicked"), trace, 80),
+                    None => section(&title, &log, 8),
+                }
             }
         }
         for (pod, log) in self.product_logs() {

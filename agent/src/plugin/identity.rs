@@ -37,6 +37,8 @@ enum Finding<'a> {
     UnlessRejected(&'a str),
     /// Before 1.31, a restarting kubelet admits finished pods again.
     Finished,
+    /// One of the listed pods that have been deleted.
+    Deleted,
     Nobody,
     Several(usize),
 }
@@ -96,10 +98,8 @@ fn find(roll: &Roll, served: Served, answers: impl Fn(&str) -> Answers) -> Findi
             let mut pods = roll.iter().flat_map(|(_, pod)| pod);
             match again.map(|(_, pod)| &*pod.uid).at_most_one() {
                 Ok(Some(uid)) => Finding::UnlessRejected(uid),
-                Ok(None)
-                    if !any_deleted
-                        && pods.any(|pod| pod.is_finished && pod.calls(served).next().is_some()) =>
-                {
+                Ok(None) if any_deleted => Finding::Deleted,
+                Ok(None) if pods.any(|pod| pod.is_finished && pod.calls(served).next().is_some()) => {
                     Finding::Finished
                 }
                 _ => Finding::Nobody,
@@ -108,7 +108,7 @@ fn find(roll: &Roll, served: Served, answers: impl Fn(&str) -> Answers) -> Findi
     }
 }
 
-/// `None` if the pod has finished, and so will start no container.
+/// `None` if it is enough to know that the pod has finished or been deleted.
 pub async fn identify(
     node: &Node,
     books: &Books,
@@ -128,9 +128,11 @@ pub async fn identify(
         let (problem, until) = match roll.as_ref().map(|roll| find(roll, served, |uid| books.answers(uid))) {
             Ok(Finding::Pod(uid)) => return pod(uid),
             Ok(Finding::UnlessRejected(uid)) if is_thorough && began.elapsed() >= SETTLE => return pod(uid),
-            Ok(Finding::Nobody) if is_thorough => bail!("the pod that is being admitted has been deleted"),
-            Ok(Finding::Finished) if is_thorough => return Ok(None),
-            Ok(Finding::Nobody | Finding::Finished) => {
+            Ok(Finding::Nobody) if is_thorough => {
+                bail!("cannot tell which pod is being admitted; create it again")
+            }
+            Ok(Finding::Finished | Finding::Deleted) if is_thorough => return Ok(None),
+            Ok(Finding::Nobody | Finding::Finished | Finding::Deleted) => {
                 is_thorough = true;
                 continue;
             }
@@ -299,7 +301,7 @@ mod tests {
         let deleted = || (entry("deleted", false, |_| {}).0, None);
         let ran = || entry("served", false, |pod| pod.is_admitted = true);
         assert_eq!(find(&vec![ran()], Served::Share, answers), Finding::UnlessRejected("served"));
-        assert_eq!(find(&vec![ran(), deleted()], Served::Share, answers), Finding::Nobody);
+        assert_eq!(find(&vec![ran(), deleted()], Served::Share, answers), Finding::Deleted);
         let answered_for_its_namesake = vec![entry("served", false, |_| {}), deleted()];
         assert_eq!(
             find(&answered_for_its_namesake, Served::Share, answers),

@@ -3,6 +3,7 @@
 mod handover;
 mod identity;
 pub mod kubelet;
+mod overlap;
 mod proto;
 mod rivals;
 mod service;
@@ -116,6 +117,7 @@ async fn session(node: &Arc<Node>, books: &Arc<Books>) -> anyhow::Result<()> {
         shares,
     )]);
 
+    let calls = Arc::new(overlap::Calls::default());
     let (mut sockets, mut servers) = (Vec::new(), tokio::task::JoinSet::new());
     for (served, name, device_ids) in plugins {
         let name = format!("{SOCKET_PREFIX}{name}.sock");
@@ -129,6 +131,7 @@ async fn session(node: &Arc<Node>, books: &Arc<Books>) -> anyhow::Result<()> {
             device_ids,
             node: node.clone(),
             books: books.clone(),
+            calls: calls.clone(),
             listed: listed.clone(),
             ended: ended.clone(),
         };

@@ -15,6 +15,7 @@ use vramshare_shared::names::label;
 use super::{
     handover,
     identity::identify,
+    overlap::Calls,
     proto::device_plugin::{
         AllocateRequest, AllocateResponse, DeviceList, Grant, Nothing, device_list::Device,
         device_plugin_server::DevicePlugin,
@@ -41,6 +42,8 @@ pub struct Service {
     pub device_ids: Vec<String>,
     pub node: Arc<Node>,
     pub books: Arc<Books>,
+    /// Those for either resource.
+    pub calls: Arc<Calls>,
     /// Cancelled when the kubelet first asks for the devices.
     pub listed: CancellationToken,
     /// Cancelled when the kubelet hangs up, or to hang up on it.
@@ -75,18 +78,24 @@ impl DevicePlugin for Service {
         &self,
         request: Request<AllocateRequest>,
     ) -> Result<Response<AllocateResponse>, Status> {
-        let mut containers = Vec::new();
-        for _ in &request.get_ref().containers {
-            containers.push(self.answer().await.map_err(|error| {
-                self.node.counters.refused.inc();
-                Status::failed_precondition(format!("vramshare: {error:#}"))
-            })?);
-        }
+        let containers = self.answer_all(request.get_ref()).await.map_err(|error| {
+            self.node.counters.refused.inc();
+            Status::failed_precondition(format!("vramshare: {error:#}"))
+        })?;
         Ok(Response::new(AllocateResponse { containers }))
     }
 }
 
 impl Service {
+    async fn answer_all(&self, request: &AllocateRequest) -> anyhow::Result<Vec<Grant>> {
+        let (call, mut grants) = (self.calls.begin(), Vec::new());
+        for _ in &request.containers {
+            grants.push(self.answer().await?);
+        }
+        ensure!(call.was_alone(), "the kubelet asked about two pods at once; create this one again");
+        Ok(grants)
+    }
+
     async fn answer(&self) -> anyhow::Result<Grant> {
         let deadline = Instant::now() + DEADLINE;
         let pod = identify(&self.node, &self.books, self.served, deadline).await;
@@ -104,7 +113,17 @@ impl Service {
     }
 
     async fn grant(&self, pod: &LocalPod, deadline: Instant) -> anyhow::Result<Grant> {
-        ensure!(!pod.is_deleted, "the pod has been deleted");
+        // A kubelet can forget that it rejected a pod whose name is in use again. It then starts the pod after all,
+        // and asks for its devices out of turn.
+        if pod.is_deleted {
+            info!(
+                reservation = pod.id(),
+                namespace = pod.namespace,
+                pod = pod.name,
+                "gave a deleted pod no card"
+            );
+            return Ok(handover::nothing());
+        }
         // A pod with a ticket gets its cards with its share. Aliyun's resource is then only counted.
         if self.served == Served::Aliyun && pod.id().is_some() {
             return Ok(Grant::default());
