@@ -9,6 +9,7 @@ mod mending;
 mod moving;
 mod nvml_sim;
 mod operating;
+mod restarts;
 mod reviews;
 mod sharing;
 mod spellings;

@@ -8,6 +8,7 @@ mod check;
 mod churn;
 mod faults;
 mod journal;
+mod manifest;
 mod observer;
 mod order;
 mod report;
@@ -55,6 +56,8 @@ pub fn cluster() -> ClusterSpec {
         node("mixed", &[T4, A10]),
         node("four", &[T4; 4]),
     ])
+    .set("spellings.hami=true")
+    .set("spellings.kai=true")
 }
 
 /// What the parts of a run share. They all run in one task.

@@ -4,11 +4,9 @@ use std::time::Duration;
 
 use rand::RngExt;
 use rand::rngs::StdRng;
-use serde_json::json;
 
 use super::check::Card;
-use super::{A10, T4, journal};
-use crate::TestPod;
+use super::{A10, T4};
 
 /// The label that holds the number of a pod's order.
 pub const ORDER_LABEL: &str = "chaos/order";
@@ -42,6 +40,8 @@ pub enum Spelling {
     Native,
     Aliyun,
     KubeShare,
+    Hami,
+    Kai,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,25 +92,24 @@ impl Need {
 
     /// Each of these fits the empty cluster.
     fn random(rng: &mut StdRng, cards: &[Card]) -> (Self, Spelling) {
+        use Spelling::*;
         let gib = Self::of(Size::Gib(pick(rng, &[1, 2, 3, 3, 4, 5, 6, 7, 9, 12])));
         let part = Self::of(Size::Percent(pick(rng, &[25, 25, 50, 75])));
         let small = Self::of(Size::Gib(rng.random_range(1..=4)));
         let (card, model) = (&cards[rng.random_range(0..cards.len())], Some(pick(rng, &[T4.0, A10.0])));
-        let ours_or_theirs = pick(rng, &[Spelling::Native, Spelling::KubeShare]);
-        match rng.random_range(0..100) {
-            0..30 => (gib, Spelling::Native),
-            30..50 => (gib, Spelling::Aliyun),
-            50..55 => (gib, Spelling::KubeShare),
-            55..68 => (part, ours_or_theirs),
-            68..75 => (Self { containers: 2, ..small }, pick(rng, &[Spelling::Native, Spelling::Aliyun])),
-            75..82 => (Self { cards: 2, ..small }, Spelling::Native),
-            82..84 => {
-                (Self { cards: rng.random_range(1..=2), ..Self::of(Size::Percent(100)) }, ours_or_theirs)
-            }
-            84..91 => (Self { model, ..gib }, ours_or_theirs),
-            91..95 => (Self { avoid_uuid: Some(card.uuid.clone()), ..gib }, Spelling::Native),
-            _ => (Self { node: Some(card.node.clone()), ..gib }, Spelling::Native),
-        }
+        let whole = Self { cards: rng.random_range(1..=2), ..Self::of(Size::Percent(100)) };
+        // Each with the spellings that can say it.
+        let (need, spellings): (_, &[_]) = match rng.random_range(0..100) {
+            0..55 => (gib, &[Native, Native, Native, Aliyun, Aliyun, KubeShare, Hami, Kai]),
+            55..68 => (part, &[Native, KubeShare, Hami, Kai]),
+            68..75 => (Self { containers: 2, ..small }, &[Native, Aliyun, Hami]),
+            75..82 => (Self { cards: 2, ..small }, &[Native, Hami, Kai]),
+            82..84 => (whole, &[Native, KubeShare, Hami]),
+            84..91 => (Self { model, ..gib }, &[Native, KubeShare, Hami]),
+            91..95 => (Self { avoid_uuid: Some(card.uuid.clone()), ..gib }, &[Native, Hami]),
+            _ => (Self { node: Some(card.node.clone()), ..gib }, &[Native]),
+        };
+        (need, pick(rng, spellings))
     }
 }
 
@@ -144,61 +143,5 @@ impl Order {
 
     pub fn name(&self) -> String {
         format!("{:?}-{}", self.kind, self.number).to_lowercase()
-    }
-
-    pub fn pod(&self, name: &str) -> TestPod {
-        // A network of its own would be much of a pod's cost, and has no bearing on its cards.
-        let mut pod = TestPod::new(name)
-            .label(ORDER_LABEL, &self.number.to_string())
-            .spec(serde_json::json!({"hostNetwork": true}));
-        for container in 0..self.need.containers {
-            if container > 0 {
-                pod = pod.container(&format!("extra-{container}"));
-            }
-            pod = self.ask(journal::keep(pod, self));
-        }
-        if let Some(node) = &self.need.node {
-            pod = pod.on_node(node);
-        }
-        if self.spelling == Spelling::KubeShare { self.kubeshare_labels(pod) } else { self.annotations(pod) }
-    }
-
-    fn ask(&self, pod: TestPod) -> TestPod {
-        match (self.spelling, self.need.size) {
-            (Spelling::Native, Size::Gib(gib)) => pod.gpu_mem(&format!("{gib}Gi")),
-            (Spelling::Aliyun, Size::Gib(gib)) => pod.aliyun(gib),
-            _ => pod,
-        }
-    }
-
-    fn annotations(&self, pod: TestPod) -> TestPod {
-        let (need, group) = (&self.need, self.kind == Kind::Group);
-        let fraction =
-            if let Size::Percent(percent) = need.size { Some(format!("{percent}%")) } else { None };
-        pod.merge(json!({"metadata": {"annotations": {
-            "vramshare.io/fraction": fraction,
-            "vramshare.io/cards": (need.cards > 1).then(|| need.cards.to_string()),
-            "vramshare.io/models": need.model,
-            "vramshare.io/avoid-uuids": need.avoid_uuid,
-            "vramshare.io/group": group.then(|| self.name()),
-            "vramshare.io/group-size": group.then(|| self.pods.to_string()),
-        }}}))
-    }
-
-    fn kubeshare_labels(&self, pod: TestPod) -> TestPod {
-        let (need, group) = (&self.need, self.kind == Kind::Group);
-        let (share, bytes) = match need.size {
-            Size::Gib(gib) => (0.1, Some((gib << 30).to_string())),
-            Size::Percent(percent) => ((percent * need.cards as u64) as f64 / 100.0, None),
-        };
-        pod.spec(json!({"schedulerName": "kubeshare-scheduler"})).merge(json!({"metadata": {"labels": {
-            "sharedgpu/gpu_request": share.to_string(),
-            "sharedgpu/gpu_limit": share.to_string(),
-            "sharedgpu/gpu_mem": bytes,
-            "sharedgpu/gpu_model": need.model.map(|model| model.replace(' ', "-")),
-            "sharedgpu/group_name": group.then(|| self.name()),
-            "sharedgpu/group_headcount": group.then(|| self.pods.to_string()),
-            "sharedgpu/group_threshold": group.then_some("1.0"),
-        }}}))
     }
 }

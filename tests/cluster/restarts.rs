@@ -1,0 +1,146 @@
+//! Components that can be killed at any moment.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::Pod};
+use kube::{Api, ResourceExt};
+use serde_json::json;
+use vramshare_dev::{
+    Cluster, ClusterSpec, Component, Namespace, NodeSpec, PodExt, SYSTEM_NAMESPACE, Signal, TestPod,
+};
+
+use crate::sharing::{booked, check_cards, sized, wait_for_clean_books, waits};
+
+async fn leader(cluster: &Cluster) -> Result<Pod> {
+    let lease = Api::<Lease>::namespaced(cluster.client(), SYSTEM_NAMESPACE).get("vramshare").await?;
+    let holder = lease.spec.and_then(|spec| spec.holder_identity).context("nobody leads")?;
+    Ok(Api::namespaced(cluster.client(), SYSTEM_NAMESPACE).get(&holder).await?)
+}
+
+/// Frees a card of node `a` for a waiting pod, which takes a working leader, agent and kubelet.
+async fn hand_over(cluster: &Cluster, namespace: &Namespace, from: &str, to: &str) -> Result<()> {
+    let create = async || namespace.create(&sized(to, 16).on_node("a")).await;
+    cluster.wait_for("the webhook to answer", create).await?;
+    namespace.delete(from).await?;
+    let pod = namespace.wait_for_phase(to, "Running").await?;
+    check_cards(cluster, namespace, &[pod]).await.map(drop)
+}
+
+#[tokio::test]
+async fn running_pods_outlive_every_component_and_new_ones_start_after_each() -> Result<()> {
+    let cluster = ClusterSpec::standard().start().await?;
+    let namespace = cluster.namespace().await?;
+    // One pod comes in by its reserved term, and one by invitation.
+    let pinned = namespace.run(&TestPod::new("pinned").aliyun(5).on_node("a")).await?;
+    let spread = json!([{"topologyKey": "kubernetes.io/hostname", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}]);
+    let invited = namespace
+        .run(&sized("invited", 5).on_node("a").spec(json!({"topologySpreadConstraints": spread})))
+        .await?;
+    namespace.run(&sized("start", 16).on_node("a")).await?;
+    let pids =
+        || anyhow::Ok([cluster.container_pid(&pinned, "main")?, cluster.container_pid(&invited, "main")?]);
+    let before = pids()?;
+
+    cluster.restart(Component::Kubelet("a")).await?;
+    hand_over(&cluster, &namespace, "start", "after-kubelet").await?;
+
+    // With its record gone too, the agent books the running pods by what their annotations say.
+    let agent = cluster.agent_pod("a").await?;
+    cluster.signal_pod(&agent, Signal::SIGSTOP).await?;
+    cluster.node("a").machine.shell("rm /var/lib/vramshare/record.json").await?;
+    cluster.kubectl(&["delete", "gpunode", "a"]).await?;
+    cluster.signal_pod(&agent, Signal::SIGKILL).await?;
+    cluster
+        .wait_for("the books to return", async || {
+            ensure!(booked(&cluster, "a").await? == [10240, 16384]);
+            Ok(())
+        })
+        .await?;
+    hand_over(&cluster, &namespace, "after-kubelet", "after-agent").await?;
+
+    // The paused leader's watches break while the API server is away, and it wakes believing that it still leads.
+    let old_leader = leader(&cluster).await?;
+    cluster.signal_pod(&old_leader, Signal::SIGSTOP).await?;
+    cluster.restart(Component::ApiServer).await?;
+    cluster
+        .wait_for("a new leader", async || {
+            ensure!(leader(&cluster).await?.uid() != old_leader.uid());
+            Ok(())
+        })
+        .await?;
+    cluster.signal_pod(&old_leader, Signal::SIGCONT).await?;
+    hand_over(&cluster, &namespace, "after-agent", "after-api-server").await?;
+
+    cluster.signal_webhooks(Signal::SIGKILL).await?;
+    hand_over(&cluster, &namespace, "after-api-server", "after-webhooks").await?;
+
+    assert_eq!(pids()?, before);
+    let running = namespace.wait_for_running(3).await?;
+    check_cards(&cluster, &namespace, &running).await?;
+    namespace.delete_pods().await?;
+    wait_for_clean_books(&cluster).await
+}
+
+#[tokio::test]
+async fn a_dead_agent_does_not_make_a_replica_set_spin_out_failed_pods() -> Result<()> {
+    // With the kubelet's usual period, its node goes on showing the dead agent's devices for up to 10 s.
+    let node = |name, cards| {
+        let node = NodeSpec::new(name).cards(cards, "Tesla T4", 16384);
+        node.kubelet_flag("--node-status-update-frequency=10s")
+    };
+    let cluster = ClusterSpec::new([node("one", 1), node("two", 2)]).start().await?;
+    let namespace = cluster.namespace().await?;
+    for node in ["one", "two"] {
+        // An agent that cannot open its record does not come back until it can.
+        cluster.node(node).machine.write("/var/lib/vramshare/record.json", r#"{"version": 999}"#)?;
+        cluster.signal_agent(node, Signal::SIGKILL).await?;
+        namespace.create_object(&sized(node, 4).on_node(node).deployment(1)?).await?;
+    }
+    let both_wait = async || {
+        let waiting = namespace.pods().await?.into_iter().filter(|pod| waits(pod, "no live vramshare agent"));
+        ensure!(
+            waiting.map(|pod| pod.labels()["app"].clone()).collect::<BTreeSet<_>>().len() == 2,
+            "not both do"
+        );
+        Ok(())
+    };
+    cluster.wait_for("both replica sets' pods to wait for the agent", both_wait).await?;
+    for node in ["one", "two"] {
+        cluster.node(node).machine.shell("rm /var/lib/vramshare/record.json").await?;
+        cluster
+            .kubectl(&[
+                "delete",
+                "pod",
+                "--namespace",
+                SYSTEM_NAMESPACE,
+                &cluster.agent_pod(node).await?.name_any(),
+            ])
+            .await?;
+    }
+    namespace.wait_for_running(2).await?;
+    let failed = namespace.pods().await?.iter().filter(|pod| pod.phase() == "Failed").count();
+    assert!(failed <= 6, "{failed} pods failed, where only those already on their way may");
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_agent_that_is_told_to_stop_first_serves_the_pod_on_its_way() -> Result<()> {
+    let cluster = ClusterSpec::new([NodeSpec::new("a").cards(2, "Tesla T4", 16384)]).start().await?;
+    let (namespace, agent) = (cluster.namespace().await?, cluster.agent_pod("a").await?);
+    let first = cluster.container_pid(&agent, "agent")?;
+    // Paused, it meets the kubelet's call and the signal together.
+    cluster.signal_pod(&agent, Signal::SIGSTOP).await?;
+    namespace.create(&sized("on-its-way", 4)).await?;
+    namespace.wait_for_pod("on-its-way", "be bound", |pod| pod.node().is_some()).await?;
+    cluster.signal_pod(&agent, Signal::SIGTERM).await?;
+    cluster.signal_pod(&agent, Signal::SIGCONT).await?;
+
+    let pod = namespace.wait_for_phase("on-its-way", "Running").await?;
+    check_cards(&cluster, &namespace, &[pod]).await?;
+    let is_new = async || {
+        ensure!(cluster.container_pid(&cluster.agent_pod("a").await?, "agent")? != first);
+        Ok(())
+    };
+    cluster.wait_for("the agent to stop and start again", is_new).await
+}
