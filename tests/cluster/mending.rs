@@ -1,18 +1,13 @@
 //! Books that mend themselves.
 
-use std::collections::BTreeSet;
-
-use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::{
-    coordination::v1::Lease,
-    core::v1::{Node, Pod},
-};
+use anyhow::{Result, ensure};
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Api, ResourceExt};
 use serde_json::json;
-use vramshare_dev::{Cluster, ClusterSpec, Component, Namespace, PodExt, SYSTEM_NAMESPACE, Signal};
+use vramshare_dev::{ClusterSpec, PodExt};
 use vramshare_shared::ledger::GpuNode;
 
-use crate::sharing::{booked, check_cards, ledger, sized, wait_for_clean_books, waits};
+use crate::sharing::{booked, check_cards, ledger, sized, waits};
 
 #[tokio::test]
 async fn edited_annotations_labels_and_capacity_are_put_right() -> Result<()> {

@@ -1,14 +1,13 @@
 //! What a create costs at 1,000 nodes: one at a time, and in a burst.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
 
 use super::load::{self, Arrivals, BOUND, Kind};
+use super::process::Profile;
 use super::report::percentile;
-use super::{Figure, Options, Row, decision, fleet, process};
-use crate::Cluster;
+use super::{Figure, Options, Row, decision, fleet};
 use crate::host::process::step;
 
 /// Creates that open connections and fill caches, and are not timed.
@@ -17,13 +16,10 @@ const WARM_UP: usize = 50;
 #[derive(Default)]
 struct Measured {
     creates: Vec<Duration>,
-    creates_cpu: Cpu,
+    creates_cpu: Profile,
     pods_a_second: f64,
-    burst_cpu: Cpu,
+    burst_cpu: Profile,
 }
-
-/// Milliseconds for each pod, by program.
-type Cpu = BTreeMap<&'static str, f64>;
 
 pub async fn run(options: &Options) -> Result<Vec<Figure>> {
     let (nodes, pods) = (options.scaled(1000), options.scaled(2000));
@@ -37,12 +33,8 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
     }
 
     let ours = measure(options, Kind::Sharing).await?;
-    let profile = |ours: &Cpu, baseline: &Cpu| {
-        let named = |(side, cpu): (&str, &Cpu)| {
-            cpu.iter().map(|(name, ms)| (format!("cpu_ms_a_pod.{side}.{name}"), *ms)).collect::<Vec<_>>()
-        };
-        [("vramshare", ours), ("baseline", baseline)].map(named).concat()
-    };
+    let profile =
+        |ours: &Profile, baseline: &Profile| [ours.named("vramshare"), baseline.named("baseline")].concat();
     if options.wants(Row::Throughput) {
         let what = format!("Pods created and bound a second, {pods} on {nodes} nodes");
         let rates = [("vramshare_per_s", ours.pods_a_second), ("baseline_per_s", baseline.pods_a_second)];
@@ -75,28 +67,16 @@ async fn measure(options: &Options, kind: Kind) -> Result<Measured> {
         anyhow::Ok(times)
     };
     one_at_a_time(0..warm_up).await?;
-    let timed = with_cpu(&cluster, single, one_at_a_time(warm_up..warm_up + single));
+    let timed = Profile::of(&cluster, single, one_at_a_time(warm_up..warm_up + single));
     let (creates, creates_cpu) = step(format!("Creating {single} pods one at a time"), timed).await?;
     let mut measured = Measured { creates, creates_cpu, ..Default::default() };
 
     if options.wants(Row::Throughput) {
         let pods: Vec<_> = (0..options.scaled(2000)).map(|number| load::nth_pod(kind, number)).collect();
         let namespace = cluster.namespace().await?;
-        let timed = with_cpu(&cluster, pods.len(), load::burst(&cluster, &namespace, &pods, BOUND));
+        let timed = Profile::of(&cluster, pods.len(), load::burst(&cluster, &namespace, &pods, BOUND));
         let (time, cpu) = step(format!("Creating {} pods at once", pods.len()), timed).await?;
         (measured.pods_a_second, measured.burst_cpu) = (pods.len() as f64 / time.as_secs_f64(), cpu);
     }
     Ok(measured)
-}
-
-async fn with_cpu<T>(
-    cluster: &Cluster,
-    pods: usize,
-    work: impl Future<Output = Result<T>>,
-) -> Result<(T, Cpu)> {
-    let before = process::cpu_seconds(cluster).await?;
-    let result = work.await?;
-    let after = process::cpu_seconds(cluster).await?.into_iter().zip(before.values());
-    let each = after.map(|((name, after), before)| (name, 1000.0 * (after - before) / pods as f64));
-    Ok((result, each.collect()))
 }

@@ -11,6 +11,7 @@ use vramshare_shared::names::CONDITION;
 
 use super::fleet::{self, CARD_GIB, CARDS, REAL_NODE};
 use super::load::{self, Kind, PLAIN_RESOURCE, RUNNING};
+use super::process::Profile;
 use super::report::percentile;
 use super::{Figure, Options, Row, process};
 use crate::host::checkout;
@@ -31,7 +32,7 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
     let cluster = spec.without_install().start().await?;
     let mut figures = Vec::new();
 
-    let mut baseline = Vec::new();
+    let mut baseline = Default::default();
     if options.wants(Row::Startup) {
         let memory = json!({PLAIN_RESOURCE: format!("{}Gi", CARDS as u64 * CARD_GIB)});
         let offer = Patch::Merge(json!({"status": {"capacity": memory, "allocatable": memory}}));
@@ -42,9 +43,10 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
     if options.wants(Row::Startup) {
         let ours = start_ups(options, &cluster, Kind::Sharing).await?;
         let what = format!("{} pods from create to Running, median of {ROUNDS}", options.scaled(40));
-        let [ours, baseline] = [ours, baseline].map(|times| percentile(&times, 50) / 1000.0);
+        let profile = [ours.1.named("vramshare"), baseline.1.named("baseline")].concat();
+        let [ours, baseline] = [ours, baseline].map(|(times, _)| percentile(&times, 50) / 1000.0);
         let times = [("vramshare_s", ours), ("baseline_s", baseline)];
-        figures.push(Figure::ratio(Row::Startup, what, times).at_most(1.15));
+        figures.push(Figure::ratio(Row::Startup, what, times).at_most(1.15).with(profile));
     }
     if !options.wants(Row::AgentMemory) && !options.wants(Row::Idle) {
         return Ok(figures);
@@ -71,18 +73,21 @@ fn pods(kind: Kind, count: usize, gib: u64) -> Vec<TestPod> {
     (0..count).map(|number| load::pod(kind, &format!("pod-{number}"), gib)).collect()
 }
 
-async fn start_ups(options: &Options, cluster: &Cluster, kind: Kind) -> Result<Vec<Duration>> {
-    let (pods, mut times) = (pods(kind, options.scaled(40), 2), Vec::new());
+/// The time of each round, and the profile of the last.
+async fn start_ups(options: &Options, cluster: &Cluster, kind: Kind) -> Result<(Vec<Duration>, Profile)> {
+    let (pods, mut times, mut profile) = (pods(kind, options.scaled(40), 2), Vec::new(), Profile::default());
     for _ in 0..ROUNDS {
         let namespace = cluster.namespace().await?;
-        let burst = load::burst(cluster, &namespace, &pods, RUNNING);
-        times.push(step(format!("Starting {} pods", pods.len()), burst).await?);
+        let burst = Profile::of(cluster, pods.len(), load::burst(cluster, &namespace, &pods, RUNNING));
+        let time;
+        (time, profile) = step(format!("Starting {} pods", pods.len()), burst).await?;
+        times.push(time);
         namespace.delete_pods().await?;
         if kind == Kind::Sharing {
             cluster.wait_for_empty_ledger().await?;
         }
     }
-    Ok(times)
+    Ok((times, profile))
 }
 
 async fn idle(cluster: &Cluster, seconds: usize) -> Result<Figure> {

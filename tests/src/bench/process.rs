@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use super::fleet::REAL_NODE;
 use crate::Cluster;
 use crate::local::control_plane::{API_SERVER, ETCD, SCHEDULER};
+use crate::local::node::{CONTAINERD, KUBELET};
 
 /// The most memory that any pod of a component has had resident, in MiB. It includes the program's own code.
 pub async fn peak_mib(cluster: &Cluster, component: &str) -> Result<f64> {
@@ -19,15 +20,41 @@ pub async fn peak_mib(cluster: &Cluster, component: &str) -> Result<f64> {
         .fold(f64::NAN, f64::max))
 }
 
-/// The CPU seconds that the control plane's programs and the webhook have used so far.
-pub async fn cpu_seconds(cluster: &Cluster) -> Result<BTreeMap<&'static str, f64>> {
-    let plane = cluster.control_plane();
-    let mut stats = Vec::new();
-    for name in [API_SERVER, ETCD, SCHEDULER] {
-        let pid = plane.service_pid(name).with_context(|| format!("{name} is not running"))?;
-        stats.push((name, fs::read_to_string(plane.path(format!("/proc/{pid}/stat")))?));
+/// Milliseconds of CPU for each pod, by program.
+#[derive(Default)]
+pub struct Profile(BTreeMap<&'static str, f64>);
+
+impl Profile {
+    pub async fn of<T>(
+        cluster: &Cluster,
+        pods: usize,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<(T, Self)> {
+        let before = cpu_seconds(cluster).await?;
+        let result = work.await?;
+        let after = cpu_seconds(cluster).await?.into_iter().zip(before.values());
+        let each = after.map(|((name, after), before)| (name, 1000.0 * (after - before) / pods as f64));
+        Ok((result, Self(each.collect())))
     }
-    stats.extend(read(cluster, "webhook", "stat").await?.into_iter().map(|stat| ("webhook", stat)));
+
+    /// For a figure's numbers.
+    pub fn named(&self, side: &str) -> Vec<(String, f64)> {
+        self.0.iter().map(|(name, ms)| (format!("cpu_ms_a_pod.{side}.{name}"), *ms)).collect()
+    }
+}
+
+/// What Kubernetes' programs and ours have used so far.
+async fn cpu_seconds(cluster: &Cluster) -> Result<BTreeMap<&'static str, f64>> {
+    let plane = [API_SERVER, ETCD, SCHEDULER].map(|name| (name, cluster.control_plane()));
+    let node = cluster.node(REAL_NODE);
+    let mut stats = Vec::new();
+    for (name, machine) in plane.into_iter().chain([(KUBELET, node.machine), (CONTAINERD, node.machine)]) {
+        let pid = machine.service_pid(name).with_context(|| format!("{name} is not running"))?;
+        stats.push((name, fs::read_to_string(machine.path(format!("/proc/{pid}/stat")))?));
+    }
+    for name in ["webhook", "agent"] {
+        stats.extend(read(cluster, name, "stat").await?.into_iter().map(|stat| (name, stat)));
+    }
     let mut totals = BTreeMap::new();
     for (name, stat) in stats {
         *totals.entry(name).or_default() += seconds(&stat).context("/proc gives no CPU time")?;

@@ -9,6 +9,7 @@ use vramshare_shared::names::{CONDITION, annotation};
 
 use super::fleet::{self, CARD_GIB, CARDS};
 use super::load::{self, Arrivals, BOUND, Kind};
+use super::process::Profile;
 use super::report::percentile;
 use super::{Figure, Options, Row};
 use crate::host::process::step;
@@ -25,7 +26,8 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
     let namespace = cluster.namespace().await?;
     let blockers: Vec<_> = (0..nodes).map(|n| blocker(n).on_node(&fleet::sketch(n).name)).collect();
     step("Putting a pod on every card", load::burst(&cluster, &namespace, &blockers, BOUND)).await?;
-    let alone = probe(options, &cluster).await?;
+    let probes = options.scaled(300);
+    let (alone, alone_cpu) = Profile::of(&cluster, probes, probe(&cluster, probes)).await?;
 
     let namespace = cluster.namespace().await?;
     let waiter = |number| load::pod(Kind::Sharing, &format!("waiter-{number:05}"), CARD_GIB);
@@ -33,20 +35,21 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
         load::side_by_side(0..waiters, async |n| load::create(&cluster, &namespace, &waiter(n)).await);
     step(format!("Creating {waiters} pods that find no room"), create).await?;
     step("Waiting until each has been told so", all_told(&cluster, &namespace, waiters)).await?;
-    let behind = probe(options, &cluster).await?;
+    let (behind, behind_cpu) = Profile::of(&cluster, probes, probe(&cluster, probes)).await?;
 
     let what = format!("Create to bound, behind {waiters} waiting pods, median");
     let medians = [("behind_ms", percentile(&behind, 50)), ("alone_ms", percentile(&alone, 50))];
     let tails = [("behind_p99_ms", percentile(&behind, 99)), ("alone_p99_ms", percentile(&alone, 99))];
-    Ok(vec![Figure::ratio(Row::Waiting, what, medians).at_most(1.5).with(tails)])
+    let figure = Figure::ratio(Row::Waiting, what, medians).at_most(1.5).with(tails);
+    Ok(vec![figure.with(behind_cpu.named("behind")).with(alone_cpu.named("alone"))])
 }
 
 /// The times from create to bound of small pods, one after another.
-async fn probe(options: &Options, cluster: &Cluster) -> Result<Vec<Duration>> {
+async fn probe(cluster: &Cluster, count: usize) -> Result<Vec<Duration>> {
     let namespace = cluster.namespace().await?;
     let mut arrivals = Arrivals::watch(&namespace, BOUND).await?;
     let mut times = Vec::new();
-    for number in 1..=options.scaled(300) {
+    for number in 1..=count {
         let (pod, began) = (load::pod(Kind::Sharing, &format!("probe-{number}"), 1), Instant::now());
         tokio::try_join!(load::create(cluster, &namespace, &pod), arrivals.reach(number))?;
         times.push(began.elapsed());

@@ -9,13 +9,12 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
-use rcgen::KeyPair;
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
 use super::forward::Forward;
 use super::machine::{Machine, Owner};
-use super::pki::Authority;
+use super::pki::{Authority, new_key};
 use crate::host::cache::Programs;
 use crate::wait::until;
 
@@ -108,7 +107,7 @@ impl ControlPlane {
         let hosts = [&gateway, &service, "127.0.0.1", "kubernetes.default.svc"];
         let server = self.authority.issue(API_SERVER, "system:masters", &hosts)?;
         let admin = self.authority.issue("admin", "system:masters", &[])?;
-        let tokens = KeyPair::generate()?;
+        let tokens = new_key()?;
         for (name, content) in [
             ("ca.crt", self.authority.certificate()),
             ("server.crt", server.certificate),
