@@ -99,13 +99,10 @@ spec:
                       minimum: 0.0
                       type: integer
                     links:
-                      description: "How well it is connected to each card of this list, in order: 1 to 6 over PCIe, above 10 over NVLink."
-                      items:
-                        format: int64
-                        maximum: 255.0
-                        minimum: 0.0
-                        type: integer
-                      type: array
+                      description: |-
+                        How well it is connected to each card of this list, in order and with spaces between: 1 to 6 over PCIe,
+                        above 10 over NVLink.
+                      type: string
                     minor:
                       description: The N of /dev/nvidiaN.
                       format: int64

@@ -7,6 +7,7 @@ mod books;
 mod constraints;
 mod mix;
 mod node;
+mod offers;
 mod pod;
 mod pods;
 mod resources;
@@ -14,13 +15,16 @@ mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 
+use self::offers::Offers;
 pub use self::{
     books::{Edit, Write},
     constraints::{Constraints, Labels, PodTerm, Spread, term_matches},
     mix::{Appetite, Demand, Mix},
     node::{NodeFacts, NodeState, PUBLISHED, Presence},
+    offers::Offer,
     pod::{Condition, End, HostPort, PodFacts, QueueKey, Sharing, Unbound},
     pods::Pods,
     resources::Resources,
@@ -28,14 +32,22 @@ pub use self::{
 };
 use crate::ledger::GpuNode;
 
+/// Another replica is taken to be filling a node for this long after it has reserved there.
+const RIVALRY: SignedDuration = SignedDuration::from_secs(1);
+/// Keeping out of another replica's way can open one more card. With fewer GPU nodes than this, that card is worth
+/// more than the speed.
+const ROOM_FOR_RIVALS: usize = 16;
+
 #[derive(Clone, Debug, Default)]
 pub struct Cluster {
     nodes: BTreeMap<String, NodeState>,
+    offers: Offers,
     pods: Pods,
     appetite: Appetite,
     /// The nodes on which each id is reserved: one, but for a moment after a fault.
     holders: HashMap<String, Vec<String>>,
     with_unseen: BTreeSet<String>,
+    repelling: BTreeSet<String>,
     /// Nodes that have changed since the reconciler last looked.
     touched: BTreeSet<String>,
     /// The labels of each namespace.
@@ -58,6 +70,22 @@ impl Cluster {
         self.nodes.values()
     }
 
+    /// Those of all GPU nodes by name, or of one.
+    pub fn offers(&self, only: Option<&str>) -> &[Offer] {
+        only.map_or(self.offers.all(), |node| self.offers.of(node))
+    }
+
+    /// Whether the replicas should keep to different nodes during a burst.
+    pub fn has_room_for_rivals(&self) -> bool {
+        self.offers.all().len() >= ROOM_FOR_RIVALS
+    }
+
+    /// Whether, during a burst, a node is better left to another replica that is filling it.
+    pub fn is_contested(&self, node: &str, now: Timestamp) -> bool {
+        let rival_at = self.node(node).and_then(|node| node.rival_at);
+        self.has_room_for_rivals() && rival_at.is_some_and(|at| now.duration_since(at) < RIVALRY)
+    }
+
     pub fn pods(&self) -> &Pods {
         &self.pods
     }
@@ -73,6 +101,11 @@ impl Cluster {
     /// The nodes that have reservations whose pods have not appeared.
     pub fn nodes_with_unseen(&self) -> impl Iterator<Item = &NodeState> {
         self.with_unseen.iter().filter_map(|name| self.nodes.get(name))
+    }
+
+    /// The nodes on which some pod has a required anti-affinity.
+    pub fn repelling_nodes(&self) -> impl Iterator<Item = &NodeState> {
+        self.repelling.iter().filter_map(|name| self.nodes.get(name))
     }
 
     pub fn take_touched(&mut self) -> BTreeSet<String> {
@@ -96,12 +129,7 @@ impl Cluster {
         ledger.status = None;
         ledger.metadata.managed_fields = None;
         ledger.spec.reservations.shrink_to_fit();
-        self.change_books(&ledger.metadata.name.clone().unwrap_or_default(), |state| {
-            if state.ledger.as_ref().is_none_or(|known| version(&known.metadata) <= version(&ledger.metadata))
-            {
-                state.ledger = Some(ledger);
-            }
-        });
+        self.change_books(&ledger.metadata.name.clone().unwrap_or_default(), |state| state.observe(ledger));
     }
 
     pub fn remove_ledger(&mut self, name: &str) {
@@ -156,16 +184,16 @@ impl Cluster {
         change(state);
         state.derive(|id| self.pods.presence(id));
         self.appetite.replace(before, Appetite::on(state));
-        if state.unseen.is_empty() {
-            self.with_unseen.remove(name);
-        } else {
-            self.with_unseen.insert(name.to_owned());
-        }
+        self.offers.update(state);
+        let mark = |nodes: &mut BTreeSet<String>, is_in: bool| match is_in {
+            true => nodes.insert(name.to_owned()),
+            false => nodes.remove(name),
+        };
+        mark(&mut self.with_unseen, !state.unseen.is_empty());
+        mark(&mut self.repelling, state.occupants().any(|pod| !pod.anti_affinity.is_empty()));
+        mark(&mut self.touched, !state.is_unused());
         if state.is_unused() {
             self.nodes.remove(name);
-            self.touched.remove(name);
-        } else {
-            self.touched.insert(name.to_owned());
         }
     }
 

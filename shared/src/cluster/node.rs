@@ -82,6 +82,8 @@ pub struct NodeState {
     /// Its unfinished pods, by UID.
     pub bound: BTreeMap<String, Arc<PodFacts>>,
     pub(super) rejected_at: Option<Timestamp>,
+    /// When another process last reserved here.
+    pub(super) rival_at: Option<Timestamp>,
 
     // The rest is derived from the above whenever that changes.
     pub rooms: Vec<Room>,
@@ -92,8 +94,6 @@ pub struct NodeState {
     pub expected: Vec<Arc<PodFacts>>,
     /// Reservations whose pods have not appeared.
     pub unseen: Vec<Reservation>,
-    /// Whether one of its pods has a required anti-affinity.
-    pub repels: bool,
 }
 
 impl NodeState {
@@ -117,6 +117,15 @@ impl NodeState {
         self.bound.values().chain(&self.expected).map(Arc::as_ref)
     }
 
+    /// The millicores and the bytes of host memory that no pod has asked for.
+    pub fn spare(&self) -> [u64; 2] {
+        let Some(NodeFacts { allocatable, .. }) = &self.facts else { return [0; 2] };
+        [
+            allocatable.cpu_milli.saturating_sub(self.load.cpu_milli),
+            allocatable.memory_bytes.saturating_sub(self.load.memory_bytes),
+        ]
+    }
+
     /// Whether the kubelet has just rejected a sharing pod. Its controller makes another at once, which would be
     /// rejected in turn, so the node rests for a moment unless the agent has registered since.
     pub fn is_cooling(&self, now: Timestamp) -> bool {
@@ -124,6 +133,20 @@ impl NodeState {
         let registered = self.spec().and_then(|spec| spec.agent.registered_at.as_ref());
         now.duration_since(rejected) < COOLING
             && registered.is_none_or(|at| at.0.as_second() <= rejected.as_second())
+    }
+
+    /// Takes in a ledger, unless it is older than the one that is known.
+    pub(super) fn observe(&mut self, ledger: GpuNode) {
+        if self.ledger.as_ref().is_some_and(|known| version(&known.metadata) > version(&ledger.metadata)) {
+            return;
+        }
+        let is_new = |held: &&Reservation| {
+            !held.is_started()
+                && self.written().iter().chain(&self.tentative).all(|known| known.id != held.id)
+        };
+        let newest = ledger.spec.reservations.iter().filter(is_new).map(|held| held.at.0).max();
+        self.rival_at = self.rival_at.max(newest);
+        self.ledger = Some(ledger);
     }
 
     pub(super) fn is_unused(&self) -> bool {
@@ -156,8 +179,6 @@ impl NodeState {
         // Counting reservations too caps the ledger at the node's pod limit, even while pods linger in it.
         self.pod_count = (self.occupants().count() + self.unseen.len()).max(reservations.len()) as u64;
         (self.rooms, self.load) = (rooms, load);
-        let repels = self.occupants().any(|pod| !pod.anti_affinity.is_empty());
-        self.repels = repels;
     }
 }
 

@@ -6,6 +6,7 @@
 //! usage and heartbeats stay out.
 
 mod fit;
+mod links;
 mod reservation;
 mod start;
 
@@ -110,8 +111,10 @@ pub struct Card {
     /// Why the card is withdrawn, if it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fault: Option<String>,
-    /// How well it is connected to each card of this list, in order: 1 to 6 over PCIe, above 10 over NVLink.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    /// How well it is connected to each card of this list, in order and with spaces between: 1 to 6 over PCIe,
+    /// above 10 over NVLink.
+    #[serde(default, skip_serializing_if = "Vec::is_empty", with = "links")]
+    #[schemars(with = "String")]
     pub links: Vec<u8>,
 }
 

@@ -14,8 +14,8 @@
 use super::policy::{Cost, free_on, leftover};
 use crate::{
     Mib,
-    cluster::{Cluster, Demand, NodeFacts, NodeState, Resources},
-    ledger::{Card, GpuNodeSpec, Room, choose_cards},
+    cluster::{Cluster, Demand, Offer, Resources},
+    ledger::{Card, Room, choose_cards},
     request::{Amount, Request},
 };
 
@@ -65,30 +65,25 @@ impl<'a> Fragmentation<'a> {
         }
     }
 
-    pub(super) fn best_cards(
-        &mut self,
-        node: &NodeState,
-        facts: &NodeFacts,
-        spec: &'a GpuNodeSpec,
-    ) -> Option<(Vec<usize>, Cost)> {
-        let (request, rooms) = (self.request, &node.rooms);
-        let cards = choose_cards(&spec.cards, rooms, request, |at| {
+    pub(super) fn best_cards(&mut self, offer: &Offer, cards: &'a [Card]) -> Option<(Vec<usize>, Cost)> {
+        let (request, rooms) = (self.request, &offer.rooms[..]);
+        let chosen = choose_cards(cards, rooms, request, |at| {
             // One number that orders cards as a cost orders nodes. No card has 2^24 MiB.
-            let loss = self.card_loss(&spec.cards[at], rooms[at]);
-            (i64::from(rooms[at].idle) << 52) + (loss << 24) + leftover(node, request, at)
+            let loss = self.card_loss(&cards[at], rooms[at]);
+            (i64::from(rooms[at].idle) << 52) + (loss << 24) + leftover(rooms[at], request)
         })?;
 
         let (mut opened, mut loss, mut left, mut taken) = (0, 0, 0, 0);
-        for &at in &cards {
+        for &at in &chosen {
             opened += i64::from(rooms[at].idle);
-            loss += self.card_loss(&spec.cards[at], rooms[at]);
-            left += leftover(node, request, at);
+            loss += self.card_loss(&cards[at], rooms[at]);
+            left += leftover(rooms[at], request);
             taken += request.amount.on(rooms[at].capacity).get() as i64;
         }
-        let free = free_on(node);
-        loss += self.set_loss(rooms, &spec.cards, &cards) as i64;
-        loss += self.feeding.growth(node, facts, self.resources, free, taken);
-        Some((cards, [opened, loss, left, free]))
+        let free = free_on(rooms);
+        loss += self.set_loss(rooms, cards, &chosen) as i64;
+        loss += self.feeding.growth(offer.spare, self.resources, free, taken);
+        Some((chosen, [opened, loss, left, free]))
     }
 
     #[inline]
@@ -202,17 +197,15 @@ impl Feeding {
         Self(cluster.appetite().gpu_per_cpu_and_memory())
     }
 
-    /// How much the node's starved memory grows if a pod takes `resources`, and `taken` of the `free` MiB.
+    /// How much a node's starved memory grows if a pod takes `resources` of its spare CPU and memory, and `taken` of
+    /// the `free` MiB.
     pub(super) fn growth(
         &self,
-        node: &NodeState,
-        facts: &NodeFacts,
+        [cpu, memory]: [u64; 2],
         resources: &Resources,
         free: i64,
         taken: i64,
     ) -> i64 {
-        let cpu = facts.allocatable.cpu_milli.saturating_sub(node.load.cpu_milli);
-        let memory = facts.allocatable.memory_bytes.saturating_sub(node.load.memory_bytes);
         let left = [cpu.saturating_sub(resources.cpu_milli), memory.saturating_sub(resources.memory_bytes)];
         (self.starved(free - taken, left) - self.starved(free, [cpu, memory])) as i64
     }

@@ -26,17 +26,14 @@ use crate::{
     request::{Policy, Request},
 };
 
-/// After a conflict, the choice is made at random among this many of the best nodes.
-const RUNNERS_UP: usize = 8;
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
     pub node: String,
     pub cards: Shares,
 }
 
-/// A rank (lower is better), a node, and the positions of its best cards.
-type Candidate<'a> = ((i64, Cost), &'a NodeState, &'a GpuNodeSpec, Vec<usize>);
+/// Lower is better: by what the pod prefers, then by whether the node is contested, then by the policy.
+type Rank = (i64, bool, Cost);
 
 /// Answers questions about where one pod can go.
 pub struct Picker<'a> {
@@ -74,7 +71,9 @@ impl<'a> Picker<'a> {
 
     /// The best place: first by what the pod prefers, then by the policy, then by name.
     ///
-    /// Packing sends every replica to the same node. After losing a race, pass a random number as `scatter`.
+    /// Packing sends every replica to the same node, where their writes conflict. While that is likely, pass a random
+    /// number as `scatter`. In a large cluster it breaks ties in place of the name, and
+    /// [contested](Cluster::is_contested) nodes come last.
     pub fn pick(&self, default_policy: Policy, scatter: Option<u64>) -> Option<Placement> {
         self.pick_by(self.request.policy.unwrap_or(default_policy), scatter)
     }
@@ -82,26 +81,34 @@ impl<'a> Picker<'a> {
     /// As [`Self::pick`], whatever policy the pod names.
     pub fn pick_by(&self, policy: Policy, scatter: Option<u64>) -> Option<Placement> {
         let mut scorer = Scorer::new(policy, self.cluster, self.pod, self.request);
-        let keep = if scatter.is_some() { RUNNERS_UP } else { 1 };
-        let mut best: Vec<Candidate<'_>> = Vec::with_capacity(keep + 1);
-        for node in self.candidates() {
-            if !node.rooms.iter().any(|room| fits(self.request.amount, *room)) {
+        let scatter = scatter.filter(|_| self.cluster.has_room_for_rivals());
+        let offers = self.cluster.offers(self.pod.node.as_deref());
+        let (last, first) = offers.split_at(scatter.unwrap_or(0).checked_rem(offers.len() as u64)? as usize);
+        let (names_uuids, most_preferred) = (self.request.selector.names_uuids(), self.greatest_preference());
+
+        let mut best: Option<(Rank, &NodeState, Vec<usize>)> = None;
+        for offer in first.iter().chain(last) {
+            let node = || self.cluster.node(&offer.node);
+            let own_cards = names_uuids.then(|| Some(&node()?.spec()?.cards[..])).flatten();
+            let Some((cards, cost)) = scorer.best_cards(offer, own_cards.unwrap_or(&offer.build)) else {
+                continue;
+            };
+            let wins = |rank: Rank| best.as_ref().is_none_or(|(other, ..)| rank < *other);
+            // Few nodes get further, so the other rules cost little however many the pod has.
+            if !wins((-most_preferred, false, cost)) {
                 continue;
             }
-            let (Some(facts), Some(spec)) = (&node.facts, node.spec()) else { continue };
-            let Some((cards, cost)) = scorer.best_cards(node, facts, spec) else { continue };
-            let rank = (-self.preference(node, facts), cost);
-            let at = best.partition_point(|(other, ..)| *other <= rank);
-            // Few nodes get this far, so the other rules cost little however many the pod has.
-            if at < keep && self.admits(node).is_ok() && self.has_space(node, facts).is_ok() {
-                best.insert(at, (rank, node, spec, cards));
-                best.truncate(keep);
+            let Some((node, facts)) = node().and_then(|node| Some((node, node.facts.as_ref()?))) else {
+                continue;
+            };
+            let is_contested = scatter.is_some() && self.cluster.is_contested(&node.name, self.now);
+            let rank = (-self.preference(node, facts), is_contested, cost);
+            if wins(rank) && self.admits(node).is_ok() && self.has_space(node, facts).is_ok() {
+                best = Some((rank, node, cards));
             }
         }
-        let most_preferred = best.first()?.0.0;
-        best.retain(|((preference, _), ..)| *preference == most_preferred);
-        let (_, node, spec, cards) = &best[(scatter.unwrap_or(0) % best.len() as u64) as usize];
-        Some(Placement { node: node.name.clone(), cards: spec.shares(cards, self.request.amount) })
+        let (_, node, cards) = best?;
+        Some(Placement { node: node.name.clone(), cards: node.spec()?.shares(&cards, self.request.amount) })
     }
 
     /// Why each GPU node that cannot take the pod cannot.
@@ -196,6 +203,14 @@ impl<'a> Picker<'a> {
             }
         }
         if self.pod.node.is_some() { Ok(()) } else { self.neighbours.allow(&facts.labels) }
+    }
+
+    /// No node's [`Self::preference`] is above this.
+    fn greatest_preference(&self) -> i64 {
+        if self.unbound.nominated.is_some() || self.neighbours.has_preferences() {
+            return i64::MAX;
+        }
+        self.unbound.constraints.preferred_nodes.iter().map(|term| i64::from(term.weight.max(0))).sum()
     }
 
     /// In the scheduler's weights, which run from 1 to 100.

@@ -70,7 +70,7 @@ impl<'a> Neighbours<'a> {
             matches_all(pod) && affinity.iter().all(|tally| tally.domains.values().all(|n| *n == 0));
 
         let mut repelled = BTreeSet::new();
-        for node in cluster.nodes().filter(|node| node.repels) {
+        for node in cluster.repelling_nodes() {
             for term in
                 company(node, pod).flat_map(|other| &other.anti_affinity).filter(|term| selects(term, pod))
             {
@@ -116,6 +116,10 @@ impl<'a> Neighbours<'a> {
             Some((tally, _)) => Err(Reason::Spread(tally.key.to_owned())),
             None => Ok(()),
         }
+    }
+
+    pub(super) fn has_preferences(&self) -> bool {
+        !self.preferred.is_empty()
     }
 
     pub(super) fn preference(&self, node: &Labels) -> i64 {

@@ -2,8 +2,8 @@
 
 use super::fragmentation::{Feeding, Fragmentation};
 use crate::{
-    cluster::{Cluster, NodeFacts, NodeState, PodFacts, Resources},
-    ledger::{GpuNodeSpec, choose_cards},
+    cluster::{Cluster, NodeState, Offer, PodFacts, Resources},
+    ledger::{Card, Room, choose_cards},
     request::{Policy, Request},
 };
 
@@ -31,19 +31,14 @@ impl<'a> Scorer<'a> {
     }
 
     /// The positions of the node's best cards for the request, if it has enough with room.
-    pub(super) fn best_cards(
-        &mut self,
-        node: &NodeState,
-        facts: &NodeFacts,
-        spec: &'a GpuNodeSpec,
-    ) -> Option<(Vec<usize>, Cost)> {
+    pub(super) fn best_cards(&mut self, offer: &Offer, cards: &'a [Card]) -> Option<(Vec<usize>, Cost)> {
         match self {
-            Self::Fragmentation(policy) => policy.best_cards(node, facts, spec),
+            Self::Fragmentation(policy) => policy.best_cards(offer, cards),
             Self::Leftover { request, sign } => {
-                let left = |at: usize| *sign * leftover(node, request, at);
-                let cards = choose_cards(&spec.cards, &node.rooms, request, left)?;
-                let cost = [cards.iter().map(|&at| left(at)).sum(), *sign * free_on(node), 0, 0];
-                Some((cards, cost))
+                let left = |at: usize| *sign * leftover(offer.rooms[at], request);
+                let chosen = choose_cards(cards, &offer.rooms, request, left)?;
+                let cost = [chosen.iter().map(|&at| left(at)).sum(), *sign * free_on(&offer.rooms), 0, 0];
+                Some((chosen, cost))
             }
         }
     }
@@ -60,9 +55,9 @@ pub fn host_for<'a>(cluster: &'a Cluster, resources: &Resources, policy: Policy)
         if resources.lacking(&facts.allocatable, &node.load).is_some() {
             return None;
         }
-        let free = free_on(node);
+        let free = free_on(&node.rooms);
         let cost = match policy {
-            Policy::Fragmentation => (feeding.growth(node, facts, resources, free, 0), free),
+            Policy::Fragmentation => (feeding.growth(node.spare(), resources, free, 0), free),
             Policy::Pack => (0, free),
             Policy::Spread => (0, -free),
         };
@@ -72,12 +67,11 @@ pub fn host_for<'a>(cluster: &'a Cluster, resources: &Resources, policy: Policy)
 }
 
 /// The MiB that the request would leave on one card.
-pub(super) fn leftover(node: &NodeState, request: &Request, at: usize) -> i64 {
-    let room = node.rooms[at];
+pub(super) fn leftover(room: Room, request: &Request) -> i64 {
     (room.free - request.amount.on(room.capacity)).get() as i64
 }
 
 /// The MiB that are free on all of a node's cards.
-pub(super) fn free_on(node: &NodeState) -> i64 {
-    node.rooms.iter().map(|room| room.free.get() as i64).sum()
+pub(super) fn free_on(rooms: &[Room]) -> i64 {
+    rooms.iter().map(|room| room.free.get() as i64).sum()
 }

@@ -23,10 +23,11 @@ pub struct CardSelector {
 
 impl CardSelector {
     pub fn is_any(&self) -> bool {
-        self.models.is_empty()
-            && self.avoid_models.is_empty()
-            && self.uuids.is_empty()
-            && self.avoid_uuids.is_empty()
+        self.models.is_empty() && self.avoid_models.is_empty() && !self.names_uuids()
+    }
+
+    pub fn names_uuids(&self) -> bool {
+        !self.uuids.is_empty() || !self.avoid_uuids.is_empty()
     }
 
     pub fn accepts(&self, card: &Card) -> bool {

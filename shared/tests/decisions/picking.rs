@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use serde_json::{Value, json};
 use vramshare_shared::{
     cluster::{Cluster, PodFacts},
+    ledger::Reservation,
     placement::{Picker, Placement},
     request::{Amount, Policy, Request},
 };
@@ -208,4 +209,25 @@ fn several_cards_are_the_best_connected_that_fit() {
         assert!(placement.cards.keys().eq(cards), "{placement:?}");
         cluster.hold(&pod, &placement, at(0));
     }
+}
+
+#[test]
+fn in_a_burst_a_large_cluster_leaves_a_node_to_the_replica_that_is_filling_it() {
+    let choice = |nodes: usize, second, scatter| {
+        let mut cluster = Cluster::default();
+        for name in (0..nodes).map(|number| format!("n{number:02}")) {
+            cluster.apply_node(&node(&name, json!({})));
+            cluster.apply_ledger(ledger(&name, &[16, 16]));
+        }
+        let mut theirs = ledger("n01", &[16, 16]);
+        let shares = theirs.spec.shares(&[0], gib(4).amount);
+        theirs.spec.reservations.push(Reservation::new("theirs", "ns", shares, at(0)));
+        cluster.apply_ledger(theirs);
+        let pod = PodFacts::proposed(&pod("p", json!({})), "p", gib(4));
+        Picker::new(&cluster, &pod, at(second)).unwrap().pick(Policy::Fragmentation, scatter).unwrap().node
+    };
+    assert_eq!([choice(16, 0, Some(1)), choice(16, 0, Some(7))], ["n02", "n07"]);
+    assert_eq!(choice(16, 0, None), "n01", "no burst");
+    assert_eq!(choice(16, 2, Some(7)), "n01", "the other replica has stopped");
+    assert_eq!(choice(15, 0, Some(7)), "n01", "a small cluster keeps its cards whole");
 }
