@@ -40,7 +40,7 @@ impl Admission {
         let deadline = Instant::now() + DEADLINE;
         let id = ticket::new_id(Timestamp::now(), rand::random());
         let pod = Arc::new(PodFacts::proposed(pod, &id, request.clone()));
-        let mut scatter = None;
+        let mut scatter = self.books.is_in_burst().then(rand::random);
         while Instant::now() < deadline {
             let now = Timestamp::now();
             let (decision, edit) = self.cache.update_quietly(|cluster| {
