@@ -85,6 +85,10 @@ webhooks:
     namespaceSelector:
       matchExpressions:
         - {key: vramshare.io/enabled, operator: In, values: ["true"]}
+    # The first hook has seen to these pods, and a selector costs the API server far less than a match condition.
+    objectSelector:
+      matchExpressions:
+        - {key: vramshare.io/reservation, operator: DoesNotExist}
     rules:
       - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
     failurePolicy: Ignore
