@@ -11,15 +11,15 @@ use vramshare_shared::names::CONDITION;
 
 use super::fleet::{self, CARD_GIB, CARDS, REAL_NODE};
 use super::load::{self, Kind, PLAIN_RESOURCE, RUNNING};
-use super::process::Profile;
-use super::report::percentile;
+use super::side::{Side, compare};
 use super::{Figure, Options, Row, process};
 use crate::host::checkout;
 use crate::host::process::step;
 use crate::local::control_plane::API_SERVER;
 use crate::{Cluster, PodExt, TestPod};
 
-const ROUNDS: usize = 3;
+/// After one that fills caches.
+const ROUNDS: usize = 7;
 const AUDIT_LOG: &str = "/var/log/audit.log";
 /// Longer than the slowest of the product's timers, which is a minute.
 const IDLE_SECONDS: usize = 65;
@@ -29,25 +29,19 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
     let spec = fleet::spec(options, true)
         .flag(API_SERVER, &format!("--audit-policy-file={}", policy.display()))
         .flag(API_SERVER, &format!("--audit-log-path={AUDIT_LOG}"));
-    let cluster = spec.without_install().start().await?;
+    let mut ours = Side::new(spec.clone().start().await?, Kind::Sharing);
     let mut figures = Vec::new();
-
-    let mut baseline = Default::default();
     if options.wants(Row::Startup) {
+        let mut baseline = Side::new(spec.without_install().start().await?, Kind::Plain);
         let memory = json!({PLAIN_RESOURCE: format!("{}Gi", CARDS as u64 * CARD_GIB)});
         let offer = Patch::Merge(json!({"status": {"capacity": memory, "allocatable": memory}}));
-        cluster.api::<Node>().patch_status(REAL_NODE, &PatchParams::default(), &offer).await?;
-        baseline = start_ups(options, &cluster, Kind::Plain).await?;
+        baseline.cluster.api::<Node>().patch_status(REAL_NODE, &PatchParams::default(), &offer).await?;
+        let count = options.scaled(40);
+        start_ups([&mut baseline, &mut ours], count).await?;
+        let what = format!("{count} pods from create to Running, median of {ROUNDS}");
+        figures.push(compare(Row::Startup, what, [&baseline, &ours], "s", |ms| ms / 1000.0).at_most(1.15));
     }
-    step("Installing the chart", cluster.install(&[])).await?;
-    if options.wants(Row::Startup) {
-        let ours = start_ups(options, &cluster, Kind::Sharing).await?;
-        let what = format!("{} pods from create to Running, median of {ROUNDS}", options.scaled(40));
-        let profile = [ours.1.named("vramshare"), baseline.1.named("baseline")].concat();
-        let [ours, baseline] = [ours, baseline].map(|(times, _)| percentile(&times, 50) / 1000.0);
-        let times = [("vramshare_s", ours), ("baseline_s", baseline)];
-        figures.push(Figure::ratio(Row::Startup, what, times).at_most(1.15).with(profile));
-    }
+    let cluster = ours.cluster;
     if !options.wants(Row::AgentMemory) && !options.wants(Row::Idle) {
         return Ok(figures);
     }
@@ -73,21 +67,20 @@ fn pods(kind: Kind, count: usize, gib: u64) -> Vec<TestPod> {
     (0..count).map(|number| load::pod(kind, &format!("pod-{number}"), gib)).collect()
 }
 
-/// The time of each round, and the profile of the last.
-async fn start_ups(options: &Options, cluster: &Cluster, kind: Kind) -> Result<(Vec<Duration>, Profile)> {
-    let (pods, mut times, mut profile) = (pods(kind, options.scaled(40), 2), Vec::new(), Profile::default());
-    for _ in 0..ROUNDS {
-        let namespace = cluster.namespace().await?;
-        let burst = Profile::of(cluster, pods.len(), load::burst(cluster, &namespace, &pods, RUNNING));
-        let time;
-        (time, profile) = step(format!("Starting {} pods", pods.len()), burst).await?;
-        times.push(time);
-        namespace.delete_pods().await?;
-        if kind == Kind::Sharing {
-            cluster.wait_for_empty_ledger().await?;
+async fn start_ups(mut sides: [&mut Side; 2], count: usize) -> Result<()> {
+    for round in 0..=ROUNDS {
+        for side in &mut sides {
+            let (what, pods) = (format!("Starting {count} pods, {}", side.name()), pods(side.kind, count, 2));
+            step(what, side.burst(&pods, RUNNING)).await?.delete_pods().await?;
+            if side.kind == Kind::Sharing {
+                side.cluster.wait_for_empty_ledger().await?;
+            }
+            if round == 0 {
+                side.forget();
+            }
         }
     }
-    Ok((times, profile))
+    Ok(())
 }
 
 async fn idle(cluster: &Cluster, seconds: usize) -> Result<Figure> {

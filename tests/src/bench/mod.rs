@@ -14,6 +14,7 @@ mod plot;
 mod process;
 mod reaction;
 mod report;
+mod side;
 mod waiting;
 
 use std::path::PathBuf;

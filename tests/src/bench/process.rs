@@ -20,26 +20,36 @@ pub async fn peak_mib(cluster: &Cluster, component: &str) -> Result<f64> {
         .fold(f64::NAN, f64::max))
 }
 
-/// Milliseconds of CPU for each pod, by program.
+/// The CPU time that each program spends on some pods.
 #[derive(Default)]
-pub struct Profile(BTreeMap<&'static str, f64>);
+pub struct Profile {
+    seconds: BTreeMap<&'static str, f64>,
+    pods: usize,
+}
 
 impl Profile {
-    pub async fn of<T>(
+    pub async fn add<T>(
+        &mut self,
         cluster: &Cluster,
         pods: usize,
         work: impl Future<Output = Result<T>>,
-    ) -> Result<(T, Self)> {
+    ) -> Result<T> {
         let before = cpu_seconds(cluster).await?;
         let result = work.await?;
-        let after = cpu_seconds(cluster).await?.into_iter().zip(before.values());
-        let each = after.map(|((name, after), before)| (name, 1000.0 * (after - before) / pods as f64));
-        Ok((result, Self(each.collect())))
+        for ((name, after), before) in cpu_seconds(cluster).await?.into_iter().zip(before.values()) {
+            *self.seconds.entry(name).or_default() += after - before;
+        }
+        self.pods += pods;
+        Ok(result)
     }
 
     /// For a figure's numbers.
     pub fn named(&self, side: &str) -> Vec<(String, f64)> {
-        self.0.iter().map(|(name, ms)| (format!("cpu_ms_a_pod.{side}.{name}"), *ms)).collect()
+        let each = |seconds: &f64| 1000.0 * seconds / self.pods as f64;
+        self.seconds
+            .iter()
+            .map(|(name, seconds)| (format!("cpu_ms_a_pod.{side}.{name}"), each(seconds)))
+            .collect()
     }
 }
 

@@ -27,7 +27,8 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
     let blockers: Vec<_> = (0..nodes).map(|n| blocker(n).on_node(&fleet::sketch(n).name)).collect();
     step("Putting a pod on every card", load::burst(&cluster, &namespace, &blockers, BOUND)).await?;
     let probes = options.scaled(300);
-    let (alone, alone_cpu) = Profile::of(&cluster, probes, probe(&cluster, probes)).await?;
+    let (mut alone_cpu, mut behind_cpu) = (Profile::default(), Profile::default());
+    let alone = alone_cpu.add(&cluster, probes, probe(&cluster, probes)).await?;
 
     let namespace = cluster.namespace().await?;
     let waiter = |number| load::pod(Kind::Sharing, &format!("waiter-{number:05}"), CARD_GIB);
@@ -35,7 +36,7 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
         load::side_by_side(0..waiters, async |n| load::create(&cluster, &namespace, &waiter(n)).await);
     step(format!("Creating {waiters} pods that find no room"), create).await?;
     step("Waiting until each has been told so", all_told(&cluster, &namespace, waiters)).await?;
-    let (behind, behind_cpu) = Profile::of(&cluster, probes, probe(&cluster, probes)).await?;
+    let behind = behind_cpu.add(&cluster, probes, probe(&cluster, probes)).await?;
 
     let what = format!("Create to bound, behind {waiters} waiting pods, median");
     let medians = [("behind_ms", percentile(&behind, 50)), ("alone_ms", percentile(&alone, 50))];
