@@ -23,7 +23,10 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
     }
     if options.wants(Row::Latency) {
         let what = |name| format!("Create latency, one at a time, {name}");
-        figures.push(compare(Row::Latency, what("median"), sides.each_ref(), "ms", |ms| ms).at_most(3.0));
+        figures.push(
+            compare(Row::Latency, what("median"), sides.each_ref(), "ms", |side| side.percentile(50))
+                .at_most(3.0),
+        );
         let tails = [("vramshare_ms", sides[1].percentile(99)), ("baseline_ms", sides[0].percentile(99))];
         figures.push(Figure::ratio(Row::Latency, what("p99"), tails));
     }
@@ -31,7 +34,7 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
         let pods = options.scaled(2000);
         bursts(&mut sides, pods).await?;
         let what = format!("Pods created and bound a second, {pods} on {nodes} nodes");
-        let rate = |ms| 1000.0 * pods as f64 / ms;
+        let rate = |side: &Side| pods as f64 / side.mean_seconds();
         figures.push(compare(Row::Throughput, what, sides.each_ref(), "per_s", rate).at_least(0.6));
     }
     Ok(figures)

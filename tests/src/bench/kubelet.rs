@@ -38,8 +38,8 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
         baseline.cluster.api::<Node>().patch_status(REAL_NODE, &PatchParams::default(), &offer).await?;
         let count = options.scaled(40);
         start_ups([&mut baseline, &mut ours], count).await?;
-        let what = format!("{count} pods from create to Running, median of {ROUNDS}");
-        figures.push(compare(Row::Startup, what, [&baseline, &ours], "s", |ms| ms / 1000.0).at_most(1.15));
+        let what = format!("{count} pods from create to Running, mean of {ROUNDS}");
+        figures.push(compare(Row::Startup, what, [&baseline, &ours], "s", Side::mean_seconds).at_most(1.15));
     }
     let cluster = ours.cluster;
     if !options.wants(Row::AgentMemory) && !options.wants(Row::Idle) {

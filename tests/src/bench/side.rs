@@ -52,27 +52,24 @@ impl Side {
         percentile(&self.times, percent)
     }
 
+    pub fn mean_seconds(&self) -> f64 {
+        self.times.iter().sum::<Duration>().as_secs_f64() / self.times.len() as f64
+    }
+
     pub fn forget(&mut self) {
         (self.times, self.cpu) = Default::default();
     }
 }
 
-/// The ratio of vramshare's median to the baseline's, with their extremes and profiles. `convert` takes milliseconds.
+/// vramshare's `figure` over the baseline's, with their profiles.
 pub fn compare(
     row: Row,
     what: String,
     [baseline, ours]: [&Side; 2],
     unit: &str,
-    convert: impl Fn(f64) -> f64,
+    figure: impl Fn(&Side) -> f64,
 ) -> Figure {
-    let number = |side: &Side, name, percent| {
-        (format!("{}{name}_{unit}", side.name()), convert(side.percentile(percent)))
-    };
-    let medians = [ours, baseline].map(|side| number(side, "", 50));
-    let figure = Figure::ratio(row, what, medians.each_ref().map(|(name, value)| (name.as_str(), *value)));
-    [ours, baseline].into_iter().fold(figure, |figure, side| {
-        figure
-            .with([number(side, "_fastest", 0), number(side, "_slowest", 100)])
-            .with(side.cpu.named(side.name()))
-    })
+    let names = [ours, baseline].map(|side| format!("{}_{unit}", side.name()));
+    let ratio = Figure::ratio(row, what, [(&names[0], figure(ours)), (&names[1], figure(baseline))]);
+    ratio.with(ours.cpu.named(ours.name())).with(baseline.cpu.named(baseline.name()))
 }
