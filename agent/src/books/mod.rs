@@ -21,7 +21,10 @@ use self::{
     mend::Knowledge,
     record::RecordFile,
 };
-use crate::node::{Node, PluginState, State};
+use crate::{
+    node::{Node, PluginState, State},
+    pods::LocalPod,
+};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const ATTEMPTS: usize = 20;
@@ -109,7 +112,12 @@ impl Books {
                 let is_bound = |held: &Reservation| {
                     state.pods.iter().any(|pod| !pod.is_finished && pod.id() == Some(&held.id))
                 };
-                spec.start(arrival, is_bound, Timestamp::now())
+                let needs_write = spec.reservations.iter().all(|held| held.uid() != Some(&arrival.pod.uid));
+                let started = spec.start(arrival, is_bound, Timestamp::now())?;
+                if needs_write {
+                    start_those_behind(spec, state);
+                }
+                Ok(started)
             });
             let (error, until) = match started.await {
                 Ok((Ok(started), _)) => return Ok(started.reservation),
@@ -204,5 +212,13 @@ impl Books {
         let live = timeout(REQUEST_TIMEOUT, self.api.get_opt(self.node.name())).await??;
         self.node.update(|state| state.ledger = live);
         Ok(())
+    }
+}
+
+/// The kubelet asks about one pod at a time. The pods that queue for it share the first one's write.
+fn start_those_behind(spec: &mut GpuNodeSpec, state: &State) {
+    let queued = state.pods.iter().filter(|pod| !(pod.is_admitted || pod.is_terminating || pod.is_finished));
+    for arrival in queued.filter_map(LocalPod::arrival) {
+        spec.start_reserved(&arrival);
     }
 }

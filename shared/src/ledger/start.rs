@@ -27,6 +27,10 @@ pub struct Started {
 }
 
 impl Arrival {
+    fn is_awaited_by(&self, held: &Reservation) -> bool {
+        !held.is_started() && Some(&held.id) == self.id.as_ref() && held.namespace == self.namespace
+    }
+
     /// A started reservation of these cards, for a pod that had none.
     pub fn claim(&self, ledger: &GpuNodeSpec, cards: Shares, now: Timestamp) -> Reservation {
         let id = self.id.clone().filter(|id| ledger.reservation(id).is_none());
@@ -48,20 +52,11 @@ impl GpuNodeSpec {
         is_bound_here: impl Fn(&Reservation) -> bool,
         now: Timestamp,
     ) -> Result<Started, Shortfall> {
-        if let Some(started) = self.reservations.iter().find(|held| held.uid() == Some(&arrival.pod.uid)) {
+        if let Some(started) = self.start_reserved(arrival) {
             return Ok(Started { reservation: started.clone(), displaced: Vec::new() });
         }
-        let is_own = |held: &Reservation| {
-            !held.is_started() && Some(&held.id) == arrival.id.as_ref() && held.namespace == arrival.namespace
-        };
-        if let Some(at) = self.reservations.iter().position(|held| is_own(held) && self.can_start(held)) {
-            let held = &mut self.reservations[at];
-            let cards = std::mem::take(&mut held.cards);
-            let pod = Some(arrival.pod.clone());
-            *held = Reservation { pod, ..Reservation::new(&held.id, &held.namespace, cards, held.at.0) };
-            return Ok(Started { reservation: held.clone(), displaced: Vec::new() });
-        }
 
+        let is_own = |held: &Reservation| arrival.is_awaited_by(held);
         let request = &arrival.request;
         let others = || self.reservations.iter().filter(|held| !is_own(held));
         let is_firm = |held: &&Reservation| held.is_started() || is_bound_here(held);
@@ -89,6 +84,20 @@ impl GpuNodeSpec {
         let reservation = arrival.claim(self, self.shares(&positions, request.amount), now);
         self.reservations.push(reservation.clone());
         Ok(Started { reservation, displaced })
+    }
+
+    /// Starts the pod's own reservation, unless it has none here that can start. Nothing is claimed or displaced.
+    pub fn start_reserved(&mut self, arrival: &Arrival) -> Option<&Reservation> {
+        if let Some(at) = self.reservations.iter().position(|held| held.uid() == Some(&arrival.pod.uid)) {
+            return Some(&self.reservations[at]);
+        }
+        let at =
+            self.reservations.iter().position(|held| arrival.is_awaited_by(held) && self.can_start(held))?;
+        let held = &mut self.reservations[at];
+        let cards = std::mem::take(&mut held.cards);
+        let pod = Some(arrival.pod.clone());
+        *held = Reservation { pod, ..Reservation::new(&held.id, &held.namespace, cards, held.at.0) };
+        Some(held)
     }
 
     /// The books are checked once more against what has really started: a card may have failed or shrunk since.

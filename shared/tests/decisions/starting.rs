@@ -21,12 +21,14 @@ fn books(reserved: &[(&str, u32, u64)]) -> GpuNodeSpec {
     spec
 }
 
+fn arrival(id: &str, uid: &str, size: u64) -> Arrival {
+    let pod = PodRef { name: uid.into(), uid: uid.into() };
+    Arrival { id: Some(id.into()), namespace: "ns".into(), pod, request: gib(size), hint: vec![] }
+}
+
 /// Reservations whose ids begin with "bound" belong to pods that are bound to the node.
 fn start(spec: &mut GpuNodeSpec, id: &str, uid: &str, size: u64) -> Result<Started, Shortfall> {
-    let pod = PodRef { name: uid.into(), uid: uid.into() };
-    let arrival =
-        Arrival { id: Some(id.into()), namespace: "ns".into(), pod, request: gib(size), hint: vec![] };
-    spec.start(&arrival, |held| held.id.starts_with("bound"), at(99))
+    spec.start(&arrival(id, uid, size), |held| held.id.starts_with("bound"), at(99))
 }
 
 #[test]
@@ -66,4 +68,19 @@ fn a_reservation_on_a_failed_or_overbooked_card_is_not_honoured() {
     let mut edited = books(&[("x", 0, 10), ("y", 0, 10), ("bound", 1, 10)]);
     assert!(start(&mut edited, "x", "x", 10).is_ok());
     assert!(start(&mut edited, "y", "y", 10).is_err());
+}
+
+#[test]
+fn starting_ahead_of_the_kubelet_saves_the_later_write_and_claims_nothing() {
+    let mut spec = books(&[("mine", 0, 4), ("on-failed-card", 1, 4)]);
+    spec.cards[1].fault = Some("Xid 79".into());
+    let before = spec.clone();
+    assert_eq!(spec.start_reserved(&arrival("unreserved", "a", 4)), None);
+    assert_eq!(spec.start_reserved(&arrival("on-failed-card", "b", 4)), None);
+    assert_eq!(spec, before);
+
+    let ahead = spec.start_reserved(&arrival("mine", "u", 4)).cloned().unwrap();
+    let written = spec.clone();
+    assert_eq!(start(&mut spec, "mine", "u", 4).unwrap().reservation, ahead);
+    assert_eq!(spec, written);
 }
