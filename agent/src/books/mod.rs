@@ -23,7 +23,7 @@ use self::{
 };
 use crate::{
     node::{Node, PluginState, State},
-    pods::LocalPod,
+    pods::{LocalPod, Served},
 };
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -105,13 +105,24 @@ impl Books {
     }
 
     /// Starts a pod's reservation, in the ledger and the record, before its containers get any card.
-    pub async fn start(&self, arrival: &Arrival, deadline: Instant) -> Result<Reservation, StartError> {
+    pub async fn start(
+        &self,
+        arrival: &Arrival,
+        is_admitted: bool,
+        deadline: Instant,
+    ) -> Result<Reservation, StartError> {
         let began = Instant::now();
+        let has_nothing = !is_admitted
+            && !self.answers(&arrival.pod.uid).calls.contains_key(&Served::Share)
+            && arrival.id.is_some();
         loop {
             let started = self.write(|spec, state| {
                 let is_bound = |held: &Reservation| {
                     state.pods.iter().any(|pod| !pod.is_finished && pod.id() == Some(&held.id))
                 };
+                if has_nothing {
+                    spec.drop_if_failed(&arrival.pod.uid);
+                }
                 let needs_write = spec.reservations.iter().all(|held| held.uid() != Some(&arrival.pod.uid));
                 let started = spec.start(arrival, is_bound, Timestamp::now())?;
                 if needs_write {

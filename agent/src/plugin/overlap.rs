@@ -4,6 +4,7 @@
 //! forgotten. Nothing tells two such calls apart, and the kubelet panics if the earlier one succeeds
 //! (kubernetes/kubernetes#136021). So both are refused.
 
+use anyhow::ensure;
 use parking_lot::Mutex;
 
 #[derive(Default)]
@@ -29,8 +30,12 @@ impl Calls {
 }
 
 impl Call<'_> {
-    pub fn was_alone(self) -> bool {
-        !self.0.0.lock().overlapped
+    pub fn ensure_alone(&self) -> anyhow::Result<()> {
+        ensure!(
+            !self.0.0.lock().overlapped,
+            "the kubelet asked about two pods at once; create this one again"
+        );
+        Ok(())
     }
 }
 
@@ -48,11 +53,13 @@ mod tests {
     fn calls_that_overlap_are_all_noticed_and_later_ones_are_not_blamed() {
         let calls = Calls::default();
         let (first, second) = (calls.begin(), calls.begin());
-        assert!(!second.was_alone());
-        assert!(!first.was_alone());
-        assert!(calls.begin().was_alone());
+        assert!(second.ensure_alone().is_err());
+        drop(second);
+        assert!(first.ensure_alone().is_err());
+        drop(first);
+        assert!(calls.begin().ensure_alone().is_ok());
         // The kubelet hung up on this one.
         drop(calls.begin());
-        assert!(calls.begin().was_alone());
+        assert!(calls.begin().ensure_alone().is_ok());
     }
 }

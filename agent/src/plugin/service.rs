@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{bail, ensure};
+use anyhow::bail;
 use futures::{StreamExt, stream::BoxStream};
 use itertools::Itertools;
 use kube::runtime::events::EventType;
@@ -15,7 +15,7 @@ use vramshare_shared::names::label;
 use super::{
     handover,
     identity::identify,
-    overlap::Calls,
+    overlap::{Call, Calls},
     proto::device_plugin::{
         AllocateRequest, AllocateResponse, DeviceList, Grant, Nothing, device_list::Device,
         device_plugin_server::DevicePlugin,
@@ -90,19 +90,21 @@ impl Service {
     async fn answer_all(&self, request: &AllocateRequest) -> anyhow::Result<Vec<Grant>> {
         let (call, mut grants) = (self.calls.begin(), Vec::new());
         for _ in &request.containers {
-            grants.push(self.answer().await?);
+            grants.push(self.answer(&call).await?);
         }
-        ensure!(call.was_alone(), "the kubelet asked about two pods at once; create this one again");
         Ok(grants)
     }
 
-    async fn answer(&self) -> anyhow::Result<Grant> {
+    async fn answer(&self, call: &Call<'_>) -> anyhow::Result<Grant> {
         let deadline = Instant::now() + DEADLINE;
         let pod = identify(&self.node, &self.books, self.served, deadline).await;
         let pod = pod.inspect_err(|error| warn!(error = format!("{error:#}"), "refused a container"))?;
         // A refusal would turn a pod that has succeeded into one that has failed.
-        let Some(pod) = pod else { return Ok(handover::nothing()) };
+        let Some(pod) = pod else { return call.ensure_alone().map(|()| handover::nothing()) };
         let grant = self.grant(&pod, deadline).await;
+        let overlap = call.ensure_alone();
+        // The kubelet will ask again about a pod that it has admitted, so that one must not go down as refused.
+        let grant = if pod.is_admitted { overlap.map(|()| grant)? } else { overlap.and(grant) };
         self.books.note_answer(&pod.uid, |answers| match grant {
             Ok(_) => *answers.calls.entry(self.served).or_default() += 1,
             Err(_) => answers.refused = true,
@@ -138,7 +140,7 @@ impl Service {
                 label::ENABLED
             );
         };
-        let held = match self.books.start(&arrival, deadline).await {
+        let held = match self.books.start(&arrival, pod.is_admitted, deadline).await {
             Ok(held) => held,
             Err(cause) => bail!("the pod needs {} of node {}, but: {cause}", wants.request, self.node.name()),
         };

@@ -100,6 +100,13 @@ impl GpuNodeSpec {
         Some(held)
     }
 
+    /// For a pod that has been handed nothing yet: drops what was started ahead for it, if a card has failed since.
+    pub fn drop_if_failed(&mut self, uid: &str) {
+        let is_sound =
+            |uuid: &String| self.cards.iter().any(|card| card.uuid == *uuid && card.fault.is_none());
+        self.reservations.retain(|held| held.uid() != Some(uid) || held.cards.keys().all(is_sound));
+    }
+
     /// The books are checked once more against what has really started: a card may have failed or shrunk since.
     fn can_start(&self, reservation: &Reservation) -> bool {
         let started = |uuid: &str| -> Mib {

@@ -84,3 +84,18 @@ fn starting_ahead_of_the_kubelet_saves_the_later_write_and_claims_nothing() {
     assert_eq!(start(&mut spec, "mine", "u", 4).unwrap().reservation, ahead);
     assert_eq!(spec, written);
 }
+
+#[test]
+fn a_card_that_fails_after_a_start_ahead_is_not_handed_over() {
+    let mut spec = books(&[("sound", 0, 4), ("unlucky", 1, 4)]);
+    for id in ["sound", "unlucky"] {
+        spec.start_reserved(&arrival(id, id, 4)).unwrap();
+    }
+    spec.cards[1].fault = Some("Xid 79".into());
+    for id in ["sound", "unlucky"] {
+        spec.drop_if_failed(id);
+        let held = start(&mut spec, id, id, 4).unwrap().reservation;
+        assert!(held.id == id && held.cards.keys().eq(["GPU-a0"]));
+    }
+    assert_eq!(spec.reservations.len(), 2);
+}

@@ -109,7 +109,8 @@ impl World {
             540..690 => self.with_replica(which, |replica, world| replica.act(world)),
             690..740 => self.arrive(fate != Fate::Lost),
             740..840 => self.schedule(&pod),
-            840..880 => self.run_node(node),
+            840..870 => self.run_node(node),
+            870..880 => self.start_ahead(node),
             880..905 => self.pods.delete(&pod),
             905..985 => self.now += SignedDuration::from_millis(self.random.random_range(0..2000)),
             985..993 => self.cordon(node, kind == 0),
@@ -180,6 +181,13 @@ impl World {
         });
     }
 
+    /// The agent starts the reservations of pods that the kubelet has not got to.
+    fn start_ahead(&mut self, node: &str) {
+        for pod in self.facts().iter().filter(|pod| pod.node.as_deref() == Some(node)) {
+            self.ledgers.change(node, |ledger| ledger.spec.start_reserved(&arrival(pod)).is_some());
+        }
+    }
+
     /// The node stops deleted pods, restores a lost ledger, and admits the pods bound to it.
     fn run_node(&mut self, node: &str) {
         if !self.ledgers.objects.contains_key(node) {
@@ -193,18 +201,12 @@ impl World {
             ledger
                 .spec
                 .reservations
-                .retain(|held| held.uid().is_none_or(|uid| self.running.contains_key(uid)));
+                .retain(|held| held.uid().is_none_or(|uid| self.pods.objects.contains_key(uid)));
         });
 
         let here: Vec<_> = self.facts().into_iter().filter(|pod| pod.node.as_deref() == Some(node)).collect();
         for pod in here.iter().filter(|pod| !self.running.contains_key(&pod.name)).collect::<Vec<_>>() {
-            let arrival = Arrival {
-                id: Some(pod.name.clone()),
-                namespace: pod.namespace.clone(),
-                pod: PodRef { name: pod.name.clone(), uid: pod.uid.clone() },
-                request: pod.sharing.as_ref().unwrap().request.clone(),
-                hint: Vec::new(),
-            };
+            let arrival = arrival(pod);
             let is_bound = |held: &Reservation| here.iter().any(|pod| pod.name == held.id);
             match self.ledgers.change(node, |ledger| ledger.spec.start(&arrival, is_bound, self.now)).unwrap()
             {
@@ -260,5 +262,15 @@ impl World {
 
     pub fn delete_all_pods(&mut self) {
         self.pods.objects.keys().cloned().collect::<Vec<_>>().iter().for_each(|pod| self.pods.delete(pod));
+    }
+}
+
+fn arrival(pod: &PodFacts) -> Arrival {
+    Arrival {
+        id: Some(pod.name.clone()),
+        namespace: pod.namespace.clone(),
+        pod: PodRef { name: pod.name.clone(), uid: pod.uid.clone() },
+        request: pod.sharing.as_ref().unwrap().request.clone(),
+        hint: Vec::new(),
     }
 }
