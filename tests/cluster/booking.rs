@@ -6,11 +6,12 @@ use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
 use kube::{ResourceExt, api::PostParams};
 use serde_json::json;
 use vramshare_dev::{
-    Cluster, ClusterSpec, Component, IDLE, NodeSpec, OLDEST_KUBERNETES, PodExt, Signal, TestPod,
+    Cluster, ClusterSpec, Component, IDLE, NodeSpec, OLDEST_KUBERNETES, PodExt, Signal, TestPod, bench::fleet,
 };
 
 use crate::sharing::{
-    booked, check_cards, denial, many, mixed, received, sized, wait_for_clean_books, wait_for_waiting, waits,
+    booked, check_cards, denial, ledger, many, mixed, received, sized, wait_for_clean_books,
+    wait_for_waiting, waits,
 };
 
 /// Four cards of 15 GiB take exactly ten pods of 1.5 GiB each.
@@ -277,4 +278,35 @@ async fn a_gated_pod_holds_nothing_until_it_is_ungated() -> Result<()> {
     let pod = namespace.wait_for_phase("gated", "Running").await?;
     assert_eq!(pod.node(), Some("b"));
     check_cards(&cluster, &namespace, &[pod]).await.map(drop)
+}
+
+/// From 16 nodes on, the replicas keep apart during a burst. These nodes have no kubelets, so the pods stay Pending.
+#[tokio::test]
+async fn a_burst_fills_a_large_cluster_exactly() -> Result<()> {
+    let cluster = fleet::beside(NodeSpec::new("real")).start().await?;
+    let nodes: Vec<_> = (0..16).map(fleet::sketch).collect();
+    for node in &nodes {
+        fleet::add(&cluster, node).await?;
+    }
+    let namespace = cluster.namespace().await?;
+    let places = nodes.len() * fleet::CARDS * 2;
+    namespace.create_all(many(places + 10, |name| sized(name, fleet::CARD_GIB / 2))).await?;
+    let is_full = async || {
+        let pods = namespace.pods().await?;
+        let bound: Vec<_> = pods.iter().filter(|pod| pod.node().is_some()).collect();
+        ensure!(bound.len() == places, "{} pods are bound", bound.len());
+        for node in &nodes {
+            let spec = ledger(&cluster, &node.name).await?.spec;
+            ensure!(spec.reservations.len() == fleet::CARDS * 2, "{} has too many or too few", node.name);
+            for card in &spec.cards {
+                let is_here =
+                    |pod: &&&Pod| pod.node() == Some(&node.name) && pod.booked_uuid() == Some(&card.uuid);
+                ensure!(bound.iter().filter(is_here).count() == 2, "{} has not two pods", card.uuid);
+                ensure!(spec.booked(card) == card.capacity_mib, "{} is not booked exactly", card.uuid);
+            }
+        }
+        Ok(())
+    };
+    cluster.wait_for("every card to hold two pods", is_full).await?;
+    wait_for_waiting(&cluster, &namespace, 10, "needs 8 GiB").await.map(drop)
 }

@@ -22,7 +22,10 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 use tracing::warn;
-use vramshare_shared::{cluster::Edit, ledger::GpuNode};
+use vramshare_shared::{
+    cluster::{Edit, PodFacts},
+    ledger::GpuNode,
+};
 
 use crate::{cache::Cache, metrics::Metrics};
 
@@ -155,7 +158,9 @@ impl Books {
 
     /// The loser of a race places its pods elsewhere. If it stayed, the two would go on meeting.
     fn should_give_way(&self, node: &str, edits: &[Edit]) -> bool {
-        edits.iter().all(|edit| matches!(edit, Edit::Reserve { .. }))
+        // The reconciler, which places stored pods, would only choose this node again.
+        let is_free_to_go = |pod: &PodFacts| pod.version == 0 && pod.node.is_none();
+        edits.iter().all(|edit| matches!(edit, Edit::Reserve { pod, .. } if is_free_to_go(pod)))
             && self.is_in_burst()
             && self.cache.read(|cluster| cluster.is_contested(node, Timestamp::now()))
     }

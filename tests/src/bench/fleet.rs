@@ -25,9 +25,12 @@ const MODEL: &str = "Tesla T4";
 pub fn spec(options: &Options, cards: bool) -> ClusterSpec {
     let node = NodeSpec::new(REAL_NODE);
     let node = if cards { node.cards(CARDS, MODEL, CARD_GIB * 1024) } else { node };
+    beside(node).kubernetes(&options.kubernetes).release(true)
+}
+
+/// A cluster of this node, in which others need no kubelet.
+pub fn beside(node: NodeSpec) -> ClusterSpec {
     ClusterSpec::new([node])
-        .kubernetes(&options.kubernetes)
-        .release(true)
         // These would taint the nodes that send no heartbeat, and annotate each as the cluster grows.
         .flag(CONTROLLER_MANAGER, "--controllers=*,-nodelifecycle,-ttl")
         .flag(API_SERVER, "--disable-admission-plugins=TaintNodesByCondition")
@@ -36,12 +39,11 @@ pub fn spec(options: &Options, cards: bool) -> ClusterSpec {
 pub async fn start(options: &Options, kind: Kind, nodes: usize) -> Result<Cluster> {
     let spec = spec(options, false);
     let cluster = if kind == Kind::Plain { spec.without_install() } else { spec }.start().await?;
-    let add = side_by_side(0..nodes, async |number| {
-        let sketch = sketch(number);
-        add_node(&cluster, &sketch, kind).await?;
-        if kind == Kind::Sharing { add_ledger(&cluster, ledger(&sketch)).await } else { Ok(()) }
+    let adding = side_by_side(0..nodes, async |number| match kind {
+        Kind::Plain => add_node(&cluster, &sketch(number), kind).await,
+        Kind::Sharing => add(&cluster, &sketch(number)).await,
     });
-    step(format!("Adding {nodes} nodes without kubelets"), add).await?;
+    step(format!("Adding {nodes} nodes without kubelets"), adding).await?;
     Ok(cluster)
 }
 
@@ -88,6 +90,12 @@ pub fn node(sketch: &NodeSketch, kind: Kind) -> Node {
         }
     }
     node
+}
+
+/// A GPU node and its ledger.
+pub async fn add(cluster: &Cluster, sketch: &NodeSketch) -> Result<()> {
+    add_node(cluster, sketch, Kind::Sharing).await?;
+    add_ledger(cluster, ledger(sketch)).await
 }
 
 pub async fn add_node(cluster: &Cluster, sketch: &NodeSketch, kind: Kind) -> Result<()> {

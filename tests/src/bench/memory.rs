@@ -67,9 +67,7 @@ struct Model {
 
 impl Model {
     async fn admit(cluster: &Cluster, namespace: &Namespace) -> Result<Self> {
-        let sketch = fleet::sketch(0);
-        fleet::add_node(cluster, &sketch, Kind::Sharing).await?;
-        fleet::add_ledger(cluster, fleet::ledger(&sketch)).await?;
+        fleet::add(cluster, &fleet::sketch(0)).await?;
         let pod = load::pod(Kind::Sharing, "model", GIB)
             .limit("cpu", "2")
             .limit("memory", "8Gi")

@@ -5,7 +5,7 @@
 
 mod creates;
 mod decision;
-mod fleet;
+pub mod fleet;
 mod kubelet;
 mod load;
 mod memory;

@@ -29,12 +29,14 @@ impl Side {
     /// Times each create, and returns once the pods are bound.
     pub async fn one_at_a_time(&mut self, count: usize) -> Result<()> {
         let namespace = self.cluster.namespace().await?;
+        // The first create in a namespace pays for the API server's look-ups of it.
+        load::create(&self.cluster, &namespace, &load::nth_pod(self.kind, count)).await?;
         let work = async {
             for number in 0..count {
                 let pod = load::nth_pod(self.kind, number);
                 self.times.push(load::create(&self.cluster, &namespace, &pod).await?);
             }
-            Arrivals::watch(&namespace, BOUND).await?.reach(count).await
+            Arrivals::watch(&namespace, BOUND).await?.reach(count + 1).await
         };
         self.cpu.add(&self.cluster, count, work).await
     }
