@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
@@ -59,6 +59,7 @@ pub struct Evidence<'a> {
     pub orders: &'a [Order],
     pub runs: &'a [ContainerRun],
     pub pods: &'a [Pod],
+    pub faults: &'a [Injected],
 }
 
 impl Evidence<'_> {
@@ -110,11 +111,22 @@ impl Evidence<'_> {
             // The kubelet forgets a deleted pod's devices, even while it is creating the pod's container.
             return Some("deleted while Pending, and started by the kubelet with no card");
         }
+        if self.misfit(run).is_some() || run.last - run.first >= CATCH_UP {
+            return None;
+        }
         // The scheduler may choose a one-card node by itself, and the annotation then follows.
-        let cards: Vec<_> = self.cards.iter().filter(|card| card.node == run.node).collect();
-        let only_card = matches!(cards[..], [card] if run.devices == [card.uuid.as_str()] && self.need(run).accepts(card));
-        (only_card && self.need(run).cards == 1 && run.last - run.first < CATCH_UP)
-            .then_some("got its node's only card, and was deleted before its annotation followed")
+        if self.cards.iter().filter(|card| card.node == run.node).count() == 1 {
+            return Some("got its node's only card, and was deleted before its annotation followed");
+        }
+        // It may also follow an invitation that was taken back, and the agent then chooses the cards.
+        let bound = pod.condition("PodScheduled")?.last_transition_time.as_ref()?.0;
+        (pod.booked_uuid().is_none() && self.follows_outage(bound))
+            .then_some("was bound by a stale Node, and deleted before it had an annotation")
+    }
+
+    fn follows_outage(&self, time: Timestamp) -> bool {
+        let mut outages = self.faults.iter().filter(|fault| fault.kind == Fault::ApiServer);
+        outages.any(|fault| (fault.at..fault.at + RELIST).contains(&time))
     }
 
     fn pod(&self, run: &ContainerRun) -> Option<&Pod> {
@@ -122,6 +134,14 @@ impl Evidence<'_> {
     }
 
     fn fault_in(&self, run: &ContainerRun) -> Option<String> {
+        let booked = self.pod(run).and_then(PodExt::booked_uuid).unwrap_or("nothing");
+        let agrees =
+            booked.split(',').collect::<BTreeSet<_>>() == run.devices.iter().map(String::as_str).collect();
+        self.misfit(run).or_else(|| (!agrees).then(|| format!("but its annotation says {booked}")))
+    }
+
+    /// How the cards differ from what was asked for.
+    fn misfit(&self, run: &ContainerRun) -> Option<String> {
         let need = self.need(run);
         let received: BTreeSet<_> = run.devices.iter().map(String::as_str).collect();
         for uuid in &received {
@@ -133,12 +153,7 @@ impl Evidence<'_> {
                 Some(_) => {}
             }
         }
-        if received.len() != need.cards {
-            return Some(format!("but asked for {} cards", need.cards));
-        }
-        let booked = self.pod(run).and_then(PodExt::booked_uuid).unwrap_or("nothing");
-        (booked.split(',').collect::<BTreeSet<_>>() != received)
-            .then(|| format!("but its annotation says {booked}"))
+        (received.len() != need.cards).then(|| format!("but asked for {} cards", need.cards))
     }
 
     /// What should not last once faults and churn have ended. `pods` must be the live ones.
@@ -206,7 +221,7 @@ impl Evidence<'_> {
         true
     }
 
-    pub fn failures(&self, failed: &[Failed], faults: &[Injected]) -> Vec<Failure> {
+    pub fn failures(&self, failed: &[Failed]) -> Vec<Failure> {
         let judge = |Failed { seen, pod, had_started }: &Failed| {
             let status = pod.status.clone().unwrap_or_default();
             let states = status.container_statuses.iter().flatten().flat_map(|container| &container.state);
@@ -219,7 +234,7 @@ impl Evidence<'_> {
             let is_turned_away = ["NodeAffinity", "OutOfvramshare.io/gpu-mem"].contains(&&*reason)
                 || message.contains("vramshare: the pod needs");
             let killed = |kinds: &[Fault]| {
-                faults.iter().rfind(|fault| {
+                self.faults.iter().rfind(|fault| {
                     kinds.contains(&fault.kind) && fault.node.as_deref() == pod.node() && is_recent(fault)
                 })
             };
@@ -234,18 +249,12 @@ impl Evidence<'_> {
                     ("kubelet killed while it started the container".into(), true)
                 }
                 (Some(kill), Some(words)) => (format!("{}; the kubelet said `{words}`", kill.kind), true),
-                _ if is_turned_away
-                    && faults.iter().any(|fault| {
-                        fault.kind == Fault::ApiServer && (fault.at..fault.at + RELIST).contains(seen)
-                    }) =>
-                {
-                    (
-                        format!(
-                            "API server killed; the scheduler or the kubelet went by a stale Node ({reason})"
-                        ),
-                        true,
-                    )
-                }
+                _ if is_turned_away && self.follows_outage(*seen) => (
+                    format!(
+                        "API server killed; the scheduler or the kubelet went by a stale Node ({reason})"
+                    ),
+                    true,
+                ),
                 _ if is_turned_away
                     && self.cards.iter().filter(|card| Some(&*card.node) == pod.node()).count() == 1 =>
                 {

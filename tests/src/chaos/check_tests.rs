@@ -2,8 +2,6 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use jiff::Timestamp;
-
 use super::*;
 use crate::chaos::order::{ORDER_LABEL, Size, Spelling};
 
@@ -62,10 +60,20 @@ impl Scene {
     }
 
     fn judge<T>(&self, question: impl Fn(&Evidence) -> T) -> T {
+        self.judge_after(&[], question)
+    }
+
+    fn judge_after<T>(&self, faults: &[Injected], question: impl Fn(&Evidence) -> T) -> T {
         let cards = [("a", "a0", "T4"), ("a", "a1", "T4"), ("b", "b0", "L4")].map(|(node, uuid, model)| {
             Card { node: node.into(), uuid: uuid.into(), model: model.into(), mib: 16384 }
         });
-        question(&Evidence { cards: &cards, orders: &self.orders, runs: &self.runs, pods: &self.pods })
+        question(&Evidence {
+            cards: &cards,
+            orders: &self.orders,
+            runs: &self.runs,
+            pods: &self.pods,
+            faults,
+        })
     }
 }
 
@@ -133,7 +141,7 @@ fn a_failure_lies_in_the_kubelet_only_just_after_a_kill_on_its_node() {
             had_started: false,
         }];
         let kills = [Injected { kind: Fault::Kubelet, node: Some(node.into()), at }];
-        scene.judge(|it| it.failures(&failed, &kills))[0].is_traced
+        scene.judge_after(&kills, |it| it.failures(&failed))[0].is_traced
     };
     assert_eq!([excused("a", 2), excused("b", 2), excused("a", 300)], [true, false, false]);
 }
@@ -153,6 +161,25 @@ fn a_lagging_annotation_is_excused_only_for_a_short_lived_deleted_pod_on_a_one_c
 }
 
 #[test]
+fn a_missing_annotation_is_excused_only_for_a_bind_just_after_an_outage() {
+    let wrong = |kind, bound: &str, annotations, device: &str| {
+        let mut scene = Scene::default().ran(gib(1), device, 0, 100);
+        let at = Timestamp::UNIX_EPOCH;
+        let scheduled = json!({"type": "PodScheduled", "status": "True", "lastTransitionTime": format!("1970-01-01T00:{bound}Z")});
+        let metadata = json!({"uid": "pod0", "deletionTimestamp": at, "annotations": annotations});
+        scene.pods[0] =
+            serde_json::from_value(json!({"metadata": metadata, "status": {"conditions": [scheduled]}}))
+                .unwrap();
+        scene.judge_after(&[Injected { kind, node: None, at }], |it| it.wrong_cards().len())
+    };
+    assert_eq!(wrong(Fault::ApiServer, "00:10", json!({}), "a0"), 0);
+    assert_eq!(wrong(Fault::ApiServer, "05:00", json!({}), "a0"), 1);
+    assert_eq!(wrong(Fault::Webhook, "00:10", json!({}), "a0"), 1);
+    assert_eq!(wrong(Fault::ApiServer, "00:10", json!({"vramshare.io/gpu-uuid": "a1"}), "a0"), 1);
+    assert_eq!(wrong(Fault::ApiServer, "00:10", json!({}), "b0"), 1);
+}
+
+#[test]
 fn a_kubelet_restart_excuses_a_pod_that_had_finished_and_never_one_that_was_running() {
     let excused = |finished| {
         let mut scene = Scene::default().ran(gib(1), "a1", 0, 10);
@@ -161,7 +188,7 @@ fn a_kubelet_restart_excuses_a_pod_that_had_finished_and_never_one_that_was_runn
         let at = Timestamp::UNIX_EPOCH;
         let kills = [Injected { kind: Fault::Kubelet, node: Some("a".into()), at }];
         let failed = [Failed { seen: at, pod: scene.pods[0].clone(), had_started: true }];
-        scene.judge(|it| it.failures(&failed, &kills))[0].is_traced
+        scene.judge_after(&kills, |it| it.failures(&failed))[0].is_traced
     };
     assert_eq!([true, false].map(excused), [true, false]);
 }

@@ -112,8 +112,9 @@ impl Run {
 
         let runs = journal::read(&self.cluster)?;
         let (orders, pods) = (self.orders.borrow(), self.observer.all());
-        let evidence = Evidence { cards: &self.cards, orders: &orders, runs: &runs, pods: &pods };
         let faults = self.faults.borrow();
+        let evidence =
+            Evidence { cards: &self.cards, orders: &orders, runs: &runs, pods: &pods, faults: &faults };
         Ok(Report {
             pods_run: evidence.pods_run(),
             faults: report::count(faults.iter().map(|fault| fault.kind.to_string())),
@@ -122,7 +123,7 @@ impl Run {
             cut_short: report::count(
                 evidence.runs.iter().filter_map(|run| evidence.cut_short(run)).map(String::from),
             ),
-            failed: evidence.failures(&self.observer.failures(), &faults),
+            failed: evidence.failures(&self.observer.failures()),
             denials: report::count(self.denials.take()),
             stuck,
             leaks,
@@ -148,7 +149,8 @@ impl Run {
         let stuck = findings_that_last(async || {
             let pods = self.pods_without_strays().await?;
             let (runs, orders) = (journal::read(&self.cluster)?, self.orders.borrow());
-            let evidence = Evidence { cards: &self.cards, orders: &orders, runs: &runs, pods: &pods };
+            let evidence =
+                Evidence { cards: &self.cards, orders: &orders, runs: &runs, pods: &pods, faults: &[] };
             Ok(evidence.unsettled())
         })
         .await?;
