@@ -62,7 +62,11 @@ pub enum PluginState {
     WaitingForOldPlugin,
     /// With the reason, if it has tried.
     Unregistered(Option<String>),
-    Registered(Timestamp),
+    /// With the cards that it has told the kubelet of.
+    Registered {
+        at: Timestamp,
+        cards: BTreeMap<String, Mib>,
+    },
 }
 
 /// Which cards to share, by index or UUID, from the Node's annotations.
@@ -139,6 +143,11 @@ impl State {
     pub fn shared_cards(&self) -> impl Iterator<Item = &Card> {
         let cards = self.survey.iter().flat_map(|survey| &survey.cards).map(|sighting| &sighting.card);
         cards.filter(|card| self.choice.as_ref().is_none_or(|choice| choice.shares(card)))
+    }
+
+    /// Those of the shared cards, by UUID. The plugin registers again when they change.
+    pub fn card_sizes(&self) -> BTreeMap<String, Mib> {
+        self.shared_cards().map(|card| (card.uuid.clone(), card.total_mib)).collect()
     }
 }
 

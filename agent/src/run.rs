@@ -1,20 +1,16 @@
 //! Starting the parts, and stopping them in order.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
     task::JoinSet,
-    time::timeout,
 };
 use tracing::info;
 
 use crate::{books::Books, http, node::Node, nvml, options::Options, plugin, usage};
-
-/// Within the pod's grace period for termination.
-const DRAIN: Duration = Duration::from_secs(8);
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
@@ -43,6 +39,6 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     // pods that are already on their way.
     info!("draining");
     node.update(|state| state.is_stopping = true);
-    timeout(DRAIN, books.drained()).await.ok();
+    books.drain().await;
     Ok(())
 }

@@ -9,8 +9,9 @@ use serde_json::json;
 use vramshare_dev::{
     Cluster, ClusterSpec, Component, Namespace, NodeSpec, PodExt, SYSTEM_NAMESPACE, Signal, TestPod,
 };
+use vramshare_shared::{ledger::AgentState, names::annotation};
 
-use crate::sharing::{booked, check_cards, sized, wait_for_clean_books, waits};
+use crate::sharing::{booked, check_cards, ledger, sized, wait_for_clean_books, waits};
 
 async fn leader(cluster: &Cluster) -> Result<Pod> {
     let lease = Api::<Lease>::namespaced(cluster.client(), SYSTEM_NAMESPACE).get("vramshare").await?;
@@ -143,4 +144,25 @@ async fn an_agent_that_is_told_to_stop_first_serves_the_pod_on_its_way() -> Resu
         Ok(())
     };
     cluster.wait_for("the agent to stop and start again", is_new).await
+}
+
+#[tokio::test]
+async fn an_agent_whose_cards_change_serves_the_pod_on_its_way_before_it_registers_again() -> Result<()> {
+    let cluster = ClusterSpec::new([NodeSpec::new("a").cards(2, "Tesla T4", 16384)]).start().await?;
+    let (namespace, machine) = (cluster.namespace().await?, cluster.node("a").machine);
+    let reaches = async |state: AgentState| {
+        let spec = ledger(&cluster, "a").await?.spec;
+        ensure!((spec.agent.state, spec.cards.len()) == (state, 1), "it is {:?}", spec.agent.state);
+        Ok(())
+    };
+    machine.shell("kill -STOP $(cat /run/kubelet.pid)").await?;
+    namespace.create(&sized("on-its-way", 4)).await?;
+    namespace.wait_for_pod("on-its-way", "be bound", |pod| pod.node().is_some()).await?;
+    cluster.kubectl(&["annotate", "node", "a", &format!("{}=1", annotation::EXCLUDE_CARDS)]).await?;
+    cluster.wait_for("the node to close", async || reaches(AgentState::Starting).await).await?;
+    machine.shell("kill -CONT $(cat /run/kubelet.pid)").await?;
+
+    let pod = namespace.wait_for_phase("on-its-way", "Running").await?;
+    check_cards(&cluster, &namespace, &[pod]).await?;
+    cluster.wait_for("the node to open", async || reaches(AgentState::Serving).await).await
 }

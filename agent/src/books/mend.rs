@@ -159,7 +159,10 @@ impl Knowledge<'_> {
             ),
             PluginState::Starting => (AgentState::Starting, None),
             PluginState::Unregistered(cause) => (AgentState::Starting, cause.clone()),
-            PluginState::Registered(_) => {
+            PluginState::Registered { cards, .. } if *cards != state.card_sizes() => {
+                (AgentState::Starting, None)
+            }
+            PluginState::Registered { .. } => {
                 let stray = state.choice.as_ref().and_then(|choice| choice.stray(all_cards));
                 let stray = stray.map(|item| {
                     format!(
@@ -171,7 +174,7 @@ impl Knowledge<'_> {
             }
         };
         let registered_at =
-            if let PluginState::Registered(at) = state.plugin { Some(MicroTime(at)) } else { None };
+            if let PluginState::Registered { at, .. } = state.plugin { Some(MicroTime(at)) } else { None };
         Agent { state: status, message, registered_at, aliyun_unit: self.options.aliyun_unit }
     }
 }

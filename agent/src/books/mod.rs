@@ -34,6 +34,8 @@ const POLL: Duration = Duration::from_millis(250);
 /// was force-deleted. A pod that is sent here on the strength of that is worth a short wait.
 const WAIT_FOR_ROOM: Duration = Duration::from_secs(1);
 const WAIT_FOR_ENDING: Duration = Duration::from_secs(12);
+/// Within the agent's grace period for termination.
+const DRAIN: Duration = Duration::from_secs(8);
 
 pub struct Books {
     node: Arc<Node>,
@@ -89,19 +91,24 @@ impl Books {
         }
     }
 
-    /// Returns once the ledger says that the agent is stopping, and no pod is on its way here.
-    pub async fn drained(&self) {
+    /// Waits until the ledger has closed the node and no pod is on its way here, for [`DRAIN`] at most.
+    pub async fn drain(&self) {
         let is_quiet = |state: &State| {
+            let is_closed = |agent| {
+                if state.is_stopping { agent == AgentState::Stopped } else { agent != AgentState::Serving }
+            };
             let spec = state.ledger.as_ref().map(|ledger| &ledger.spec);
             spec.is_none_or(|spec| {
-                spec.agent.state == AgentState::Stopped
-                    && spec.reservations.iter().all(Reservation::is_started)
+                is_closed(spec.agent.state) && spec.reservations.iter().all(Reservation::is_started)
             }) && state.pods.iter().all(|pod| pod.calls.is_empty() || pod.is_admitted || pod.is_finished)
         };
-        self.node.until(is_quiet).await;
-        // On a one-card node the scheduler may still send a pod, until the reconciler has closed the node.
-        sleep(Duration::from_secs(1)).await;
-        self.node.until(is_quiet).await;
+        let drained = async {
+            self.node.until(is_quiet).await;
+            // On a one-card node the scheduler may still send a pod, until the reconciler has closed the node.
+            sleep(Duration::from_secs(1)).await;
+            self.node.until(is_quiet).await;
+        };
+        timeout(DRAIN, drained).await.ok();
     }
 
     /// Starts a pod's reservation, in the ledger and the record, before its containers get any card.

@@ -8,7 +8,7 @@ mod proto;
 mod rivals;
 mod service;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use jiff::Timestamp;
@@ -19,7 +19,10 @@ use tokio::{
 use tokio_stream::wrappers::UnixListenerStream;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
-use vramshare_shared::ledger::{Card, GpuNodeSpec};
+use vramshare_shared::{
+    Mib, Unit,
+    ledger::{Card, GpuNodeSpec},
+};
 
 pub use self::{handover::Handover, rivals::watch_for_rivals};
 use self::{proto::device_plugin::device_plugin_server::DevicePluginServer, service::Service};
@@ -78,29 +81,13 @@ pub async fn serve(node: Arc<Node>, books: Arc<Books>) {
 }
 
 /// The IDs that Aliyun's plugin would give these cards, so that the devices its pods hold stay known.
-fn aliyun_ids(spec: &GpuNodeSpec) -> Option<Vec<String>> {
-    let unit = spec.agent.aliyun_unit;
-    let ids = spec
-        .cards
-        .iter()
-        .flat_map(|card| (0..unit.count(card.total_mib)).map(move |n| format!("{}-_-{n}", card.uuid)));
+fn aliyun_ids(sizes: &BTreeMap<String, Mib>, unit: Unit) -> Option<Vec<String>> {
+    let cards = sizes.values().map(|size| Card { total_mib: *size, ..Default::default() }).collect();
+    let mut spec = GpuNodeSpec { cards, ..Default::default() };
+    spec.agent.aliyun_unit = unit;
+    let ids =
+        sizes.iter().flat_map(|(uuid, size)| (0..unit.count(*size)).map(move |n| format!("{uuid}-_-{n}")));
     spec.serves_aliyun_devices().then(|| ids.collect())
-}
-
-/// Just what decides Aliyun's devices.
-fn aliyun_view(node: &Node) -> GpuNodeSpec {
-    let mut spec = GpuNodeSpec::default();
-    spec.agent.aliyun_unit = node.options.aliyun_unit;
-    node.read(|state| {
-        let cards = state.shared_cards();
-        spec.cards.extend(cards.map(|card| Card {
-            uuid: card.uuid.clone(),
-            total_mib: card.total_mib,
-            ..Default::default()
-        }));
-    });
-    spec.cards.sort_by(|a, b| a.uuid.cmp(&b.uuid));
-    spec
 }
 
 /// Serves until the kubelet hangs up, the cards change, or Aliyun's plugin comes back.
@@ -108,14 +95,13 @@ async fn session(node: &Arc<Node>, books: &Arc<Books>) -> anyhow::Result<()> {
     let folder = &node.options.device_plugin_dir;
     let ended = CancellationToken::new();
     let _hang_up = ended.clone().drop_guard();
-    let cards = aliyun_view(node);
+    let cards = node.read(State::card_sizes);
     node.update(|state| state.pods.kubelet_relists(Duration::ZERO));
     let shares = (0..SHARES).map(|n| format!("share-{n}")).collect();
-    let plugins = aliyun_ids(&cards).map(|ids| (Served::Aliyun, "aliyun", ids)).into_iter().chain([(
-        Served::Share,
-        "share",
-        shares,
-    )]);
+    let plugins = aliyun_ids(&cards, node.options.aliyun_unit)
+        .map(|ids| (Served::Aliyun, "aliyun", ids))
+        .into_iter()
+        .chain([(Served::Share, "share", shares)]);
 
     let calls = Arc::new(overlap::Calls::default());
     let (mut sockets, mut servers) = (Vec::new(), tokio::task::JoinSet::new());
@@ -145,16 +131,28 @@ async fn session(node: &Arc<Node>, books: &Arc<Books>) -> anyhow::Result<()> {
         sockets.push(path);
     }
     info!("registered with the kubelet");
-    let now = Timestamp::from_second(Timestamp::now().as_second())?;
-    node.update(|state| state.plugin = PluginState::Registered(now));
+    let at = Timestamp::from_second(Timestamp::now().as_second())?;
+    node.update(|state| state.plugin = PluginState::Registered { at, cards: cards.clone() });
 
-    while timeout(POLL, ended.cancelled()).await.is_err() {
-        if !sockets.iter().all(|path| path.exists())
-            || aliyun_view(node) != cards
-            || rivals::aliyun_is_alive(folder).await
-        {
-            break;
+    let is_displaced = async {
+        while sockets.iter().all(|path| path.exists()) && !rivals::aliyun_is_alive(folder).await {
+            sleep(POLL).await;
         }
+    };
+    // Hanging up would fail the pods that are on their way, so the ledger closes the node first.
+    let is_outdated = async {
+        loop {
+            node.until(|state| state.card_sizes() != cards).await;
+            books.drain().await;
+            if node.read(State::card_sizes) != cards {
+                break;
+            }
+        }
+    };
+    tokio::select! {
+        () = ended.cancelled() => {}
+        () = is_displaced => {}
+        () = is_outdated => {}
     }
     // The kubelet must have seen this session end before the next begins, or it would take that one for ended.
     ended.cancel();
