@@ -199,7 +199,8 @@ async fn two_hundred_creates_and_deletes_with_reused_names_leave_nothing() -> Re
         }
         anyhow::Ok(())
     };
-    stream::iter(0..10).map(churn).buffer_unordered(10).try_collect::<()>().await?;
+    // The kubelet starts even the deleted pods. With more workers at once it falls minutes behind on two cores.
+    stream::iter(0..10).map(churn).buffer_unordered(3).try_collect::<()>().await?;
     wait_for_clean_books(&cluster).await?;
     assert_eq!(restarts().await?, before);
     Ok(())
