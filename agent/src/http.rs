@@ -1,36 +1,20 @@
 //! Probes, metrics and usage over HTTP.
 
-use std::sync::Arc;
-
-use axum::{
-    Json, Router,
-    extract::State,
-    http::{StatusCode, header},
-    routing::get,
-};
+use axum::{Json, routing::get};
 use jiff::Timestamp;
 use tokio::net::TcpListener;
+use vramshare_runtime::probes;
 
-use crate::{metrics, node::Node};
+use crate::{
+    metrics::{self, Counters},
+    state::{SharedState, State},
+};
 
-pub async fn serve(listener: TcpListener, node: Arc<Node>) {
+pub async fn serve(listener: TcpListener, node: String, state: SharedState, counters: Counters) {
+    let (probed, scraped) = (state.clone(), state.clone());
     // A node without a driver is no reason to hold up a rollout; its ledger says what is wrong.
-    let ready = async |State(node): State<Arc<Node>>| match node.read(|state| state.is_synced()) {
-        true => (StatusCode::OK, "ok\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "waiting for the API server\n"),
-    };
-    let scrape = async |State(node): State<Arc<Node>>| {
-        (
-            [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-            metrics::render(&node),
-        )
-    };
-    let usage =
-        async |State(node): State<Arc<Node>>| Json(node.read(|state| state.usage.report(Timestamp::now())));
-    let routes = Router::new()
-        .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(ready))
-        .route("/metrics", get(scrape))
-        .route("/usage", get(usage));
-    axum::serve(listener, routes.with_state(node)).await.ok();
+    let unready = move || (!probed.read(State::is_synced)).then_some("waiting for the API server");
+    let scrape = move || metrics::render(&node, &scraped, &counters);
+    let usage = async move || Json(state.read(|state| state.usage.report(Timestamp::now())));
+    axum::serve(listener, probes::routes(unready, scrape).route("/usage", get(usage))).await.ok();
 }

@@ -1,34 +1,42 @@
 //! `vramshare-agent`: reports a node's cards, hands them to containers, and has the last word on who gets what.
+//!
+//! `state` is what the agent knows, `decide` has pure functions of that, and `host` talks to the node. The other
+//! modules are the tasks that join them. A container's way through is `device_plugin`, `allocate`, `ledger_writer`.
 
-mod books;
-mod events;
+mod allocate;
+mod annotations;
+mod decide;
+mod device_plugin;
+mod host;
 mod http;
+mod ledger_writer;
 mod metrics;
-mod node;
-mod nvml;
 mod options;
-mod plugin;
-mod pods;
+mod proto;
+mod rivals;
 mod run;
+mod state;
 mod usage;
+mod watches;
 
 use clap::Parser;
-use tracing_subscriber::EnvFilter;
 
-use crate::options::{LogFormat, Options};
+use crate::options::Options;
 
 fn main() -> anyhow::Result<()> {
     let options = Options::parse();
-    // kube logs every failed request and watch. Those that matter are logged here, and paced.
-    let wanted = std::env::var("RUST_LOG").unwrap_or_else(|_| "info".into());
-    let filter = EnvFilter::new(format!("kube_client=off,kube_runtime=off,{wanted}"));
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false);
-    match options.log_format {
-        LogFormat::Text => logs.init(),
-        LogFormat::Json => logs.json().flatten_event(true).init(),
-    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(run::run(options));
+    let result = if options.print_cards {
+        runtime.block_on(run::print_cards(options))
+    } else {
+        vramshare_runtime::logs::init(options.log_format);
+        runtime.block_on(async {
+            tokio::select! {
+                result = run::run(options) => result,
+                failure = host::watchdog::kill_if_frozen() => failure,
+            }
+        })
+    };
     // A call into a wedged driver never returns, so do not wait for the blocking threads.
     runtime.shutdown_background();
     result

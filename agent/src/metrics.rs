@@ -8,11 +8,11 @@ use prometheus_client::{
 };
 use vramshare_shared::ledger::{AgentState, ViolationKind};
 
-use crate::node::Node;
+use crate::state::SharedState;
 
 type Labels = Vec<(&'static str, String)>;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Counters {
     /// Containers that were given their cards.
     pub granted: Counter,
@@ -27,7 +27,7 @@ fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
         .into()
 }
 
-pub fn render(node: &Node) -> String {
+pub fn render(node: &str, state: &SharedState, counters: &Counters) -> String {
     let mut registry = Registry::with_prefix("vramshare");
     let mut gauge = |name: &str, help: &str| {
         let family = Family::<Labels, Gauge>::default();
@@ -49,15 +49,15 @@ pub fn render(node: &Node) -> String {
     let violation =
         gauge("pod_violation", "1 while a pod is outside its share for longer than the grace period");
 
-    node.read(|state| {
+    state.read(|state| {
         let spec = state.ledger.as_ref().map(|ledger| &ledger.spec);
         let is_serving = spec.is_some_and(|spec| spec.agent.state == AgentState::Serving);
-        serving(&labels([("node", node.name())]), is_serving.into());
+        serving(&labels([("node", node)]), is_serving.into());
         let Some(spec) = spec else { return };
         let usage = state.usage.report(Timestamp::now());
         for card in &spec.cards {
             let index = card.index.to_string();
-            let place = labels([("node", node.name()), ("card", &index), ("uuid", &card.uuid)]);
+            let place = labels([("node", node), ("card", &index), ("uuid", &card.uuid)]);
             let of_card = [place.clone(), labels([("model", &card.model)])].concat();
             capacity(&of_card, card.capacity_mib.bytes());
             booked(&of_card, spec.booked(card).bytes());
@@ -91,9 +91,9 @@ pub fn render(node: &Node) -> String {
         }
     });
 
-    let Counters { granted, refused, conflicts } = &node.counters;
+    let Counters { granted, refused, conflicts } = counters;
     // Alerts must be able to name the node, whatever labels the scraper adds.
-    let counters = registry.sub_registry_with_label(("node".into(), node.name().to_owned().into()));
+    let counters = registry.sub_registry_with_label(("node".into(), node.to_owned().into()));
     counters.register("agent_grants", "Containers that were given their cards", granted.clone());
     counters.register("agent_refusals", "Calls from the kubelet that were refused", refused.clone());
     counters.register(

@@ -2,16 +2,18 @@
 
 use std::{net::SocketAddr, path::PathBuf};
 
-use clap::{Parser, ValueEnum};
+use clap::Parser;
+use vramshare_runtime::logs;
 use vramshare_shared::{Mib, Unit};
 
-use crate::plugin::Handover;
+use crate::decide::grant::Handover;
 
 #[derive(Parser, Debug)]
 #[command(version, about = "Shares this node's NVIDIA cards by memory")]
 pub struct Options {
     /// This node's name in Kubernetes.
-    #[arg(long, env = "NODE_NAME")]
+    #[arg(long, env = "NODE_NAME", required_unless_present = "print_cards")]
+    #[arg(default_value = "", hide_default_value = true)]
     pub node_name: String,
     /// Where /healthz, /readyz, /metrics and /usage are served.
     #[arg(long, default_value = "0.0.0.0:8080")]
@@ -46,12 +48,16 @@ pub struct Options {
     #[command(flatten)]
     pub handover: Handover,
 
-    #[arg(long, value_enum, default_value_t = LogFormat::Text)]
-    pub log_format: LogFormat,
+    #[arg(long, value_enum, default_value_t = logs::Format::Text)]
+    pub log_format: logs::Format,
+    /// Print what the driver says of the cards and their processes, as JSON, and exit. It needs no cluster.
+    #[arg(long)]
+    pub print_cards: bool,
 }
 
-#[derive(ValueEnum, Clone, Copy, Debug)]
-pub enum LogFormat {
-    Text,
-    Json,
+impl Options {
+    /// The field selector for this node's pods.
+    pub fn own_pods(&self) -> String {
+        format!("spec.nodeName={}", self.node_name)
+    }
 }

@@ -6,30 +6,64 @@ use anyhow::{Context, bail};
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
+    sync::watch,
     task::JoinSet,
 };
 use tracing::info;
+use vramshare_runtime::events::Events;
 
-use crate::{books::Books, http, node::Node, nvml, options::Options, plugin, usage};
+use crate::{
+    allocate::Allocator,
+    annotations, device_plugin,
+    host::{nvml, record_file::RecordFile},
+    http,
+    ledger_writer::LedgerWriter,
+    metrics::Counters,
+    options::Options,
+    rivals,
+    state::{SharedState, Survey},
+    usage, watches,
+};
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let client = kube::Client::try_default().await.context("cannot find credentials for the API server")?;
     let address = options.http_listen;
     let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
-    let node = Arc::new(Node::new(options, client));
-    let books = Arc::new(Books::open(node.clone())?);
+
+    let (options, state, counters) = (Arc::new(options), SharedState::default(), Counters::default());
+    let record = Arc::new(RecordFile::open(&options.state_dir)?);
+    let events = Events::new(client.clone(), "vramshare-agent", &options.node_name, "Share");
+    let ledger = Arc::new(LedgerWriter::new(
+        options.clone(),
+        client.clone(),
+        state.clone(),
+        record.clone(),
+        events.clone(),
+        counters.clone(),
+    ));
+    let allocator = Allocator {
+        options: options.clone(),
+        client: client.clone(),
+        state: state.clone(),
+        record: record.clone(),
+        ledger: ledger.clone(),
+        events,
+        counters: counters.clone(),
+    };
 
     // None of these ends by itself. If one does, the process exits and Kubernetes starts a sound one.
     let mut tasks = JoinSet::new();
-    tasks.spawn(http::serve(listener, node.clone()));
-    tasks.spawn(node.clone().follow());
-    let (survey, surveys) = tokio::sync::watch::channel(nvml::Survey::default());
-    tasks.spawn(nvml::survey(node.options.driver_root.clone(), node.options.recovery_seconds, survey));
-    tasks.spawn(usage::attribute(node.clone(), surveys));
-    tasks.spawn(books.clone().keep());
-    tasks.spawn(plugin::serve(node.clone(), books.clone()));
-    tasks.spawn(plugin::watch_for_rivals(node.clone()));
+    tasks.spawn(http::serve(listener, options.node_name.clone(), state.clone(), counters));
+    tasks.spawn(watches::follow(options.clone(), client.clone(), state.clone()));
+    let (survey, surveys) = watch::channel(Survey::default());
+    let xids = record.read(|record| record.xids.clone());
+    tasks.spawn(nvml::survey(options.driver_root.clone(), options.recovery_seconds, xids, survey));
+    tasks.spawn(usage::attribute(state.clone(), record, surveys));
+    tasks.spawn(ledger.clone().keep());
+    tasks.spawn(annotations::keep(options.clone(), client, state.clone()));
+    tasks.spawn(device_plugin::serve(Arc::new(allocator)));
+    tasks.spawn(rivals::watch(options, state.clone()));
     tokio::select! {
         _ = terminate.recv() => {}
         ended = tasks.join_next() => bail!("a task ended unexpectedly: {ended:?}"),
@@ -38,7 +72,18 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     // The kubelet fails a pod that arrives while no agent runs. So first stop new reservations, then serve the
     // pods that are already on their way.
     info!("draining");
-    node.update(|state| state.is_stopping = true);
-    books.drain().await;
+    state.update(|state| state.is_stopping = true);
+    ledger.drain().await;
     Ok(())
+}
+
+/// It takes the second survey, by which time it is known whether each card reports Xids.
+pub async fn print_cards(options: Options) -> anyhow::Result<()> {
+    let (survey, mut surveys) = watch::channel(Survey::default());
+    tokio::spawn(nvml::survey(options.driver_root, options.recovery_seconds, Default::default(), survey));
+    surveys.changed().await?;
+    surveys.changed().await?;
+    let survey = surveys.borrow().clone();
+    println!("{}", serde_json::to_string_pretty(&survey)?);
+    survey.driver_error.map_or(Ok(()), |error| bail!(error))
 }

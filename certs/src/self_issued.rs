@@ -20,6 +20,7 @@ use kube::{
 };
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
+use vramshare_shared::api::Decoded;
 
 use crate::{
     Certificates, Error, Options, SETTLE, START_TIMEOUT,
@@ -88,8 +89,8 @@ enum Progress {
 }
 
 struct Keeper {
-    secrets: Api<Secret>,
-    configurations: Api<MutatingWebhookConfiguration>,
+    secrets: Api<Decoded<Secret>>,
+    configurations: Api<Decoded<MutatingWebhookConfiguration>>,
     options: Options,
     schedule: Schedule,
     /// The newest pair, and since when this replica has known the `caBundle` to cover it.
@@ -113,7 +114,8 @@ impl Keeper {
         let configuration = self.configurations.get_opt(name).await;
         let configuration =
             configuration.map_err(failed(format!("read MutatingWebhookConfiguration {name}")))?;
-        let secret = self.read_secret().await?;
+        let configuration = configuration.map(|read| read.object);
+        let secret = self.read_secret().await?.object;
         let stored = contents(&secret);
 
         let trusted = configuration.iter().flat_map(bundles).find(|bundle| !bundle.is_empty());
@@ -142,7 +144,7 @@ impl Keeper {
         Ok(Progress::Serve { pair, good_for: until.duration_since(now).unsigned_abs() })
     }
 
-    async fn read_secret(&self) -> Result<Secret, Error> {
+    async fn read_secret(&self) -> Result<Decoded<Secret>, Error> {
         let name = &self.options.tls_secret;
         if let Some(secret) =
             self.secrets.get_opt(name).await.map_err(failed(format!("read Secret {name}")))?
@@ -161,7 +163,7 @@ impl Keeper {
         let name = &self.options.tls_secret;
         let params = PostParams { field_manager: Some(MANAGER.to_owned()), ..PostParams::default() };
         self.secrets
-            .replace(name, &params, &secret)
+            .replace(name, &params, &secret.into())
             .await
             .map_err(failed(format!("update Secret {name}")))?;
         Ok(())

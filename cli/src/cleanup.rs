@@ -22,6 +22,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 use vramshare_shared::{
+    api::Decoded,
     ledger::GpuNode,
     names::{label, resource},
     text::count,
@@ -164,7 +165,7 @@ struct Remover<'a> {
 impl Remover<'_> {
     async fn strip(&mut self, node: &str, labels: &[String], resources: &BTreeSet<&str>) -> Result<()> {
         // The ledger goes first: the labels are how a second run would find this node again.
-        self.delete(self.cluster.all::<GpuNode>(), node).await?;
+        self.delete(self.cluster.all::<Decoded<GpuNode>>(), node).await?;
         let labels: Value = labels.iter().map(|key| (key, Value::Null)).collect();
         let resources: Value = resources.iter().map(|key| (*key, Value::Null)).collect();
         let patch = json!({

@@ -8,8 +8,10 @@ use kube::{
     Api, Client, Config, Resource,
     api::ListParams,
     config::{KubeConfigOptions, Kubeconfig},
+    core::{ObjectList, Request},
 };
 use serde::de::DeserializeOwned;
+use vramshare_shared::api::Decoded;
 
 /// Objects in one answer, as kubectl has it.
 const PAGE: u32 = 500;
@@ -115,22 +117,38 @@ impl Cluster {
     }
 }
 
-/// Lists page by page and drops what `keep` refuses, so that a large cluster's pods need not fit in memory.
-pub async fn list<K>(api: &Api<K>, params: ListParams, keep: impl Fn(&K) -> bool) -> kube::Result<Vec<K>>
-where
-    K: Clone + Debug + DeserializeOwned,
-{
-    let mut params = params.limit(PAGE);
+/// Lists page by page and drops what `keep` refuses, so that a large cluster's pods need not fit in memory. A field that
+/// cannot be read is left out.
+pub async fn list<K: Listed>(
+    api: &Api<K>,
+    params: ListParams,
+    keep: impl Fn(&K) -> bool,
+) -> kube::Result<Vec<K>> {
+    Ok(list_decoded(api, params, keep).await?.into_iter().map(|read| read.object).collect())
+}
+
+/// As [`list`], with what could not be read of each object.
+pub async fn list_decoded<K: Listed>(
+    api: &Api<K>,
+    params: ListParams,
+    keep: impl Fn(&K) -> bool,
+) -> kube::Result<Vec<Decoded<K>>> {
+    let (client, mut params) = (api.clone().into_client(), params.limit(PAGE));
     let mut kept = Vec::new();
     loop {
-        let page = api.list(&params).await?;
-        kept.extend(page.items.into_iter().filter(&keep));
+        let request = Request::new(api.resource_url()).list(&params).map_err(kube::Error::BuildRequest)?;
+        let page: ObjectList<Decoded<K>> = client.request(request).await?;
+        kept.extend(page.items.into_iter().filter(|read| keep(&read.object)));
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {
             return Ok(kept);
         }
     }
 }
+
+pub trait Listed: Resource<DynamicType = ()> + Clone + Debug + Default + DeserializeOwned {}
+
+impl<K: Resource<DynamicType = ()> + Clone + Debug + Default + DeserializeOwned> Listed for K {}
 
 /// Names become parts of URLs, so anything that Kubernetes would never accept stops here.
 pub fn parse_name(text: &str) -> Result<String, String> {

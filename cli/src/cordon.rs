@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use kube::api::PostParams;
 use vramshare_shared::{
-    ledger::{GpuNode, GpuNodeSpec},
+    api::{Decoded, GpuNode, GpuNodeSpec},
     text::count,
 };
 
@@ -36,12 +36,19 @@ pub async fn run(
     close: bool,
     options: &connection::Options,
 ) -> Result<ExitCode> {
-    let ledgers = options.connect().await?.all::<GpuNode>();
+    let ledgers = options.connect().await?.all::<Decoded<GpuNode>>();
     let verb = if close { "cordoned" } else { "uncordoned" };
     for _ in 0..ATTEMPTS {
-        let Some(mut ledger) = ledgers.get_opt(&node).await.context("cannot read the node's cards")? else {
+        let Some(Decoded { object: mut ledger, problem }) =
+            ledgers.get_opt(&node).await.context("cannot read the node's cards")?
+        else {
             bail!("{node} is not a node with a vramshare agent; `kubectl get gpunodes` lists those");
         };
+        if let Some(problem) = problem {
+            bail!(
+                "the GpuNode of {node} cannot be read ({problem}); try again once its agent has repaired it"
+            );
+        }
         let spec = &mut ledger.spec;
         let uuid = find(spec, &card).with_context(|| format!("cannot choose a card of node {node}"))?;
         let is_change = if close { spec.cordoned.insert(uuid.clone()) } else { spec.cordoned.remove(&uuid) };
@@ -55,7 +62,7 @@ pub async fn run(
             _ if close && pods > 0 => format!("; it keeps its {}", count(pods, "pod")),
             _ => String::new(),
         };
-        match ledgers.replace(&node, &PostParams::default(), &ledger.sealed()).await {
+        match ledgers.replace(&node, &PostParams::default(), &ledger.sealed().into()).await {
             Err(kube::Error::Api(status)) if status.code == 409 => continue,
             written => written.context("cannot change the node's cards")?,
         };

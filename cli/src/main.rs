@@ -7,6 +7,7 @@ mod cordon;
 mod doctor;
 mod explain;
 mod failure;
+mod input;
 mod install;
 mod migration;
 mod objects;

@@ -96,6 +96,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [get, list, watch]
+  # For the annotations that name a pod's cards. The admission policy allows nothing else.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, patch]
@@ -219,7 +223,7 @@ spec:
       tolerations:
       - operator: Exists
       terminationGracePeriodSeconds: 20
-      # NVML names processes by the host's PIDs.
+      # NVML names processes by the host's PIDs. The watchdog's SIGKILL needs it too: PID 1 would ignore that.
       hostPID: true
       affinity:
         nodeAffinity:

@@ -2,24 +2,30 @@
 //!
 //! Everything here is synchronous and has no client, clock or NVML. Callers feed in objects and the time, and
 //! carry out what comes back, so the webhook, the agent, the CLI and the tests all run the same code.
+//!
+//! Each of these modules uses only those before it: [`api`], [`ledger`], [`request`], [`cluster`], [`placement`],
+//! [`queue`], [`admission`], [`plan`]. A pod meets [`admission`] first, [`plan`] if it waits, and [`ledger`] on its
+//! node.
 
-pub mod admit;
+pub mod admission;
+pub mod api;
 pub mod cluster;
+mod containers;
 pub mod ledger;
-pub mod mirror;
 pub mod names;
 pub mod placement;
 pub mod plan;
 pub mod quantity;
+pub mod queue;
+mod released;
 pub mod request;
-pub mod restore;
 pub mod settings;
 pub mod size;
-pub mod sketch;
+pub mod synthetic;
 pub mod text;
-pub mod ticket;
 pub mod usage;
 
 pub use jiff::{SignedDuration, Timestamp};
+pub use released::*;
 pub use settings::Settings;
 pub use size::{Fraction, Mib, Unit};

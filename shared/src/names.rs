@@ -7,7 +7,7 @@ pub const PREFIX: &str = "vramshare.io/";
 pub mod resource {
     /// Bytes of GPU memory. Every sharing pod carries it, so that one quota covers every spelling.
     pub const GPU_MEM: &str = "vramshare.io/gpu-mem";
-    /// One for each GPU container, so that the kubelet calls the agent.
+    /// On each GPU container, so that the kubelet calls the agent. The number tells unequal containers apart.
     pub const SHARE: &str = "vramshare.io/share";
     pub const ALIYUN_MEM: &str = "aliyun.com/gpu-mem";
     pub const ALIYUN_COUNT: &str = "aliyun.com/gpu-count";
@@ -25,6 +25,8 @@ pub mod label {
     pub const LEGACY_ENABLED: [&str; 2] = ["gpushare", "SharedGPU"];
     pub const NODE: &str = "vramshare.io/node";
     pub const INVITE_ONLY: &str = "vramshare.io/invite-only";
+    /// The value of an invitation by which the reconciler confirms a pod that was bound unplanned.
+    pub const CONFIRMED: &str = "bound";
     pub const INVITED_PREFIX: &str = "invited.vramshare.io/";
     pub const REVOKED_PREFIX: &str = "revoked.vramshare.io/";
 
@@ -61,6 +63,9 @@ pub mod annotation {
     // Written by users, on nodes.
     pub const INCLUDE_CARDS: &str = "vramshare.io/include-cards";
     pub const EXCLUDE_CARDS: &str = "vramshare.io/exclude-cards";
+
+    /// Written by the leading replica on its Lease: its settings, as JSON.
+    pub const SETTINGS: &str = "vramshare.io/settings";
 
     // Written by vramshare, on pods.
     pub const RESERVED_NODE: &str = "vramshare.io/reserved-node";

@@ -1,5 +1,6 @@
-//! The cluster-wide settings that decisions depend on.
+//! The cluster-wide settings that decisions depend on. The leading replica publishes them for the CLI.
 
+use k8s_openapi::api::core::v1::Toleration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -19,4 +20,12 @@ pub struct Settings {
     pub largest_card: Option<Mib>,
     /// Whether to evict pods that stay outside their share, in namespaces that do not say.
     pub evict: bool,
+    /// The scheduler for sharing pods that name none, the default one or a legacy one.
+    pub scheduler: Option<String>,
+    /// Names left in manifests for schedulers that vramshare replaces.
+    pub legacy_schedulers: Vec<String>,
+    /// For sharing pods that name none.
+    pub runtime_class: Option<String>,
+    /// Added to every sharing pod.
+    pub tolerations: Vec<Toleration>,
 }

@@ -1,4 +1,4 @@
-//! Bursts, races and failed creates: the books stay exact.
+//! Bursts, races and failed creates: the ledgers stay exact.
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -10,7 +10,7 @@ use vramshare_dev::{
 };
 
 use crate::sharing::{
-    booked, check_cards, denial, ledger, many, mixed, received, sized, wait_for_clean_books,
+    booked, check_cards, denial, ledger, many, mixed, received, sized, wait_for_clean_ledgers,
     wait_for_waiting, waits,
 };
 
@@ -98,7 +98,7 @@ async fn of_fifty_pods_through_two_replicas_exactly_ten_run() -> Result<()> {
     assert_eq!(check_cards(&cluster, &namespace, &running).await?.into_values().collect::<Vec<_>>(), [5, 5]);
     assert_eq!(cluster.reservations().await?.len(), 10);
     namespace.delete_pods().await?;
-    wait_for_clean_books(&cluster).await
+    wait_for_clean_ledgers(&cluster).await
 }
 
 #[tokio::test]
@@ -120,7 +120,7 @@ async fn a_pod_deleted_between_bind_and_start_holds_up_nobody() -> Result<()> {
     check_cards(&cluster, &namespace, &namespace.wait_for_running(19).await?).await?;
     assert!(!cluster.log_of(Component::Kubelet("a")).contains("vramshare: "), "the agent refused a pod");
     namespace.delete_pods().await?;
-    wait_for_clean_books(&cluster).await
+    wait_for_clean_ledgers(&cluster).await
 }
 
 #[tokio::test]
@@ -160,7 +160,7 @@ async fn memory_is_held_until_a_slow_pod_has_stopped_even_if_it_is_force_deleted
     assert_eq!(booked(&cluster, "a").await?, [16384, 16384]);
     cluster.signal_pod(&graceful, Signal::SIGKILL).await?;
     namespace.delete_pods().await?;
-    wait_for_clean_books(&cluster).await
+    wait_for_clean_ledgers(&cluster).await
 }
 
 #[tokio::test]
@@ -201,7 +201,7 @@ async fn two_hundred_creates_and_deletes_with_reused_names_leave_nothing() -> Re
     };
     // The kubelet starts even the deleted pods. With more workers at once it falls minutes behind on two cores.
     stream::iter(0..10).map(churn).buffer_unordered(3).try_collect::<()>().await?;
-    wait_for_clean_books(&cluster).await?;
+    wait_for_clean_ledgers(&cluster).await?;
     assert_eq!(restarts().await?, before);
     Ok(())
 }
@@ -285,7 +285,7 @@ async fn a_gated_pod_holds_nothing_until_it_is_ungated() -> Result<()> {
 #[tokio::test]
 async fn a_burst_fills_a_large_cluster_exactly() -> Result<()> {
     let cluster = fleet::beside(NodeSpec::new("real")).start().await?;
-    let nodes: Vec<_> = (0..16).map(fleet::sketch).collect();
+    let nodes: Vec<_> = (0..16).map(fleet::synthetic).collect();
     for node in &nodes {
         fleet::add(&cluster, node).await?;
     }

@@ -10,7 +10,7 @@ use serde_json::json;
 use vramshare_dev::{ClusterSpec, Component, NodeSpec, PodExt};
 
 use crate::sharing::{
-    CONDITION, RESERVED_NODE, check_cards, ledger, many, sized, wait_for_clean_books, waits,
+    CONDITION, RESERVED_NODE, check_cards, ledger, many, sized, wait_for_clean_ledgers, waits,
 };
 
 const HIGH: &str = r#"{"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "high"}, "value": 1000}"#;
@@ -41,7 +41,7 @@ async fn waiting_pods_say_why_and_start_by_priority_and_then_age() -> Result<()>
             .await?;
     }
     namespace.delete_pods().await?;
-    wait_for_clean_books(&cluster).await
+    wait_for_clean_ledgers(&cluster).await
 }
 
 #[tokio::test]
@@ -172,7 +172,7 @@ async fn a_pod_whose_node_is_cordoned_tainted_deleted_or_full_before_the_bind_ru
     let back = namespace.run(&sized("back", 4).on_node("deleted")).await?;
     check_cards(&cluster, &namespace, &[back]).await?;
     namespace.delete_pods().await?;
-    wait_for_clean_books(&cluster).await
+    wait_for_clean_ledgers(&cluster).await
 }
 
 #[tokio::test]

@@ -11,7 +11,7 @@ use vramshare_dev::{
 };
 use vramshare_shared::{ledger::AgentState, names::annotation};
 
-use crate::sharing::{booked, check_cards, ledger, sized, wait_for_clean_books, waits};
+use crate::sharing::{booked, check_cards, ledger, sized, wait_for_clean_ledgers, waits};
 
 async fn leader(cluster: &Cluster) -> Result<Pod> {
     let lease = Api::<Lease>::namespaced(cluster.client(), SYSTEM_NAMESPACE).get("vramshare").await?;
@@ -53,7 +53,7 @@ async fn running_pods_outlive_every_component_and_new_ones_start_after_each() ->
     cluster.kubectl(&["delete", "gpunode", "a"]).await?;
     cluster.signal_pod(&agent, Signal::SIGKILL).await?;
     cluster
-        .wait_for("the books to return", async || {
+        .wait_for("the ledger to return", async || {
             ensure!(booked(&cluster, "a").await? == [10240, 16384]);
             Ok(())
         })
@@ -80,7 +80,7 @@ async fn running_pods_outlive_every_component_and_new_ones_start_after_each() ->
     let running = namespace.wait_for_running(3).await?;
     check_cards(&cluster, &namespace, &running).await?;
     namespace.delete_pods().await?;
-    wait_for_clean_books(&cluster).await
+    wait_for_clean_ledgers(&cluster).await
 }
 
 #[tokio::test]

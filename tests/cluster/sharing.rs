@@ -94,7 +94,7 @@ pub async fn wait_for_waiting(
     cluster.wait_for(&format!("{count} pods to wait, saying `{why}`"), check).await
 }
 
-pub async fn wait_for_clean_books(cluster: &Cluster) -> Result<()> {
+pub async fn wait_for_clean_ledgers(cluster: &Cluster) -> Result<()> {
     cluster.wait_for_empty_ledger().await?;
     let check = async || {
         let nodes = cluster.api::<Node>().list(&Default::default()).await?;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use vramshare_dev::{Namespace, PodExt, TestPod};
 
 use crate::sharing::{
-    CONDITION, check_cards, denial, ledger, mixed, received, sized, wait_for_clean_books, wait_for_waiting,
+    CONDITION, check_cards, denial, ledger, mixed, received, sized, wait_for_clean_ledgers, wait_for_waiting,
 };
 
 fn examples() -> PathBuf {
@@ -57,8 +57,8 @@ async fn every_example_gets_what_it_says() -> Result<()> {
             for pod in pods.iter().filter(|pod| pod.name_any().starts_with(name)) {
                 assert!(node.is_none() || pod.node() == *node, "{name} is on {:?}", pod.node());
                 assert!(*name == "group" || pod.condition(CONDITION).is_none(), "{name} had to wait");
-                let books = ledger(&cluster, pod.node().unwrap_or_default()).await?.spec;
-                let held = books.reservations.iter().filter(|held| held.uid() == pod.uid().as_deref());
+                let stored = ledger(&cluster, pod.node().unwrap_or_default()).await?.spec;
+                let held = stored.reservations.iter().filter(|held| held.uid() == pod.uid().as_deref());
                 assert_eq!(
                     held.flat_map(|held| held.cards.values().map(|size| size.get())).collect::<Vec<_>>(),
                     *sizes,
@@ -139,7 +139,7 @@ async fn of_two_groups_of_four_with_room_for_six_one_runs_whole_and_the_other_fo
     assert!(!groups(&second).contains(&winner));
     assert_eq!(check_cards(&cluster, &namespace, &second).await?.len(), 4);
     namespace.delete_pods().await?;
-    wait_for_clean_books(&cluster).await
+    wait_for_clean_ledgers(&cluster).await
 }
 
 #[tokio::test]

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::process::Command;
 
+use crate::host::build::Build;
 use crate::host::process::{run, step};
 use crate::host::{cache, checkout, image, prerequisites};
 use crate::local::control_plane::{Access, ControlPlane};
@@ -40,7 +41,7 @@ pub(crate) struct Running {
     pub plane: ControlPlane,
     /// Changed in a way that a reset does not undo.
     pub spoiled: AtomicBool,
-    parts: Parts,
+    pub parts: Parts,
     next_node: AtomicU8,
 }
 
@@ -51,8 +52,8 @@ impl ClusterSpec {
         prerequisites::check().await?;
         let programs = cache::cluster_programs(&self.kubernetes).await?;
         let built = checkout::build(self.release).await?;
-        let images =
-            vec![image::busybox(&programs.runtime).await?, image::product(&built, &programs.runtime).await?];
+        let build = Build::of(self.commit.as_deref(), self.release, &programs.runtime).await?;
+        let images = vec![image::busybox(&programs.runtime).await?, build.image.clone()];
         let starting = format!("Starting Kubernetes {}", cache::full_version(&self.kubernetes)?);
         let plane = step(starting, ControlPlane::start(&programs, &self.flags)).await?;
         let cluster = Cluster::attach(Arc::new(Running {
@@ -60,7 +61,7 @@ impl ClusterSpec {
             nodes: Mutex::default(),
             plane,
             spoiled: AtomicBool::new(false),
-            parts: Parts { programs, built, images },
+            parts: Parts { programs, built, build, images },
             next_node: AtomicU8::new(1),
         }))
         .await?;
@@ -102,8 +103,9 @@ impl Cluster {
     }
 
     pub fn access(&self) -> Access {
-        let Parts { programs, built, .. } = &self.running.parts;
-        let path = [built, &programs.kubernetes, &programs.helm, &programs.etcd].map(Clone::clone).into();
+        let Parts { programs, build, .. } = &self.running.parts;
+        let path =
+            [&build.programs, &programs.kubernetes, &programs.helm, &programs.etcd].map(Clone::clone).into();
         Access { control_plane: self.control_plane(), path }
     }
 

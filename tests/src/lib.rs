@@ -16,6 +16,7 @@ mod pod;
 mod pool;
 mod product;
 mod spec;
+mod upgrade;
 mod volume;
 pub mod wait;
 

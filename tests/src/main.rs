@@ -5,7 +5,7 @@ mod commands;
 use std::process::ExitCode;
 
 use clap::Parser;
-use commands::{bench, chaos, demo, standing, test};
+use commands::{bench, chaos, demo, hardware, standing, test};
 
 /// Run vramshare on a real local Kubernetes with simulated cards.
 #[derive(Parser)]
@@ -13,18 +13,22 @@ use commands::{bench, chaos, demo, standing, test};
 enum Command {
     /// Show a few pods sharing cards on two nodes, then clean up
     Demo,
-    /// Run all unit and cluster tests
+    /// Run the unit and cluster tests, or another tier
     Test(test::Test),
     /// Start a cluster with vramshare installed, and leave it running
     Up(standing::Up),
     /// Run a program against that cluster, with kubectl, helm and our programs on PATH
     Exec(standing::Exec),
+    /// Upgrade that cluster to this checkout, by the documented steps
+    Upgrade(standing::Upgrade),
     /// End that cluster
     Down,
     /// Churn pods while components are killed, and check what every container received
     Chaos(chaos::Chaos),
     /// Measure packing, speed and memory against plain Kubernetes
     Bench(bench::Bench),
+    /// Write a folder whose script checks the agent on a machine with a real NVIDIA card
+    Hardware(hardware::Hardware),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -36,6 +40,8 @@ async fn main() -> ExitCode {
         Command::Test(args) => test::run(args).await,
         Command::Up(args) => standing::up(args).await,
         Command::Exec(args) => standing::exec(args),
+        Command::Upgrade(args) => standing::upgrade(args).await,
+        Command::Hardware(args) => hardware::run(args).await,
         Command::Down => standing::down().await,
     };
     match outcome {

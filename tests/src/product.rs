@@ -8,8 +8,7 @@ use kube::{Api, ResourceExt};
 use serde_json::Value;
 use tokio::process::Command;
 
-use crate::host::checkout;
-use crate::host::image::{PRODUCT_REPOSITORY, PRODUCT_TAG};
+use crate::host::image::PRODUCT_REPOSITORY;
 use crate::host::process::run;
 use crate::local::node::DRIVER_ROOT;
 use crate::pod::{PodExt, TestPod};
@@ -22,13 +21,13 @@ impl Cluster {
     /// `helm upgrade --install` of the chart, with the local cluster's values and the spec's.
     pub fn install_command(&self) -> Command {
         self.spoil();
-        let mut helm = self.command("helm");
-        helm.args(["upgrade", "--install", RELEASE]).arg(checkout::root().join("deploy/chart"));
+        let (mut helm, build) = (self.command("helm"), &self.running.parts.build);
+        helm.args(["upgrade", "--install", RELEASE]).arg(&build.chart);
         helm.args(["--namespace", SYSTEM_NAMESPACE, "--create-namespace"]);
         let local = format!(
-            "image.repository={PRODUCT_REPOSITORY},image.tag={PRODUCT_TAG},image.pullPolicy=Never,\
-             agent.driverRoot={DRIVER_ROOT}"
+            "image.repository={PRODUCT_REPOSITORY},image.pullPolicy=Never,agent.driverRoot={DRIVER_ROOT}"
         );
+        helm.args(["--set-string", &format!("image.tag={}", build.tag)]);
         for value in [&local].into_iter().chain(&self.running.spec.values) {
             helm.args(["--set", value]);
         }
@@ -63,11 +62,17 @@ impl Cluster {
             status.ready_replicas.unwrap_or(0),
             wanted.unwrap_or(0)
         );
+        self.check_serving().await
+    }
+
+    /// As [`Self::check_placing`], without the Deployment's status, which the controller manager can take minutes to
+    /// update after an outage.
+    pub(crate) async fn check_serving(&self) -> Result<()> {
         for node in self.nodes().iter().map(|node| &node.spec).filter(|spec| NodeSpec::offers_cards(spec)) {
             self.check_cards(&node.name).await?;
         }
-        for agent in self.product_pods("agent").await? {
-            ensure!(agent.is_ready(), "{} is not ready", agent.name_any());
+        for pod in [self.product_pods("agent").await?, self.product_pods("webhook").await?].concat() {
+            ensure!(pod.is_ready(), "{} is not ready", pod.name_any());
         }
         // Ready replicas do not show that the API server knows their addresses and trusts their certificate.
         let probe = TestPod::new("probe").generate_name().gpu_mem("1Mi").build()?;

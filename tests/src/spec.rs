@@ -19,6 +19,7 @@ pub struct ClusterSpec {
     pub(crate) kubernetes: String,
     pub(crate) install: bool,
     pub(crate) release: bool,
+    pub(crate) commit: Option<String>,
     pub(crate) flags: Vec<(String, String)>,
 }
 
@@ -31,7 +32,8 @@ pub struct NodeSpec {
 }
 
 impl ClusterSpec {
-    /// These nodes, with vramshare installed. `VRAMSHARE_DEV_KUBERNETES` overrides the default version.
+    /// These nodes, with vramshare installed. `VRAMSHARE_DEV_KUBERNETES` overrides the default version, and
+    /// `VRAMSHARE_DEV_AT` names a commit for [`Self::at`].
     pub fn new(nodes: impl IntoIterator<Item = NodeSpec>) -> Self {
         Self {
             nodes: nodes.into_iter().collect(),
@@ -39,6 +41,7 @@ impl ClusterSpec {
             kubernetes: std::env::var("VRAMSHARE_DEV_KUBERNETES").unwrap_or(DEFAULT_KUBERNETES.into()),
             install: true,
             release: false,
+            commit: std::env::var("VRAMSHARE_DEV_AT").ok(),
             flags: Vec::new(),
         }
     }
@@ -62,6 +65,12 @@ impl ClusterSpec {
     /// Leaves the chart out. The nodes still hold its image, for [`crate::Cluster::install`].
     pub fn without_install(mut self) -> Self {
         self.install = false;
+        self
+    }
+
+    /// Runs that commit's programs and chart in place of this checkout's.
+    pub fn at(mut self, commit: &str) -> Self {
+        self.commit = Some(commit.into());
         self
     }
 

@@ -1,23 +1,28 @@
 //! The index of the cluster, and the watches that feed it.
 
-use std::{collections::HashSet, fmt::Debug, pin::pin, sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    fmt::Debug,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
-use futures::StreamExt;
 use k8s_openapi::api::{
     core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
     storage::v1::StorageClass,
 };
-use kube::{
-    Api, Client, Resource, ResourceExt,
-    runtime::watcher::{self, Event},
-};
+use kube::{Api, Client, Resource, ResourceExt, runtime::watcher::Event};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
+use vramshare_runtime::Interrupted;
 use vramshare_shared::{
+    api::{Decoded, GpuNode},
     cluster::{Cluster, PodFacts, version},
-    ledger::GpuNode,
 };
 
 const KINDS: usize = 7;
@@ -27,6 +32,7 @@ pub struct Cache {
     cluster: Mutex<Cluster>,
     changed: Notify,
     kinds_synced: watch::Sender<usize>,
+    was_interrupted: AtomicBool,
 }
 
 impl Cache {
@@ -56,12 +62,30 @@ impl Cache {
 
     /// Takes in the answer to a write, so that the next decision need not wait for the watch. An object that the
     /// watch has deleted meanwhile stays deleted.
-    pub fn remember<K: Indexed>(&self, object: K) {
+    pub fn remember<K: Indexed>(&self, object: Decoded<K>) {
         self.update(|cluster| {
-            if K::cached_version(cluster, &object.key()).is_some() {
-                object.store(cluster);
+            if K::cached_version(cluster, &object.object.key()).is_some() {
+                K::store(object, cluster);
             }
         });
+    }
+
+    /// Reads a node or a ledger live, into the index.
+    pub async fn refresh<K: Indexed>(&self, client: &Client, name: &str) -> kube::Result<()> {
+        let before = self.read(|cluster| K::cached_version(cluster, name));
+        let live = Api::<Decoded<K>>::all(client.clone()).get_opt(name).await?;
+        self.update(|cluster| match live {
+            Some(object) => K::store(object, cluster),
+            // Another version is an object that was created after the read, and that the watch has brought.
+            None if K::cached_version(cluster, name) == before => K::forget(cluster, name),
+            None => {}
+        });
+        Ok(())
+    }
+
+    /// Whether a watch has failed since this was last asked.
+    pub fn take_interruption(&self) -> bool {
+        self.was_interrupted.swap(false, Ordering::Relaxed)
     }
 
     pub async fn follow(self: Arc<Self>, client: Client) {
@@ -84,61 +108,46 @@ impl Cache {
     }
 
     async fn watch<K: Indexed>(&self, client: &Client) {
-        // Small pages bound the memory of a list. A short timeout bounds how long a dead connection goes unnoticed.
-        let config = watcher::Config::default().page_size(50).timeout(60);
-        let mut events = pin!(watcher::watcher(Api::<K>::all(client.clone()), config));
-        let (mut listed, mut is_synced, mut failures) = (HashSet::new(), false, 0u32);
-        while let Some(event) = events.next().await {
-            let event = match event {
-                Ok(event) => event,
-                Err(error) => {
-                    if failures.is_multiple_of(30) {
-                        warn!(kind = %K::kind(&()), %error, "cannot watch; retrying");
-                    }
-                    failures += 1;
-                    tokio::time::sleep(Duration::from_millis(rand::random_range(500..1500))).await;
-                    continue;
+        let (mut listed, mut is_synced) = (HashSet::new(), false);
+        let receive = |event: Result<Event<Decoded<K>>, Interrupted>| match event {
+            Err(Interrupted) => self.was_interrupted.store(true, Ordering::Relaxed),
+            Ok(Event::Apply(object)) => self.update(|cluster| K::store(object, cluster)),
+            Ok(Event::Delete(gone)) => self.update(|cluster| K::forget(cluster, &gone.object.key())),
+            Ok(Event::Init) => listed.clear(),
+            Ok(Event::InitApply(object)) => self.update_quietly(|cluster| {
+                let key = object.object.key();
+                // A list is believed even where it goes back in time, as after etcd is restored.
+                if K::cached_version(cluster, &key) > Some(version(object.meta())) {
+                    K::forget(cluster, &key);
                 }
-            };
-            if !matches!(event, Event::Init) {
-                failures = 0;
-            }
-            match event {
-                Event::Apply(object) => self.update(|cluster| object.store(cluster)),
-                Event::Delete(object) => self.update(|cluster| K::forget(cluster, &object.key())),
-                Event::Init => listed.clear(),
-                Event::InitApply(object) => self.update_quietly(|cluster| {
-                    let key = object.key();
-                    // A list is believed even where it goes back in time, as after etcd is restored.
-                    if K::cached_version(cluster, &key) > Some(version(object.meta())) {
-                        K::forget(cluster, &key);
-                    }
-                    object.store(cluster);
-                    listed.insert(key);
-                }),
-                Event::InitDone => {
-                    let listed = std::mem::take(&mut listed);
-                    self.update(|cluster| {
-                        let gone = K::keys(cluster).into_iter().filter(|key| !listed.contains(key));
-                        gone.for_each(|key| K::forget(cluster, &key));
-                    });
-                    info!(kind = %K::kind(&()), objects = listed.len(), "listed");
-                    if !std::mem::replace(&mut is_synced, true) {
-                        self.kinds_synced.send_modify(|kinds| *kinds += 1);
-                    }
+                K::store(object, cluster);
+                listed.insert(key);
+            }),
+            Ok(Event::InitDone) => {
+                let listed = std::mem::take(&mut listed);
+                self.update(|cluster| {
+                    let gone = K::keys(cluster).into_iter().filter(|key| !listed.contains(key));
+                    gone.for_each(|key| K::forget(cluster, &key));
+                });
+                info!(kind = %K::kind(&()), objects = listed.len(), "listed");
+                if !std::mem::replace(&mut is_synced, true) {
+                    self.kinds_synced.send_modify(|kinds| *kinds += 1);
                 }
             }
-        }
+        };
+        vramshare_runtime::watch(client, None, 50, receive).await;
     }
 }
 
 /// A kind of object that the index keeps.
-pub trait Indexed: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static {
+pub trait Indexed:
+    Resource<DynamicType = ()> + Clone + Debug + Default + DeserializeOwned + Send + 'static
+{
     fn key(&self) -> String {
         self.namespace()
             .map_or_else(|| self.name_any(), |namespace| format!("{namespace}/{}", self.name_any()))
     }
-    fn store(self, cluster: &mut Cluster);
+    fn store(read: Decoded<Self>, cluster: &mut Cluster);
     fn forget(cluster: &mut Cluster, key: &str);
     fn keys(cluster: &Cluster) -> Vec<String>;
     /// Kept only for the kinds that we write.
@@ -148,8 +157,8 @@ pub trait Indexed: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned
 }
 
 impl Indexed for GpuNode {
-    fn store(self, cluster: &mut Cluster) {
-        cluster.apply_ledger(self);
+    fn store(read: Decoded<Self>, cluster: &mut Cluster) {
+        cluster.apply_decoded_ledger(read);
     }
     fn forget(cluster: &mut Cluster, key: &str) {
         cluster.remove_ledger(key);
@@ -163,8 +172,8 @@ impl Indexed for GpuNode {
 }
 
 impl Indexed for Node {
-    fn store(self, cluster: &mut Cluster) {
-        cluster.apply_node(&self);
+    fn store(read: Decoded<Self>, cluster: &mut Cluster) {
+        cluster.apply_node(&read.object);
     }
     fn forget(cluster: &mut Cluster, key: &str) {
         cluster.remove_node(key);
@@ -182,8 +191,18 @@ impl Indexed for Pod {
     fn key(&self) -> String {
         self.uid().unwrap_or_default()
     }
-    fn store(self, cluster: &mut Cluster) {
-        cluster.apply_pod(PodFacts::of(&self));
+    fn store(read: Decoded<Self>, cluster: &mut Cluster) {
+        let pod = PodFacts::of(&read.object);
+        if pod.has_unreadable_ticket && pod.end.is_none() && cluster.pods().get(&pod.uid).is_none() {
+            let (reservation, namespace) = (pod.id(), &pod.namespace);
+            warn!(
+                reservation,
+                namespace,
+                pod = pod.name,
+                "cannot read a pod's ticket; if it runs, it keeps its share"
+            );
+        }
+        cluster.apply_pod(pod);
     }
     fn forget(cluster: &mut Cluster, key: &str) {
         cluster.remove_pod(key);
@@ -200,8 +219,8 @@ impl Indexed for Pod {
 macro_rules! kept_in_map {
     ($kind:ty, $($map:ident).+, $digest:expr) => {
         impl Indexed for $kind {
-            fn store(self, cluster: &mut Cluster) {
-                cluster.$($map).+.insert(self.key(), $digest(&self));
+            fn store(read: Decoded<Self>, cluster: &mut Cluster) {
+                cluster.$($map).+.insert(read.object.key(), $digest(&read.object));
             }
             fn forget(cluster: &mut Cluster, key: &str) {
                 cluster.$($map).+.remove(key);
@@ -217,3 +236,31 @@ kept_in_map!(Namespace, namespaces, |namespace: &Namespace| namespace.labels().c
 kept_in_map!(PersistentVolumeClaim, volumes.claims, From::from);
 kept_in_map!(PersistentVolume, volumes.volumes, From::from);
 kept_in_map!(StorageClass, volumes.classes, From::from);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{client, reply};
+
+    fn ledger(version: &str) -> GpuNode {
+        let mut ledger = GpuNode::new("a", Default::default());
+        ledger.metadata.resource_version = Some(version.into());
+        ledger
+    }
+
+    #[tokio::test]
+    async fn a_not_found_removes_only_the_ledger_that_was_cached_before_the_read() {
+        for (arrives_meanwhile, is_kept) in [(None, false), (Some("9"), true)] {
+            let cache = Arc::new(Cache::default());
+            cache.update(|cluster| cluster.apply_ledger(ledger("5")));
+            let watched = cache.clone();
+            let client = client(move |_, _| {
+                arrives_meanwhile
+                    .inspect(|version| watched.update(|cluster| cluster.apply_ledger(ledger(version))));
+                std::future::ready(reply(404, "NotFound"))
+            });
+            cache.refresh::<GpuNode>(&client, "a").await.unwrap();
+            assert_eq!(cache.read(|cluster| cluster.node("a").is_some()), is_kept);
+        }
+    }
+}

@@ -4,15 +4,14 @@ use std::net::SocketAddr;
 
 use clap::{Parser, ValueEnum};
 use k8s_openapi::api::core::v1::Toleration;
+use vramshare_runtime::logs;
 use vramshare_shared::{
     Mib, Settings, Unit,
     request::{Policy, Spellings},
 };
 
-use crate::admission::Rewriting;
-
 #[derive(Parser, Debug)]
-#[command(version, about = "Reserves GPU memory for pods as they are created, and keeps the books true")]
+#[command(version, about = "Reserves GPU memory for pods as they are created, and keeps the ledgers true")]
 pub struct Options {
     /// Where admission is served, over TLS.
     #[arg(long, default_value = "0.0.0.0:8443")]
@@ -68,8 +67,8 @@ pub struct Options {
     #[arg(long, value_enum, default_value_t = Enforcement::Warn)]
     enforcement: Enforcement,
 
-    #[arg(long, value_enum, default_value_t = LogFormat::Text)]
-    pub log_format: LogFormat,
+    #[arg(long, value_enum, default_value_t = logs::Format::Text)]
+    pub log_format: logs::Format,
     /// Print the GpuNode CustomResourceDefinition and exit.
     #[arg(long)]
     pub print_crd: bool,
@@ -91,12 +90,6 @@ enum Enforcement {
     Evict,
 }
 
-#[derive(ValueEnum, Clone, Copy, Debug)]
-pub enum LogFormat {
-    Text,
-    Json,
-}
-
 #[derive(Clone, Debug)]
 struct Tolerations(Vec<Toleration>);
 
@@ -106,25 +99,19 @@ fn tolerations(json: &str) -> serde_json::Result<Tolerations> {
 
 impl Options {
     pub fn settings(&self) -> Settings {
+        let always = ["gpushare-scheduler", "gpushare-schd-extender", "kubeshare-scheduler"].map(Some);
+        let opted = [self.read_hami.then_some("hami-scheduler"), self.read_kai.then_some("kai-scheduler")];
+        let built_in = always.into_iter().chain(opted).flatten().map(str::to_owned);
         Settings {
             spellings: Spellings { aliyun_unit: self.aliyun_unit, hami: self.read_hami, kai: self.read_kai },
             policy: self.policy,
             strict: self.placement == PlacementMode::Strict,
             largest_card: self.largest_card,
             evict: self.enforcement == Enforcement::Evict,
-        }
-    }
-
-    pub fn rewriting(&self) -> Rewriting {
-        let always = ["gpushare-scheduler", "gpushare-schd-extender", "kubeshare-scheduler"].map(Some);
-        let opted = [self.read_hami.then_some("hami-scheduler"), self.read_kai.then_some("kai-scheduler")];
-        let built_in = always.into_iter().chain(opted).flatten().map(str::to_owned);
-        Rewriting {
-            scheduler: self.scheduler_name.clone(),
+            scheduler: Some(self.scheduler_name.clone()),
             legacy_schedulers: built_in.chain(self.legacy_scheduler_name.iter().cloned()).collect(),
             runtime_class: self.runtime_class.clone().filter(|name| !name.is_empty()),
             tolerations: self.tolerations.0.clone(),
-            unit: self.aliyun_unit,
         }
     }
 }

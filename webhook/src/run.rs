@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
+use kube::Client;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -12,9 +13,9 @@ use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use crate::{
-    admission::Admission,
-    books::Books,
+    admission::Reviewer,
     cache::Cache,
+    ledger_writer::LedgerWriter,
     metrics::Metrics,
     options::Options,
     reconciler::{Election, Reconciler},
@@ -23,7 +24,8 @@ use crate::{
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
-    let client = kube::Client::try_default().await.context("cannot find credentials for the API server")?;
+    let config = kube::Config::infer().await.context("cannot find credentials for the API server")?;
+    let client = Client::try_from(config.clone())?;
     let bind = async |address| {
         TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
     };
@@ -52,22 +54,31 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         ended = tasks.join_next() => bail!("a task ended unexpectedly: {ended:?}"),
     };
 
-    let books = Books::new(client.clone(), cache.clone(), metrics.clone());
-    let admission = Admission {
+    let ledgers = LedgerWriter::new(client.clone(), cache.clone(), metrics.clone());
+    let reviewer = Reviewer {
         cache: cache.clone(),
-        books: books.clone(),
+        ledgers: ledgers.clone(),
         settings: options.settings(),
-        rewriting: options.rewriting(),
         metrics: metrics.clone(),
     };
     let stop = CancellationToken::new();
     let (listener, tls) = (bind(options.listen).await?, certificates.server_config());
     let serving =
-        tokio::spawn(server::serve_admission(listener, tls, admission, lifecycle.clone(), stop.clone()));
+        tokio::spawn(server::serve_admission(listener, tls, reviewer, lifecycle.clone(), stop.clone()));
 
     let identity = options.identity.clone().unwrap_or_else(|| format!("{:016x}", rand::random::<u64>()));
-    let election = Election::new(client.clone(), &options.namespace, &options.lease_name, &identity);
-    let reconciler = Reconciler::new(client, cache, books, options.settings(), metrics, &identity);
+    let election = Election::new(
+        client.clone(),
+        &options.namespace,
+        &options.lease_name,
+        &identity,
+        &options.settings(),
+    );
+    // kube would repeat a request that a disruption budget refuses fifteen times. The reconciler has its own backoff.
+    let mut no_retries = config;
+    no_retries.default_retry = false;
+    let reconciler =
+        Reconciler::new(no_retries.try_into()?, cache, ledgers, options.settings(), metrics, &identity);
     lifecycle.serve(certificates);
     info!(address = %options.listen, "serving admission");
     tokio::select! {

@@ -1,8 +1,6 @@
 //! HTTP and TLS. Handlers only unwrap a review and wrap its verdict.
 
 use std::{
-    io,
-    net::SocketAddr,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
@@ -16,21 +14,18 @@ use axum::{
     http::{HeaderValue, StatusCode, header},
     middleware::map_response,
     response::Response,
-    routing::{get, post},
-    serve::Listener,
+    routing::post,
+    serve::ListenerExt,
 };
 use futures::StreamExt;
-use tokio::{
-    net::{TcpListener, TcpStream},
-    task::JoinSet,
-};
-use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
-use tracing::debug;
 use vramshare_certs::Certificates;
+use vramshare_runtime::probes;
 
 use crate::{
-    admission::{Admission, Review, Verdict},
+    admission::{Review, Reviewer, Verdict},
     cache::Cache,
     metrics::Metrics,
 };
@@ -60,11 +55,11 @@ impl Lifecycle {
         self.draining.load(Ordering::Relaxed)
     }
 
-    fn readiness(&self) -> (StatusCode, &'static str) {
+    fn why_unready(&self) -> Option<&'static str> {
         match self.certificates.get() {
-            _ if self.is_draining() => (StatusCode::SERVICE_UNAVAILABLE, "draining\n"),
-            None => (StatusCode::SERVICE_UNAVAILABLE, "waiting for the caches and the certificate\n"),
-            Some(_) => (StatusCode::OK, "ok\n"),
+            _ if self.is_draining() => Some("draining"),
+            None => Some("waiting for the caches and the certificate"),
+            Some(_) => None,
         }
     }
 }
@@ -75,31 +70,24 @@ pub async fn serve_status(
     cache: Arc<Cache>,
     metrics: Arc<Metrics>,
 ) {
-    let scrape = move |State(lifecycle): State<Arc<Lifecycle>>| async move {
-        let text = metrics.render(&cache, lifecycle.certificates.get().map(Certificates::not_after));
-        ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
-    };
-    let routes = Router::new()
-        .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(async |State(lifecycle): State<Arc<Lifecycle>>| lifecycle.readiness()))
-        .route("/metrics", get(scrape));
-    axum::serve(listener, routes.with_state(lifecycle)).await.ok();
+    let probed = lifecycle.clone();
+    let scrape = move || metrics.render(&cache, lifecycle.certificates.get().map(Certificates::not_after));
+    axum::serve(listener, probes::routes(move || probed.why_unready(), scrape)).await.ok();
 }
 
 pub async fn serve_admission(
     listener: TcpListener,
     tls: Arc<rustls::ServerConfig>,
-    admission: Admission,
+    reviewer: Reviewer,
     lifecycle: Arc<Lifecycle>,
     stop: CancellationToken,
 ) {
-    type Shared = State<Arc<Admission>>;
-    let mutate = async |State(admission): Shared, review: Review| {
-        Json(admission.mutate(&review).await.answer(&review))
-    };
-    let judge = |judge: fn(&Admission, &Review) -> Verdict| {
-        post(async move |State(admission): Shared, review: Review| {
-            Json(judge(&admission, &review).answer(&review))
+    type Shared = State<Arc<Reviewer>>;
+    let mutate =
+        async |State(reviewer): Shared, review: Review| Json(reviewer.mutate(&review).await.answer(&review));
+    let judge = |judge: fn(&Reviewer, &Review) -> Verdict| {
+        post(async move |State(reviewer): Shared, review: Review| {
+            Json(judge(&reviewer, &review).answer(&review))
         })
     };
     // A connection that is closed while idle can lose a review that is just being sent. While draining, each
@@ -112,14 +100,17 @@ pub async fn serve_admission(
     };
     let routes = Router::new()
         .route("/mutate", post(mutate))
-        .route("/scheduler", judge(Admission::rename_scheduler))
-        .route("/guard", judge(Admission::guard))
-        .route("/workloads", judge(Admission::preview))
-        .route("/workloads/guard", judge(Admission::preview_guard))
+        .route("/scheduler", judge(Reviewer::rename_scheduler))
+        .route("/guard", judge(Reviewer::guard))
+        .route("/workloads", judge(Reviewer::preview))
+        .route("/workloads/guard", judge(Reviewer::preview_guard))
         .layer(map_response(close_when_draining))
-        .with_state(Arc::new(admission));
-    let listener =
-        TlsListener { tcp: listener, acceptor: TlsAcceptor::from(tls), handshakes: JoinSet::new() };
+        .with_state(Arc::new(reviewer));
+    // Handshakes run side by side, so a client that stalls in one holds up nobody else.
+    let listener = tls_listener::builder(TlsAcceptor::from(tls))
+        .handshake_timeout(HANDSHAKE_TIMEOUT)
+        .listen(listener)
+        .tap_io(|connection| _ = connection.get_ref().0.set_nodelay(true));
     axum::serve(listener, routes).with_graceful_shutdown(stop.cancelled_owned()).await.ok();
 }
 
@@ -153,39 +144,5 @@ impl<S: Send + Sync> FromRequest<S> for Review {
                 format!("the body is not an admission.k8s.io/v1 AdmissionReview: {error}\n"),
             )
         })
-    }
-}
-
-/// Handshakes run side by side, so that a client that stalls in one holds up nobody else.
-struct TlsListener {
-    tcp: TcpListener,
-    acceptor: TlsAcceptor,
-    handshakes: JoinSet<io::Result<(TlsStream<TcpStream>, SocketAddr)>>,
-}
-
-impl Listener for TlsListener {
-    type Io = TlsStream<TcpStream>;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Self::Io, Self::Addr) {
-        loop {
-            tokio::select! {
-                (stream, peer) = Listener::accept(&mut self.tcp) => {
-                    let acceptor = self.acceptor.clone();
-                    self.handshakes.spawn(async move {
-                        stream.set_nodelay(true)?;
-                        Ok((tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await??, peer))
-                    });
-                }
-                Some(Ok(handshake)) = self.handshakes.join_next() => match handshake {
-                    Ok(connection) => return connection,
-                    Err(error) => debug!(%error, "a TLS handshake failed"),
-                },
-            }
-        }
-    }
-
-    fn local_addr(&self) -> io::Result<Self::Addr> {
-        self.tcp.local_addr()
     }
 }

@@ -15,7 +15,6 @@ use vramshare_shared::{
     request::{self, Spellings},
 };
 
-use super::rivals;
 use crate::{
     connection::{Cluster, list},
     install,
@@ -116,12 +115,6 @@ impl Facts {
     pub fn webhook_logs(&self) -> String {
         format!("kubectl logs -n {} deployment/{}", self.namespace, install::WEBHOOK)
     }
-}
-
-/// One pass over the cluster's pods serves two checks.
-pub async fn sharing_pods_and_rivals(cluster: &Cluster, facts: &Facts) -> Result<Vec<Pod>> {
-    let matters = |pod: &Pod| !is_finished(pod) && (rivals::which(pod).is_some() || is_left_out(facts, pod));
-    list(&cluster.all(), ListParams::default(), matters).await.context("cannot list the cluster's pods")
 }
 
 /// Whether the pod asks to share in a namespace that has not opted in.

@@ -10,6 +10,7 @@ mod facts;
 mod finding;
 mod namespaces;
 mod nodes;
+mod pods;
 mod programs;
 mod rights;
 mod rivals;
@@ -68,9 +69,11 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
         report.add("admission", admission::check(&cluster, &facts, namespace).await);
     }
     report.add("agents", programs::check_agents(&cluster, &facts).await);
-    report.add("nodes", nodes::check(&cluster, &facts).await);
-    match facts::sharing_pods_and_rivals(&cluster, &facts).await {
+    let pods = pods::read(&cluster, &facts).await;
+    report.add("nodes", nodes::check(&cluster, &facts, pods.as_deref().unwrap_or_default()).await);
+    match pods {
         Ok(pods) => {
+            report.add("pods", Ok(pods::check(&pods)));
             report.add("namespaces", Ok(namespaces::check(&facts, &pods)));
             report.add("rivals", Ok(rivals::check(&facts, &pods)));
         }
@@ -85,7 +88,7 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
         let finding = outcome.unwrap_or_else(|error| {
             Finding::fail(
                 crate::failure::describe(&error),
-                "mend that, or any failure above, and run this again",
+                "fix that, or any failure above, and run this again",
             )
         });
         report.add("test pod", Ok(vec![finding]));

@@ -1,18 +1,21 @@
 //! Whether each GPU node can take sharing pods: its driver, its cards, and what the scheduler sees of it.
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::{Node, Taint, Toleration};
+use k8s_openapi::api::core::v1::{Node, Pod, Taint, Toleration};
 use kube::{ResourceExt, api::ListParams};
 use vramshare_shared::{
-    Mib,
+    Mib, Timestamp,
+    api::feature,
+    cluster::{Cluster as Index, NodeState, PodFacts},
     ledger::{AgentState, GpuNode, GpuNodeSpec},
     names::{annotation, label, resource},
+    placement::Reason,
     text::count,
 };
 
 use super::{facts::Facts, finding::Finding};
 use crate::{
-    connection::{Cluster, list},
+    connection::{Cluster, list_decoded},
     install::wants_agent,
     objects::{allocatable, capacity, is_node_ready, is_ready, node_of},
 };
@@ -29,16 +32,20 @@ const GPU_LABELS: [&str; 8] = [
     "cloud.google.com/gke-accelerator",
 ];
 
-pub async fn check(cluster: &Cluster, facts: &Facts) -> Result<Vec<Finding>> {
-    let ledgers = match list(&cluster.all::<GpuNode>(), ListParams::default(), |_| true).await {
+/// `pods` has the sharing pods that their kubelets have not yet taken on.
+pub async fn check(cluster: &Cluster, facts: &Facts, pods: &[Pod]) -> Result<Vec<Finding>> {
+    let ledgers = match list_decoded(&cluster.all::<GpuNode>(), ListParams::default(), |_| true).await {
         // The CRD's own check has said so.
         Err(kube::Error::Api(status)) if status.code == 404 => Vec::new(),
         other => other.context("cannot list the ledgers")?,
     };
-    Ok(judge(facts, &ledgers))
+    let mut index = Index::default();
+    ledgers.into_iter().for_each(|ledger| index.apply_decoded_ledger(ledger));
+    pods.iter().for_each(|pod| index.apply_pod(PodFacts::of(pod)));
+    Ok(judge(facts, &index, Timestamp::now()))
 }
 
-fn judge(facts: &Facts, ledgers: &[GpuNode]) -> Vec<Finding> {
+fn judge(facts: &Facts, index: &Index, now: Timestamp) -> Vec<Finding> {
     let label_it = format!("kubectl label node NODE {}=true", label::ENABLED);
     let (mut troubles, mut serving) = (Vec::new(), Vec::new());
     for node in &facts.nodes {
@@ -51,14 +58,21 @@ fn judge(facts: &Facts, ledgers: &[GpuNode]) -> Vec<Finding> {
             }
             continue;
         }
+        let state = index.node(&name);
+        if let Some(finding) = state.and_then(|state| closed(facts, state, now)) {
+            note(finding);
+            continue;
+        }
         // The agents' own check has reported the others.
         if !is_node_ready(node)
             || !facts.pods_of("agent").any(|pod| node_of(pod) == Some(&name) && is_ready(pod))
         {
             continue;
         }
-        let ledger = ledgers.iter().find(|ledger| ledger.metadata.name.as_ref() == Some(&name));
-        match ledger.map_or_else(|| Err(unheard(facts)), |ledger| is_serving(facts, node, &ledger.spec)) {
+        match state
+            .and_then(NodeState::spec)
+            .map_or_else(|| Err(unheard(facts)), |spec| is_serving(facts, node, spec))
+        {
             Ok(spec) => {
                 serving.push(spec);
                 cautions(facts, node, spec).into_iter().for_each(note);
@@ -94,6 +108,17 @@ fn agent_logs(facts: &Facts) -> String {
     )
 }
 
+/// What closes a node whatever its agent last said.
+fn closed(facts: &Facts, node: &NodeState, now: Timestamp) -> Option<Finding> {
+    if let Some(problem) = &node.ledger_problem {
+        let fix = format!("its agent repairs it; if this lasts, see why not: {}", agent_logs(facts));
+        return Some(Finding::fail(format!("the GpuNode cannot be read ({problem})"), fix));
+    }
+    let fix =
+        "a frozen agent is killed and restarted within a minute; if this lasts, look at the kubelet on NODE";
+    node.is_stalled(now).then(|| Finding::fail(Reason::Stalled.to_string(), fix))
+}
+
 fn unheard(facts: &Facts) -> Finding {
     Finding::fail("the agent has not written the node's ledger", agent_logs(facts))
 }
@@ -121,12 +146,16 @@ fn is_serving<'a>(facts: &Facts, node: &Node, spec: &'a GpuNodeSpec) -> Result<&
                 label::ENABLED
             ),
         ),
+        state @ AgentState::Unknown(_) => Finding::fail(
+            format!("{} ({said})", Reason::Agent(state)),
+            "use the plugin of the chart's version",
+        ),
         AgentState::Starting | AgentState::Stopped => {
             Finding::fail(format!("the agent is not serving the kubelet ({said})"), agent_logs(facts))
         }
         AgentState::Serving if !spec.cards.iter().any(|card| spec.in_service(card)) => Finding::fail(
             "every card is faulty or cordoned",
-            "see why, and mend or uncordon them: kubectl get gpunode NODE -o yaml",
+            "see why, and repair or uncordon them: kubectl get gpunode NODE -o yaml",
         ),
         AgentState::Serving if allocatable(node, resource::SHARE) == 0 => Finding::fail(
             format!("the kubelet advertises no {}", resource::SHARE),
@@ -144,10 +173,16 @@ fn is_serving<'a>(facts: &Facts, node: &Node, spec: &'a GpuNodeSpec) -> Result<&
 /// What is amiss on a node that does take pods.
 fn cautions(facts: &Facts, node: &Node, spec: &GpuNodeSpec) -> Vec<Finding> {
     let mut found = Vec::new();
-    // While it serves, the agent speaks up about a clash, with its fix, or about a slip in the card annotations.
+    // While it serves, the agent speaks up about a problem, with its fix, or about a slip in the card annotations.
     if let Some(said) = &spec.agent.message {
         let (cause, fix) = said.split_once("; ").unwrap_or((said, "correct them: kubectl edit node NODE"));
         found.push(Finding::fail(cause, fix));
+    }
+    if feature::ALL.iter().any(|feature| !spec.agent.features.contains(*feature)) {
+        found.push(Finding::warn(
+            "the agent is older than this plugin",
+            "finish the upgrade, or use the plugin of its release",
+        ));
     }
     for card in &spec.cards {
         if let Some(fault) = &card.fault {

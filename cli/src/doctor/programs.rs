@@ -3,7 +3,10 @@
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::{Event, Pod, Service};
 use kube::{ResourceExt, api::ListParams};
-use vramshare_shared::text::{count, shorten};
+use vramshare_shared::{
+    SignedDuration, Timestamp,
+    text::{count, shorten},
+};
 
 use super::{facts::Facts, finding::Finding};
 use crate::{
@@ -55,7 +58,9 @@ pub async fn check_agents(cluster: &Cluster, facts: &Facts) -> Result<Vec<Findin
             return Some((name, Finding::warn("the node is not Ready", "kubectl describe node NODE")));
         }
         let (cause, fix) = match facts.pods_of("agent").find(|pod| node_of(pod) == Some(&name)) {
-            Some(pod) if is_ready(pod) => return None,
+            Some(pod) if is_ready(pod) => {
+                return lately_killed(pod, Timestamp::now()).map(|finding| (name, finding));
+            }
             Some(pod) => why_not_running(pod, &events),
             None => why_not_created(facts, AGENT, &events),
         };
@@ -66,6 +71,23 @@ pub async fn check_agents(cluster: &Cluster, facts: &Facts) -> Result<Vec<Findin
         findings.push(Finding::Ok(format!("ready on {}", count(labelled.len(), "node"))));
     }
     Ok(findings)
+}
+
+/// An agent that freezes is ended by SIGKILL, and has no chance to say so.
+fn lately_killed(pod: &Pod, now: Timestamp) -> Option<Finding> {
+    let container = pod.status.as_ref()?.container_statuses.as_ref()?.first()?;
+    let end = container.last_state.as_ref()?.terminated.as_ref()?;
+    let is_recent = now.duration_since(end.finished_at.as_ref()?.0) < SignedDuration::from_hours(1);
+    let why = if end.reason.as_deref() == Some("OOMKilled") {
+        "it ran out of memory"
+    } else {
+        "it may have frozen"
+    };
+    (end.exit_code == 137 && is_recent).then(|| {
+        let fix =
+            format!("kubectl logs -n {} {} --previous", pod.namespace().unwrap_or_default(), pod.name_any());
+        Finding::warn(format!("the agent was killed within the last hour and has restarted; {why}"), fix)
+    })
 }
 
 /// The namespace's warning events, oldest first.

@@ -11,13 +11,14 @@ use crate::{
 };
 
 /// The account, the verb, the API group and the resource.
-const NEEDED: [(&str, &str, &str, &str); 6] = [
+const NEEDED: [(&str, &str, &str, &str); 7] = [
     (WEBHOOK, "update", "vramshare.io", "gpunodes"),
     (WEBHOOK, "watch", "", "pods"),
     (WEBHOOK, "patch", "", "nodes/status"),
     (WEBHOOK, "update", "coordination.k8s.io", "leases"),
     (AGENT, "update", "vramshare.io", "gpunodes"),
     (AGENT, "watch", "", "pods"),
+    (AGENT, "patch", "", "pods/status"),
 ];
 
 pub async fn check(cluster: &Cluster, facts: &Facts) -> Result<Vec<Finding>> {

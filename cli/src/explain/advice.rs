@@ -101,12 +101,12 @@ fn remedy(node: &str, reason: &Reason) -> Option<Advice> {
     Some(match reason {
         Reason::Cordoned => Advice::run("Open the cordoned node:", format!("kubectl uncordon {node}")),
         Reason::NotReady => {
-            Advice::run("Mend the node that is not ready:", format!("kubectl describe node {node}"))
+            Advice::run("Repair the node that is not ready:", format!("kubectl describe node {node}"))
         }
-        Reason::NoAgent | Reason::Agent(_) => {
+        Reason::NoAgent | Reason::Agent(_) | Reason::Stalled | Reason::UnreadableLedger => {
             Advice::run("Get the agent serving:", "kubectl vramshare doctor")
         }
-        Reason::Cards(Shortfall::OutOfService) => Advice::run("Mend or uncordon the cards:", status),
+        Reason::Cards(Shortfall::OutOfService) => Advice::run("Repair or uncordon the cards:", status),
         Reason::Cards(Shortfall::TooFewCards { matching: 0 }) => Advice::new("Accept other models or cards."),
         Reason::Cards(Shortfall::TooFewCards { .. }) => {
             Advice::new("Ask for fewer cards, or accept other models.")
@@ -126,6 +126,8 @@ fn remedy(node: &str, reason: &Reason) -> Option<Advice> {
             Advice::new("Loosen the affinity rules between the pods.")
         }
         Reason::Spread(_) => Advice::new("Raise the spread's maxSkew, or make it ScheduleAnyway."),
+        Reason::AgentLacks(_) => Advice::new("Upgrade the agents."),
+        Reason::UnreadableTicket => Advice::new("Create the pod again."),
         Reason::Cooling => Advice::new("Wait a few seconds."),
         Reason::Cards(_) | Reason::NoNode | Reason::SchedulerRefused => return None,
     })

@@ -54,6 +54,11 @@ pub fn explain(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
         );
     }
 
+    if facts.has_unreadable_ticket {
+        answer
+            .warnings
+            .push("its ticket is from a newer vramshare, or damaged, so its request is only inferred".into());
+    }
     let status = pod.status.clone().unwrap_or_default();
     let unscheduled =
         status.conditions.iter().flatten().find(|it| it.type_ == "PodScheduled" && it.status == "False");

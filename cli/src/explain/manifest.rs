@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::{Read, stdin},
+    io::stdin,
     path::{Path, PathBuf},
 };
 
@@ -11,9 +11,14 @@ use itertools::Itertools;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 use vramshare_shared::{
-    restore::{containers, restore},
+    admission::strip::{containers, strip},
     text::quote,
 };
+
+use crate::input::read_text;
+
+/// Mappings, lists and scalars, in one file.
+const MAX_VALUES: usize = 1_000_000;
 
 /// An object that makes pods.
 #[derive(Debug)]
@@ -26,9 +31,9 @@ pub struct Workload {
     pub pod: Pod,
 }
 
-/// The objects in a file, in a folder's files, or on standard input for `-`.
-pub fn read(path: &Path) -> Result<Vec<Value>> {
-    let objects = || {
+/// The objects in a file, in a folder's files, or on standard input for `-`. See [`read_text`] for `budget`.
+pub fn read(path: &Path, budget: &mut usize) -> Result<Vec<Value>> {
+    let mut objects = || {
         if path.is_dir() {
             let files: Vec<PathBuf> = fs::read_dir(path)?.map_ok(|entry| entry.path()).try_collect()?;
             let is_manifest = |file: &PathBuf| {
@@ -39,56 +44,40 @@ pub fn read(path: &Path) -> Result<Vec<Value>> {
                 .into_iter()
                 .filter(is_manifest)
                 .sorted()
-                .map(|file| read(&file))
+                .map(|file| read(&file, budget))
                 .flatten_ok()
                 .collect();
         }
-        let mut bytes = Vec::new();
-        if path == "-" {
-            stdin().read_to_end(&mut bytes)
+        parse(&if path == "-" {
+            read_text(stdin(), budget)
         } else {
-            fs::File::open(path)?.read_to_end(&mut bytes)
-        }?;
-        parse(&bytes)
+            read_text(fs::File::open(path)?, budget)
+        }?)
     };
     objects().with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn parse(bytes: &[u8]) -> Result<Vec<Value>> {
-    // Files that were joined with `cat` have a byte order mark at the start of each part.
-    let text = decode(bytes).replace('\u{feff}', "");
-    let as_json = text
-        .trim_start()
-        .starts_with(['{', '['])
-        .then(|| serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<Vec<Value>, _>>());
-    let as_yaml = || {
-        let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
-        serde_saphyr::from_multiple_with_options::<Value>(&text, options)
-    };
-    let documents = match as_json {
-        Some(Ok(documents)) => documents,
-        Some(Err(error)) => as_yaml().map_err(|_| anyhow!("it is not valid JSON: {error}"))?,
-        None => as_yaml().map_err(|error| match text.lines().position(|line| line.contains('\u{a0}')) {
+/// JSON is YAML too.
+fn parse(text: &str) -> Result<Vec<Value>> {
+    // jq writes one object after another, with nothing between.
+    let text = text.replace("\r\n", "\n").replace("}\n{", "}\n--- {");
+    let budget = serde_saphyr::budget! { max_nodes: MAX_VALUES, max_events: 2 * MAX_VALUES, max_documents: MAX_VALUES };
+    let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false, budget: budget };
+    let documents = serde_saphyr::from_multiple_with_options::<Value>(&text, options).map_err(|error| {
+        match text.lines().position(|line| line.contains('\u{a0}')) {
+            _ if matches!(error, serde_saphyr::Error::Budget { .. }) => {
+                anyhow!("it has more than the limit of {MAX_VALUES} values, or is nested too deeply; pass a part of it ({error})")
+            }
             // They come with text copied from a web page, and look like any other space.
-            Some(at) => anyhow!("it is not valid YAML, and line {} has a no-break space: {error}", at + 1),
-            None => anyhow!("it is not valid YAML: {error}"),
-        })?,
-    };
+            Some(at) => anyhow!("it is not valid YAML or JSON, and line {} has a no-break space: {error}", at + 1),
+            None => anyhow!("it is not valid YAML or JSON: {error}"),
+        }
+    })?;
     let mut objects = Vec::new();
     for (number, document) in documents.into_iter().enumerate() {
         unpack(document, None, &mut objects).with_context(|| format!("document {}", number + 1))?;
     }
     Ok(objects)
-}
-
-/// Windows PowerShell's `>` writes UTF-16.
-fn decode(bytes: &[u8]) -> String {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into_owned(),
-    };
-    String::from_utf16_lossy(&bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect_vec())
 }
 
 /// The items of a `PodList` and its like name no kind of their own.
@@ -175,7 +164,7 @@ fn pod_of(template: &Value) -> Result<Pod> {
             }
         }
     }
-    Ok(restore(&mut object)?.0)
+    Ok(strip(&mut object)?.0)
 }
 
 /// Kubernetes takes a key with no value as absent, and 80.0 as 80.
@@ -200,13 +189,17 @@ mod tests {
     use vramshare_shared::request::{self, Spellings};
 
     use super::*;
+    use crate::input::MAX_BYTES;
 
     const JOB: &str = "kind: Job\nmetadata: {name: j}\nspec:\n  parallelism: 4\n  completions: 2\n  template:\n    \
         spec:\n      volumes: [{name: v, secret: {defaultMode: 0644}}]\n      containers:\n      - name: c\n        \
         resources:\n          limits:\n            aliyun.com/gpu-mem: 3 # GiB\n";
 
     fn found(bytes: &[u8]) -> Result<Vec<String>> {
-        let workloads: Vec<_> = parse(bytes)?.iter().map(|object| Workload::of(object, "n")).try_collect()?;
+        let workloads: Vec<_> = parse(&read_text(bytes, &mut { MAX_BYTES })?)?
+            .iter()
+            .map(|object| Workload::of(object, "n"))
+            .try_collect()?;
         let describe = |workload: Workload| {
             let asked = request::read(&workload.pod, Spellings::default()).unwrap().unwrap();
             format!("{} x {}", workload.replicas.unwrap(), asked.request)
@@ -216,7 +209,7 @@ mod tests {
 
     #[test]
     fn every_way_of_saving_a_job_gives_the_same_request() {
-        let object = parse(JOB.as_bytes()).unwrap().remove(0);
+        let object = parse(JOB).unwrap().remove(0);
         let windows = format!("\u{feff}{}", JOB.replace('\n', "\r\n"));
         for bytes in [
             JOB.into(),
@@ -231,7 +224,7 @@ mod tests {
             json!({"kind": "List", "items": [object]}).to_string().into(),
             json!({"kind": "JobList", "items": [{"spec": object["spec"]}]}).to_string().into(),
         ] {
-            assert_eq!(found(&bytes).unwrap(), ["2 x 3 GiB on one card"], "{}", decode(&bytes));
+            assert_eq!(found(&bytes).unwrap(), ["2 x 3 GiB on one card"], "{}", bytes.escape_ascii());
         }
     }
 
@@ -248,6 +241,8 @@ mod tests {
             ("kind: Job\nspec: {}", "it has no containers"),
             ("kind: Service\n---\nhello", "document 2: it is not a Kubernetes object"),
             ("a: [\n", "not valid YAML"),
+            ("k\0i\0n\0d\0", "it is not UTF-8 text"),
+            (&"[".repeat(100), "nested too deeply"),
             ("kind: Pod\nspec:\u{a0}\n  a: b", "line 2 has a no-break space"),
             ("apiVersion: v1\nkind: pod\nspec: {containers: []}", "its kind must be Pod"),
         ] {

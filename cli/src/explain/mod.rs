@@ -17,7 +17,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde::Serialize;
 use serde_json::Value;
-use vramshare_shared::{Timestamp, text::quote};
+use vramshare_shared::{Timestamp, api::Decoded, text::quote};
 
 use self::{
     answer::{Answer, Verdict},
@@ -26,7 +26,7 @@ use self::{
 };
 use crate::{
     connection::{self, Cluster, parse_name},
-    failure,
+    failure, input,
     output::{self, Page},
     terminal::some_of,
 };
@@ -61,8 +61,9 @@ fn parse_pod(text: &str) -> Result<(Option<String>, String), String> {
 }
 
 pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> {
+    let mut budget = input::MAX_BYTES;
     let objects: Vec<Value> =
-        args.filename.iter().map(|path| manifest::read(path)).flatten_ok().try_collect()?;
+        args.filename.iter().map(|path| manifest::read(path, &mut budget)).flatten_ok().try_collect()?;
     let cluster = options.connect().await?;
     let fetch = async || match &args.pod {
         Some((namespace, name)) => {
@@ -80,8 +81,8 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
 }
 
 async fn of_pod(cluster: &Cluster, namespace: &str, name: &str) -> Result<Report> {
-    let Some(mut pod) =
-        cluster.within::<Pod>(namespace).get_opt(name).await.context("cannot read the pod")?
+    let Some(Decoded { object: mut pod, .. }) =
+        cluster.within::<Decoded<Pod>>(namespace).get_opt(name).await.context("cannot read the pod")?
     else {
         bail!(
             "there is no pod {name} in namespace {namespace}; for a workload whose pods are denied, run \
@@ -131,7 +132,7 @@ async fn of_objects(cluster: &Cluster, objects: &[Value]) -> Result<Report> {
         };
         drop_claims(pod, |claim| !world.knows_volumes || is_new(claim));
     }
-    Ok(Report { items: proposed::explain(&workloads, &mut world, Timestamp::now()), notes: world.notes })
+    Ok(Report { items: proposed::explain(&workloads, &world, Timestamp::now()), notes: world.notes })
 }
 
 fn has_claims(pod: &Pod) -> bool {

@@ -1,17 +1,20 @@
-//! Explaining workloads that are not applied yet. Their pods are placed one by one in a copy of the cluster, so
-//! each sees what the earlier ones took.
+//! Explaining workloads that are not applied yet. Admission reads each, and its pods are then placed one by one in a copy
+//! of the cluster, so each sees what the earlier ones took.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::Pod;
+use itertools::Itertools;
 use kube::ResourceExt;
+use serde_json::json;
 use vramshare_shared::{
-    Timestamp, admit,
-    cluster::PodFacts,
+    Timestamp,
+    admission::{self, Proposal},
+    cluster::{Edit, Labels, PodFacts},
     names::label,
-    placement::{Picker, Placement, Reason},
-    request::{self, Denial, Request},
-    text::{count, quote},
+    placement::{Picker, Reason, Refusal},
+    queue::{WhatIf, forming_group},
+    request::Denial,
+    text::count,
 };
 
 use super::{
@@ -21,176 +24,197 @@ use super::{
     world::World,
 };
 
-struct Trial<'a> {
-    world: &'a mut World,
+/// A group's members are all tried at once, so at most this many of one workload are.
+const MAX_MEMBERS: usize = 10_000;
+
+/// A workload that admission would let through.
+struct Admitted {
+    /// Among the answers.
+    position: usize,
+    first: PodFacts,
+    /// `None` for a DaemonSet.
+    replicas: Option<usize>,
+}
+
+impl Admitted {
+    fn pod(&self, number: usize) -> PodFacts {
+        let (mut pod, id) = (self.first.clone(), format!("trial{}x{number}", self.position));
+        pod.sharing.iter_mut().for_each(|sharing| sharing.id.clone_from(&id));
+        PodFacts { uid: id, ..pod }
+    }
+}
+
+struct Trial {
+    what_if: WhatIf,
+    answers: Vec<Answer>,
     now: Timestamp,
-    pods: usize,
-    /// By namespace and name: a group's size, and the positions of the answers that have members of it.
-    groups: BTreeMap<(String, String), (usize, Vec<usize>)>,
 }
 
-pub fn explain(workloads: &[Workload], world: &mut World, now: Timestamp) -> Vec<Answer> {
-    let mut trial = Trial { world, now, pods: 0, groups: BTreeMap::new() };
-    let mut answers = Vec::new();
+pub fn explain(workloads: &[Workload], world: &World, now: Timestamp) -> Vec<Answer> {
+    let mut trial =
+        Trial { what_if: WhatIf::new(&world.index, world.settings.policy, now), answers: Vec::new(), now };
+    let mut admitted = Vec::new();
     for (position, workload) in workloads.iter().enumerate() {
-        let (kind, name) = (workload.kind.clone(), workload.name.clone());
-        let mut answer = Answer {
-            kind,
-            name,
-            namespace: workload.pod.namespace().unwrap_or_default(),
-            ..Answer::default()
-        };
-        if let Err(denial) = trial.admit(workload, position, &mut answer) {
-            answer.conclude(Verdict::Denied, format!("It would be denied: {denial}."));
+        let (kind, name, namespace) =
+            (workload.kind.clone(), workload.name.clone(), workload.pod.namespace());
+        let mut answer = Answer { kind, name, namespace: namespace.unwrap_or_default(), ..Answer::default() };
+        let replicas = workload.replicas.map(|replicas| replicas.max(1).try_into().unwrap_or(usize::MAX));
+        match admit(workload, world, now, &mut answer) {
+            Ok(Some(first)) => admitted.push(Admitted { position, first, replicas }),
+            Ok(None) => answer.conclude(Verdict::NotSharing, "vramshare leaves it alone."),
+            Err(denial) => answer.conclude(Verdict::Denied, format!("It would be denied: {denial}.")),
         }
-        answers.push(answer);
+        trial.answers.push(answer);
     }
-    for ((_, name), (size, members)) in trial.groups {
-        let fitting: usize = members.iter().map(|&at| answers[at].places.len()).sum();
-        for at in members.into_iter().filter(|_| fitting < size) {
-            let why = format!(
-                "It would wait: group {} starts when {size} members fit, and {fitting} do.",
-                quote(&name)
-            );
-            answers[at].conclude(Verdict::Waits, why);
-            answers[at].places.clear();
+
+    let group = |workload| group_of(world, workload);
+    let mut groups = admitted.iter().filter_map(|it| Some((group(it)?, it))).into_group_map();
+    for workload in &admitted {
+        match (group(workload), workload.replicas) {
+            // A group takes its turn with its first member.
+            (Some(key), _) => groups.remove(&key).into_iter().for_each(|members| trial.place_group(&members)),
+            (None, Some(replicas)) => trial.place_replicas(workload, replicas),
+            (None, None) => trial.place_on_each_node(workload),
         }
     }
-    answers
-}
 
-impl Trial<'_> {
-    /// The steps of admission, in the webhook's order.
-    fn admit(&mut self, workload: &Workload, position: usize, answer: &mut Answer) -> Result<(), Denial> {
-        let World { index, settings, tolerations, .. } = &*self.world;
-        let Some(asked) = request::read(&workload.pod, settings.spellings)? else {
-            answer.conclude(Verdict::NotSharing, "vramshare leaves it alone.");
-            return Ok(());
-        };
-        answer.request = Some(asked.request.to_string());
-        answer.warnings.extend(asked.warnings.iter().cloned().chain(admit::vet(index, &asked, settings)?));
-        let is_enabled =
-            |labels: &BTreeMap<_, _>| labels.get(label::ENABLED).is_some_and(|value| value == "true");
-        let has_opted_in =
-            index.namespaces.is_empty() || index.namespaces.get(&answer.namespace).is_some_and(is_enabled);
-
-        let mut pod = workload.pod.clone();
-        asked.consume(&mut pod);
-        pod.spec
-            .get_or_insert_default()
-            .tolerations
-            .get_or_insert_default()
-            .extend(tolerations.iter().cloned());
-        let first = self.propose(&pod, &asked.request);
-        if first.node.is_some() {
-            admit::decide(&self.world.index, &first, &self.world.settings, self.now, None)?;
-        }
-        if first.unbound().is_some_and(|unbound| unbound.gated) {
-            answer.warnings.push("it holds nothing until its scheduling gates are gone".into());
-        }
-        if let Some(group) =
-            asked.request.group.as_ref().filter(|_| !self.world.index.pods().group_has_started(&first))
-        {
-            let (size, members) =
-                self.groups.entry((answer.namespace.clone(), group.name.clone())).or_default();
-            *size = (*size).max(group.size as usize);
-            members.push(position);
-        }
-
-        let wanted = match workload.replicas {
-            Some(replicas) => self.place_replicas(&pod, &asked.request, replicas.max(1), answer),
-            None => self.place_on_each_node(&pod, &asked.request, answer),
-        };
-        let (placed, verdict) =
-            (answer.places.len(), if answer.advice.is_empty() { Verdict::Fits } else { Verdict::Waits });
-        let summary = match (placed, verdict) {
-            (0, _) => "It would wait: no node takes it now.".to_owned(),
-            (1, Verdict::Fits) => "It fits:".to_owned(),
-            (_, Verdict::Fits) => format!("All {placed} pods fit:"),
-            _ => format!("Of {}, {} would wait. The rest fit:", count(wanted, "pod"), wanted - placed),
-        };
-        answer.conclude(verdict, &summary);
-        if !has_opted_in {
-            answer.conclude(
-                Verdict::Denied,
-                format!("Its namespace has not opted in to vramshare. After that: {summary}"),
-            );
+    let is_enabled = |labels: &Labels| labels.get(label::ENABLED).is_some_and(|value| value == "true");
+    let namespaces = &world.index.namespaces;
+    for workload in admitted.iter().filter(|_| !namespaces.is_empty()) {
+        let answer = &mut trial.answers[workload.position];
+        if !namespaces.get(&answer.namespace).is_some_and(is_enabled) {
+            let summary =
+                format!("Its namespace has not opted in to vramshare. After that: {}", answer.summary);
+            answer.conclude(Verdict::Denied, summary);
             answer.advice.insert(0, opt_in(&answer.namespace, ""));
         }
-        Ok(())
     }
+    trial.answers
+}
 
-    fn propose(&mut self, pod: &Pod, request: &Request) -> PodFacts {
-        self.pods += 1;
-        let id = format!("trial{}", self.pods);
-        PodFacts { uid: id.clone(), created: self.now, ..PodFacts::proposed(pod, &id, request.clone()) }
+fn group_of<'a>(world: &World, workload: &'a Admitted) -> Option<(&'a str, &'a str)> {
+    workload.replicas.and(forming_group(&world.index, &workload.first))
+}
+
+/// The workload's pod as the picker sees it, if it asks for a share.
+fn admit(
+    workload: &Workload,
+    world: &World,
+    now: Timestamp,
+    answer: &mut Answer,
+) -> Result<Option<PodFacts>, Denial> {
+    let mut proposal = Proposal::read(json!(workload.pod), &answer.namespace, &world.settings)?;
+    answer.request = proposal.asked()?.map(|asked| asked.request.to_string());
+    proposal.vet(&world.index, &world.settings);
+    let (Some(asked), Some(pod)) = (proposal.asked()?, proposal.facts("trial")) else { return Ok(None) };
+    answer.warnings.clone_from(&asked.warnings);
+    admission::decide(&world.index, &pod, &world.settings, now, None)?;
+    if pod.unbound().is_some_and(|unbound| unbound.gated) {
+        answer.warnings.push("it holds nothing until its scheduling gates are gone".into());
     }
+    Ok(Some(PodFacts { created: now, ..pod }))
+}
 
-    fn pick(&self, pod: &PodFacts) -> Option<Placement> {
-        Picker::new(&self.world.index, pod, self.now)?.pick(self.world.settings.policy, None)
-    }
-
-    fn hold(&mut self, pod: PodFacts, placement: &Placement, answer: &mut Answer) {
-        let index = &mut self.world.index;
-        answer.places.push(Place::of(index, &placement.node, &placement.cards));
-        index.hold(&Arc::new(pod.clone()), placement, self.now);
-        index.apply_pod(pod);
-    }
-
-    /// Returns how many pods are wanted.
-    fn place_replicas(&mut self, pod: &Pod, request: &Request, replicas: u64, answer: &mut Answer) -> usize {
-        for _ in 0..replicas {
-            let pod = self.propose(pod, request);
-            if let Some(placement) = self.pick(&pod) {
-                self.hold(pod, &placement, answer);
-                continue;
-            }
-            if let Some(refusal) =
-                Picker::new(&self.world.index, &pod, self.now).map(|picker| picker.refusal())
-            {
-                answer.refused(&refusal);
-                answer.advice = advise(&self.world.index, &pod, &refusal, self.now);
-            }
-            break;
+impl Trial {
+    fn note_place(&mut self, workload: &Admitted, (node, edit): &(String, Edit)) {
+        if let Edit::Reserve { reservation, .. } = edit {
+            self.answers[workload.position].places.push(Place::of(
+                self.what_if.cluster(),
+                node,
+                &reservation.cards,
+            ));
         }
-        replicas.try_into().unwrap_or(usize::MAX)
+    }
+
+    fn note_refusal(&mut self, workload: &Admitted, refusal: &Refusal) {
+        let answer = &mut self.answers[workload.position];
+        answer.refused(refusal);
+        answer.advice = advise(self.what_if.cluster(), &workload.first, refusal, self.now);
+    }
+
+    fn conclude(&mut self, workload: &Admitted, wanted: usize) {
+        let answer = &mut self.answers[workload.position];
+        let (verdict, summary) = match answer.places.len() {
+            0 => (Verdict::Waits, "It would wait: no node takes it now.".to_owned()),
+            placed if placed < wanted => (
+                Verdict::Waits,
+                format!("Of {}, {} would wait. The rest fit:", count(wanted, "pod"), wanted - placed),
+            ),
+            1 => (Verdict::Fits, "It fits:".to_owned()),
+            placed => (Verdict::Fits, format!("All {placed} pods fit:")),
+        };
+        answer.conclude(verdict, summary);
+    }
+
+    fn place_replicas(&mut self, workload: &Admitted, replicas: usize) {
+        for number in 0..replicas {
+            match self.what_if.add(&Arc::new(workload.pod(number))) {
+                Ok(place) => self.note_place(workload, &place),
+                Err(refusal) => {
+                    refusal.inspect(|refusal| self.note_refusal(workload, refusal));
+                    break;
+                }
+            }
+        }
+        self.conclude(workload, replicas);
+    }
+
+    fn place_group(&mut self, workloads: &[&Admitted]) {
+        let pods = |it: &&Admitted| {
+            (0..it.replicas.unwrap_or(1).min(MAX_MEMBERS)).map(|n| Arc::new(it.pod(n))).collect_vec()
+        };
+        let Some(places) = self.what_if.add_group(&workloads.iter().flat_map(pods).collect_vec()) else {
+            return;
+        };
+        for workload in workloads {
+            let prefix = format!("trial{}x", workload.position);
+            for place in places.placed.iter().filter(|(_, edit)| edit.id().starts_with(&prefix)) {
+                self.note_place(workload, place);
+            }
+            if let Some((_, Some(refusal))) =
+                places.unplaced.iter().find(|(pod, _)| pod.uid.starts_with(&prefix))
+            {
+                self.note_refusal(workload, refusal);
+            }
+            match &places.shortfall {
+                Some(why) => {
+                    self.answers[workload.position].conclude(Verdict::Waits, format!("It would wait: {why}."))
+                }
+                None => self.conclude(workload, workload.replicas.unwrap_or(1)),
+            }
+        }
     }
 
     /// A DaemonSet wants a pod on each node that it selects and tolerates, cordoned or not.
-    fn place_on_each_node(&mut self, pod: &Pod, request: &Request, answer: &mut Answer) -> usize {
-        let any = self.propose(pod, request);
-        let Some(mut refusal) = Picker::new(&self.world.index, &any, self.now).map(|picker| picker.refusal())
+    fn place_on_each_node(&mut self, workload: &Admitted) {
+        let cluster = self.what_if.cluster();
+        let Some(mut refusal) =
+            Picker::new(cluster, &workload.first, self.now).map(|picker| picker.refusal())
         else {
-            return 0;
+            return;
         };
         let is_skipped = |name: &String| {
-            refusal
-                .nodes
-                .iter()
-                .any(|(node, reason)| node == name && matches!(reason, Reason::Selector | Reason::Taint(_)))
+            let mut reasons = refusal.nodes.iter().filter(|(node, _)| node == name);
+            reasons.any(|(_, reason)| matches!(reason, Reason::Selector | Reason::Taint(_)))
         };
-        let nodes = self.world.index.nodes().filter(|node| node.ledger.is_some() && !is_skipped(&node.name));
-        let nodes: Vec<_> = nodes.map(|node| node.name.clone()).collect();
-        if !nodes.is_empty() {
-            refusal.nodes.clear();
+        let nodes = cluster.nodes().filter(|node| node.ledger.is_some() && !is_skipped(&node.name));
+        let nodes = nodes.map(|node| node.name.clone()).collect_vec();
+        if nodes.is_empty() {
+            self.note_refusal(workload, &refusal);
+            return self.conclude(workload, 0);
         }
-        for node in &nodes {
-            let pod = PodFacts { node: Some(node.clone()), ..self.propose(pod, request) };
-            match self.pick(&pod) {
-                Some(placement) => self.hold(pod, &placement, answer),
-                None => refusal.nodes.extend(
-                    Picker::new(&self.world.index, &pod, self.now)
-                        .into_iter()
-                        .flat_map(|it| it.refusal().nodes),
-                ),
+        refusal.nodes.clear();
+        for (number, node) in nodes.iter().enumerate() {
+            match self.what_if.add(&Arc::new(PodFacts { node: Some(node.clone()), ..workload.pod(number) })) {
+                Ok(place) => self.note_place(workload, &place),
+                Err(refused) => refusal.nodes.extend(refused.into_iter().flat_map(|it| it.nodes)),
             }
         }
+        let answer = &mut self.answers[workload.position];
         answer.refused(&refusal);
-        if nodes.is_empty() {
-            answer.advice = advise(&self.world.index, &any, &refusal, self.now);
-        } else if !refusal.nodes.is_empty() {
+        if !refusal.nodes.is_empty() {
             answer.advice.push(Advice::new("Ask for less, make room on those nodes, or select other nodes."));
         }
-        nodes.len()
+        self.conclude(workload, nodes.len());
     }
 }

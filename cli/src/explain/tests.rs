@@ -45,9 +45,9 @@ fn workload(kind: &str, replicas: u64, limits: Value) -> Value {
     json!({"kind": kind, "metadata": {"name": "w"}, "spec": {"replicas": replicas, "template": template}})
 }
 
-fn answers(mut world: World, objects: &[Value]) -> Vec<Answer> {
+fn answers(world: World, objects: &[Value]) -> Vec<Answer> {
     let workloads = objects.iter().map(|object| Workload::of(object, "ml").unwrap().unwrap()).collect_vec();
-    proposed::explain(&workloads, &mut world, Timestamp::UNIX_EPOCH)
+    proposed::explain(&workloads, &world, Timestamp::UNIX_EPOCH)
 }
 
 fn advice(answer: &Answer) -> Vec<&str> {

@@ -7,7 +7,7 @@ use vramshare_shared::{
     Fraction, Mib,
     cluster::Resources,
     request::{Amount, ModelPattern, Request},
-    sketch::NodeSketch,
+    synthetic::SyntheticNode,
     text::quote,
 };
 
@@ -30,7 +30,7 @@ pub struct PodRow {
     pub request: Option<Request>,
 }
 
-pub fn nodes(sheet: &Sheet) -> Result<Vec<NodeSketch>> {
+pub fn nodes(sheet: &Sheet) -> Result<Vec<SyntheticNode>> {
     let mut lines = HashMap::new();
     let mut nodes = Vec::new();
     for row in sheet.rows() {
@@ -47,7 +47,7 @@ pub fn nodes(sheet: &Sheet) -> Result<Vec<NodeSketch>> {
         } else {
             UNIT_CARD
         };
-        nodes.push(NodeSketch {
+        nodes.push(SyntheticNode {
             // Ties go by name, and so here by the order of the file.
             name: format!("{:07}", nodes.len()),
             cpu_milli,

@@ -17,7 +17,7 @@ use anyhow::{Result, anyhow};
 use clap::value_parser;
 use itertools::Itertools;
 use serde::Serialize;
-use vramshare_shared::{request::Policy, sketch::NodeSketch, text::count};
+use vramshare_shared::{request::Policy, synthetic::SyntheticNode, text::count};
 
 use self::{
     files::PodRow,
@@ -97,7 +97,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 /// A misspelt model would otherwise show only as a low figure.
-fn warn_of_unknown_models(nodes: &[NodeSketch], pods: &[PodRow]) {
+fn warn_of_unknown_models(nodes: &[SyntheticNode], pods: &[PodRow]) {
     let models = nodes.iter().flat_map(|node| &node.cards).map(|(model, _)| model).unique().collect_vec();
     let wanted = pods.iter().flat_map(|pod| &pod.request).flat_map(|request| &request.selector.models);
     let unknown = wanted.unique().filter(|pattern| !models.iter().any(|model| pattern.matches(model)));

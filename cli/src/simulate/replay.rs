@@ -12,7 +12,7 @@ use vramshare_shared::{
     cluster::{Cluster, NodeState, Resources},
     placement::{Picker, Placement, host_for},
     request::{Amount, Policy},
-    sketch::{self, NodeSketch},
+    synthetic::{self, SyntheticNode},
 };
 
 use super::files::PodRow;
@@ -29,7 +29,7 @@ pub enum CpuPods {
 }
 
 pub struct Replay<'a> {
-    pub nodes: &'a [NodeSketch],
+    pub nodes: &'a [SyntheticNode],
     pub pods: &'a [PodRow],
     pub policy: Policy,
     pub cpu_pods: CpuPods,
@@ -52,7 +52,7 @@ impl Replay<'_> {
     /// Tells `progress` what part of the run is done, a hundred times or so.
     pub fn run(&self, seed: u64, progress: impl Fn(f64)) -> Result<Outcome> {
         let mut random = StdRng::seed_from_u64(seed);
-        let capacity = self.nodes.iter().map(NodeSketch::capacity).sum::<Mib>().get() as f64;
+        let capacity = self.nodes.iter().map(SyntheticNode::capacity).sum::<Mib>().get() as f64;
         let mean_card = capacity / self.nodes.iter().map(|node| node.cards.len()).sum::<usize>() as f64;
         let arrivals = self.arrivals(&mut random, capacity, mean_card)?;
         let mut cluster = Cluster::default();
@@ -61,7 +61,7 @@ impl Replay<'_> {
         let mut outcome = Outcome { pods: arrivals.len(), curve: vec![0.0], ..Default::default() };
         let (mut asked, mut allocated) = (0.0, Mib::ZERO);
         for (at, row) in arrivals.iter().enumerate() {
-            let pod = sketch::pod(&at.to_string(), row.resources.clone(), row.request.clone());
+            let pod = synthetic::pod(&at.to_string(), row.resources.clone(), row.request.clone());
             let placement = match Picker::new(&cluster, &pod, Timestamp::UNIX_EPOCH) {
                 Some(picker) => picker.pick(self.policy, None),
                 None => match self.cpu_pods {
@@ -73,7 +73,7 @@ impl Replay<'_> {
             match placement {
                 Some(placement) => {
                     allocated = allocated + placement.cards.values().copied().sum();
-                    sketch::settle(&mut cluster, pod, &placement);
+                    synthetic::settle(&mut cluster, pod, &placement);
                 }
                 None => outcome.unplaced += 1,
             }

@@ -1,13 +1,17 @@
-//! Reading CSV as spreadsheets save it: any of their encodings, separators and line ends, with titles above the
+//! Reading CSV as spreadsheets save it: any of their separators and line ends, with titles above the
 //! header and empty rows between the others.
 
-use std::{fmt::Display, fs, ops::RangeInclusive, path::Path};
+use std::{fmt::Display, fs::File, io::Read, ops::RangeInclusive, path::Path};
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use csv::StringRecord;
 use itertools::Itertools;
 use vramshare_shared::text::quote;
 
+use crate::input::{MAX_BYTES, read_text};
+
+const MAX_LINE_BYTES: usize = 64 << 10;
+const MAX_ROWS: usize = 500_000;
 const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// How many rows may come before the header.
 const TITLE_ROWS: usize = 30;
@@ -29,14 +33,21 @@ pub struct Row<'a> {
 
 impl Sheet {
     pub fn open(path: &Path, required: &[&str]) -> Result<Self> {
-        let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        Self::parse(&path.display().to_string(), &bytes, required)
+        let source = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+        Self::parse(&path.display().to_string(), source, required)
     }
 
     /// The header is the first row that has the most of the `required` columns.
-    pub fn parse(file: &str, bytes: &[u8], required: &[&str]) -> Result<Self> {
-        let text = decode(bytes).with_context(|| format!("{file} is not a text file; save it as CSV"))?;
+    pub fn parse(file: &str, source: impl Read, required: &[&str]) -> Result<Self> {
+        let text = read_text(source, &mut { MAX_BYTES }).with_context(|| format!("cannot read {file}"))?;
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
+        if let Some(at) = text.lines().position(|line| line.len() > MAX_LINE_BYTES) {
+            bail!(
+                "{file}, line {}: it is longer than the limit of {} KiB; save the file as CSV",
+                at + 1,
+                MAX_LINE_BYTES >> 10
+            );
+        }
         let candidates = SEPARATORS.into_iter().flat_map(|separator| {
             records(&text, separator).take(TITLE_ROWS).map(move |(line, cells)| {
                 let header = cells.iter().map(column_name).collect_vec();
@@ -61,7 +72,11 @@ impl Sheet {
         // Files that were joined repeat the header.
         let is_header = |cells: &StringRecord| cells.iter().map(column_name).eq(header.iter().cloned());
         let rows = records(&text, separator).filter(|(at, cells)| *at > line && !is_header(cells));
-        let rows = rows.collect_vec();
+        let rows = rows.take(MAX_ROWS + 1).collect_vec();
+        ensure!(
+            rows.len() <= MAX_ROWS,
+            "{file} has more than the limit of {MAX_ROWS} rows; pass a part of it"
+        );
         ensure!(!rows.is_empty(), "{file} has no rows below its header; add some");
         for (line, cells) in &rows {
             ensure!(
@@ -155,21 +170,6 @@ fn column_name(cell: &str) -> String {
     cell.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).join("_").to_lowercase()
 }
 
-/// UTF-8, UTF-16, or else one byte a character.
-fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect_vec()).ok()
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => utf16(u16::from_be_bytes)?,
-        _ => {
-            str::from_utf8(bytes).map_or_else(|_| bytes.iter().copied().map(char::from).collect(), Into::into)
-        }
-    };
-    (!text.contains('\0')).then(|| text.replace('\u{feff}', ""))
-}
-
 /// Takes `64000`, `64000.00`, `6.4E+04` and `64 000`. `64,000` is taken only where commas separate the columns, since other
 /// files may have decimal commas, and `64.000` never: it may mean 64.
 fn whole_number(text: &str, commas_group: bool) -> Option<u64> {
@@ -230,8 +230,9 @@ mod tests {
             ("name,cpu_milli\na,64,000", "line 2, column 3: the row is longer"),
             ("cpu_milli,name\n1,\"a\n2,b\n", "line 2, column 2: a quote is not closed"),
             ("PK\x03\x04\0\0", "save it as CSV"),
+            (&",".repeat(1 << 20), "line 1: it is longer than the limit of 64 KiB"),
         ] {
-            let error = values(text).unwrap_err().to_string();
+            let error = format!("{:#}", values(text).unwrap_err());
             assert!(error.contains(cause), "{error}");
         }
     }

@@ -7,12 +7,12 @@ mod usage;
 
 use anyhow::{Context, Result, bail};
 use kube::api::ListParams;
-use vramshare_shared::ledger::GpuNode;
+use vramshare_shared::api::{Decoded, GpuNode};
 
-use crate::connection::{Cluster, list};
+use crate::connection::{Cluster, list_decoded};
 
-pub async fn ledgers(cluster: &Cluster) -> Result<Vec<GpuNode>> {
-    match list(&cluster.all(), ListParams::default(), |_| true).await {
+pub async fn ledgers(cluster: &Cluster) -> Result<Vec<Decoded<GpuNode>>> {
+    match list_decoded(&cluster.all(), ListParams::default(), |_| true).await {
         Err(kube::Error::Api(status)) if status.code == 404 => {
             bail!("vramshare is not installed in this cluster; check --context, or install its chart")
         }

@@ -16,6 +16,7 @@ use vramshare_shared::{
     Mib,
     cluster::PodFacts,
     names::label,
+    placement::Reason,
     text::{count, shorten},
 };
 
@@ -94,7 +95,7 @@ async fn fetch(cluster: &Cluster, chosen: &[String], namespace: Option<&str>) ->
     };
     match pods {
         Ok(pods) => {
-            let held = ledgers.iter().flat_map(|ledger| &ledger.spec.reservations);
+            let held = ledgers.iter().flat_map(|ledger| &ledger.object.spec.reservations);
             let held: HashSet<_> = held.map(|held| held.id.as_str()).collect();
             let pods =
                 pods.iter().map(PodFacts::of).filter(|pod| pod.id().is_some_and(|id| !held.contains(id)));
@@ -116,8 +117,13 @@ async fn fetch(cluster: &Cluster, chosen: &[String], namespace: Option<&str>) ->
         Vec::new()
     });
     let nodes: BTreeMap<_, _> = nodes.iter().map(|node| (node.name_any(), node)).collect();
-    let view = |(ledger, name)| NodeView::of(ledger, nodes.get(name).copied(), readings.by_node.get(name));
-    status.nodes = ledgers.iter().zip(&names).map(view).collect();
+    for (ledger, name) in ledgers.iter().zip(&names) {
+        let mut view = NodeView::of(&ledger.object, nodes.get(name).copied(), readings.by_node.get(name));
+        if let Some(problem) = &ledger.problem {
+            view.problem = Some(format!("takes no pods: {} ({problem})", Reason::UnreadableLedger));
+        }
+        status.nodes.push(view);
+    }
     status.notes.extend(readings.notes);
     Ok(status)
 }

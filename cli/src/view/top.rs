@@ -62,7 +62,7 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
 }
 
 async fn fetch(cluster: &Cluster, namespace: Option<&str>, order: Order) -> Result<Top> {
-    let mut ledgers = super::ledgers(cluster).await?;
+    let mut ledgers = super::ledgers(cluster).await?.into_iter().map(|read| read.object).collect_vec();
     for ledger in &mut ledgers {
         ledger.spec.reservations.retain(|held| namespace.is_none_or(|wanted| held.namespace == wanted));
     }

@@ -57,6 +57,13 @@ spec:
                     - GiB
                     - MiB
                     type: string
+                  features:
+                    description: >-
+                      What this agent can do. A pod that requires a feature goes only where it is
+                      listed.
+                    items:
+                      type: string
+                    type: array
                   message:
                     description: Why the node takes no pods, or a warning.
                     nullable: true
@@ -67,17 +74,14 @@ spec:
                     nullable: true
                     type: string
                   state:
-                    enum:
-                    - Starting
-                    - Serving
-                    - NoDriver
-                    - NoCards
-                    - WaitingForOldPlugin
-                    - Stopped
+                    description: >-
+                      Starting, Serving, NoDriver, NoCards, WaitingForOldPlugin or Stopped. Only
+                      Serving takes pods.
                     type: string
                 required:
                 - state
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
               cards:
                 default: []
                 description: The cards that the agent shares.
@@ -130,6 +134,7 @@ spec:
                   - totalMib
                   - uuid
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
               cordoned:
                 description: The UUIDs of cards that an operator has closed to new pods.
@@ -158,6 +163,9 @@ spec:
                       format: int64
                       minimum: 0.0
                       type: integer
+                    exclusive:
+                      description: Whether the pod holds its cards alone, whatever their capacity becomes.
+                      type: boolean
                     id:
                       type: string
                     memoryMib:
@@ -186,10 +194,19 @@ spec:
                       - name
                       - uid
                       type: object
+                    priority:
+                      description: The pod's priority.
+                      format: int64
+                      type: integer
                     uncounted:
                       description: |-
                         The scheduler does not count this memory: the webhook never saw the pod, or the pod was force-deleted and
                         its containers still run.
+                      type: boolean
+                    unplanned:
+                      description: |-
+                        The pod was bound with no reservation here, or a withdrawn one. A change of the node's labels that shuts it
+                        out may be under way, so the agent waits for the reconciler to confirm the pod.
                       type: boolean
                     violation:
                       description: Set while the pod is outside its share for longer than the grace period.
@@ -199,9 +216,7 @@ spec:
                           description: The card's UUID.
                           type: string
                         kind:
-                          enum:
-                          - OverShare
-                          - WrongCard
+                          description: OverShare or WrongCard.
                           type: string
                         seenAt:
                           description: The time of a reading that showed it. Nobody is evicted on an old one.
@@ -231,10 +246,12 @@ spec:
                   - id
                   - namespace
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
             required:
             - agent
             type: object
+            x-kubernetes-preserve-unknown-fields: true
           status:
             description: Totals for `kubectl get`, derived from the spec on every write.
             nullable: true

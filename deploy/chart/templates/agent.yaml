@@ -20,7 +20,7 @@ spec:
       {{- with .Values.runtimeClassName }}
       runtimeClassName: {{ . }}
       {{- end }}
-      # NVML names processes by the host's PIDs.
+      # NVML names processes by the host's PIDs. The watchdog's SIGKILL needs it too: PID 1 would ignore that.
       hostPID: true
       affinity:
         nodeAffinity:

@@ -11,8 +11,7 @@ use k8s_openapi::{
 };
 use kube_core::{Selector, SelectorExt};
 
-use super::PodFacts;
-use crate::names::label;
+use crate::api::affinity::{is_empty, is_ours, users_terms};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -89,10 +88,7 @@ impl Constraints {
         Self {
             node_selector: spec.node_selector.clone().unwrap_or_default(),
             required_nodes: required.and_then(|required| users_terms(&required.node_selector_terms)),
-            preferred_nodes: preferred
-                .filter(|term| !names_a_reservation(&term.preference))
-                .cloned()
-                .collect(),
+            preferred_nodes: preferred.filter(|term| !is_ours(&term.preference)).cloned().collect(),
             tolerations: spec.tolerations.clone().unwrap_or_default(),
             affinity: with
                 .iter()
@@ -144,29 +140,6 @@ impl Constraints {
     pub fn barred_by<'a>(&self, taints: &'a [Taint]) -> Option<&'a Taint> {
         taints.iter().find(|taint| taint.effect != "PreferNoSchedule" && !self.tolerates(taint))
     }
-}
-
-/// Each of the user's terms was copied once with our invitation added, so those copies give them back.
-fn users_terms(terms: &[NodeSelectorTerm]) -> Option<Vec<NodeSelectorTerm>> {
-    let is_invitation = |rule: &NodeSelectorRequirement| rule.key.starts_with(label::INVITED_PREFIX);
-    let mut own: Vec<_> =
-        terms.iter().filter(|t| t.match_expressions.iter().flatten().any(is_invitation)).cloned().collect();
-    if own.is_empty() {
-        return Some(terms.to_vec());
-    }
-    for rules in own.iter_mut().flat_map(|term| &mut term.match_expressions) {
-        rules.retain(|rule| !is_invitation(rule));
-    }
-    (!own.iter().any(is_empty)).then_some(own)
-}
-
-fn names_a_reservation(term: &NodeSelectorTerm) -> bool {
-    let mut keys = term.match_expressions.iter().flatten().map(|rule| &rule.key);
-    keys.any(|key| key.starts_with(label::INVITED_PREFIX) || key.starts_with(label::REVOKED_PREFIX))
-}
-
-fn is_empty(term: &NodeSelectorTerm) -> bool {
-    [&term.match_expressions, &term.match_fields].into_iter().flatten().all(Vec::is_empty)
 }
 
 /// As in the scheduler, an empty term matches no node.
@@ -231,10 +204,16 @@ impl PodTerm {
         }
     }
 
-    pub fn selects(&self, pod: &PodFacts, namespaces: &BTreeMap<String, Labels>) -> bool {
+    /// Whether it selects a pod that has this namespace and these labels.
+    pub(super) fn matches(
+        &self,
+        namespace: &str,
+        labels: &Labels,
+        namespaces: &BTreeMap<String, Labels>,
+    ) -> bool {
         let by_labels = self.namespace_selector.as_ref();
-        let in_scope = self.namespaces.contains(&pod.namespace)
-            || by_labels.is_some_and(|s| s.matches(namespaces.get(&pod.namespace).unwrap_or(&Labels::new())));
-        in_scope && self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
+        let in_scope = self.namespaces.iter().any(|name| name == namespace)
+            || by_labels.is_some_and(|s| s.matches(namespaces.get(namespace).unwrap_or(&Labels::new())));
+        in_scope && self.selector.as_ref().is_some_and(|selector| selector.matches(labels))
     }
 }

@@ -60,13 +60,13 @@ impl Mix {
 ///
 /// The totals are wide enough that nothing saturates, so what was added can be taken away exactly.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Appetite {
+pub struct RequestTotals {
     gpu_mib: u128,
     cpu_milli: u128,
     memory_bytes: u128,
 }
 
-impl Appetite {
+impl RequestTotals {
     pub(super) fn on(node: &NodeState) -> Self {
         if node.rooms.is_empty() {
             return Self::default();

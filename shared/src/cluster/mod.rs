@@ -3,8 +3,9 @@
 //! Watch events enter through plain methods, in any order across kinds, and may be stale. Nothing decided from
 //! the index is final until a compare-and-swap on the ledger has confirmed it.
 
-mod books;
 mod constraints;
+mod copy_on_write;
+mod edits;
 mod mix;
 mod node;
 mod offers;
@@ -16,21 +17,25 @@ mod volumes;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use k8s_openapi::api::core::v1::Node;
 
 use self::offers::Offers;
 pub use self::{
-    books::{Edit, Write},
     constraints::{Constraints, Labels, PodTerm, Spread, term_matches},
-    mix::{Appetite, Demand, Mix},
+    copy_on_write::CopyOnWrite,
+    edits::{Edit, Outcome, Write},
+    mix::{Demand, Mix, RequestTotals},
     node::{NodeFacts, NodeState, PUBLISHED, Presence},
     offers::Offer,
-    pod::{Condition, End, HostPort, PodFacts, QueueKey, Sharing, Unbound},
+    pod::{Condition, End, HostPort, PodFacts, QueueKey, Sharing, Unbound, version},
     pods::Pods,
     resources::Resources,
     volumes::{Claim, Class, Reach, Volumes},
 };
-use crate::ledger::GpuNode;
+use crate::api::{Decoded, GpuNode};
+
+#[doc(hidden)]
+pub type Appetite = RequestTotals;
 
 /// Another replica is taken to be filling a node for this long after it has reserved there.
 const RIVALRY: SignedDuration = SignedDuration::from_secs(1);
@@ -38,36 +43,31 @@ const RIVALRY: SignedDuration = SignedDuration::from_secs(1);
 /// more than the speed.
 const ROOM_FOR_RIVALS: usize = 16;
 
+/// A clone costs next to nothing until one of the two is changed.
 #[derive(Clone, Debug, Default)]
 pub struct Cluster {
-    nodes: BTreeMap<String, NodeState>,
-    offers: Offers,
-    pods: Pods,
-    appetite: Appetite,
+    nodes: CopyOnWrite<BTreeMap<String, CopyOnWrite<NodeState>>>,
+    offers: CopyOnWrite<Offers>,
+    pods: CopyOnWrite<Pods>,
+    request_totals: RequestTotals,
     /// The nodes on which each id is reserved: one, but for a moment after a fault.
-    holders: HashMap<String, Vec<String>>,
+    holders: CopyOnWrite<HashMap<String, Vec<String>>>,
     with_unseen: BTreeSet<String>,
     repelling: BTreeSet<String>,
     /// Nodes that have changed since the reconciler last looked.
     touched: BTreeSet<String>,
     /// The labels of each namespace.
-    pub namespaces: BTreeMap<String, Labels>,
-    pub volumes: Volumes,
-}
-
-/// Resource versions of one kind are increasing integers. They let the answer to a write enter the index at once,
-/// without the watch then setting it back.
-pub fn version(meta: &ObjectMeta) -> u64 {
-    meta.resource_version.as_deref().and_then(|version| version.parse().ok()).unwrap_or(0)
+    pub namespaces: CopyOnWrite<BTreeMap<String, Labels>>,
+    pub volumes: CopyOnWrite<Volumes>,
 }
 
 impl Cluster {
     pub fn node(&self, name: &str) -> Option<&NodeState> {
-        self.nodes.get(name)
+        self.nodes.get(name).map(|node| &**node)
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = &NodeState> + Clone {
-        self.nodes.values()
+        self.nodes.values().map(|node| &**node)
     }
 
     /// Those of all GPU nodes by name, or of one.
@@ -90,8 +90,13 @@ impl Cluster {
         &self.pods
     }
 
-    pub fn appetite(&self) -> &Appetite {
-        &self.appetite
+    pub fn request_totals(&self) -> &RequestTotals {
+        &self.request_totals
+    }
+
+    #[doc(hidden)]
+    pub fn appetite(&self) -> &RequestTotals {
+        self.request_totals()
     }
 
     pub fn holders(&self, id: &str) -> &[String] {
@@ -100,16 +105,22 @@ impl Cluster {
 
     /// The nodes that have reservations whose pods have not appeared.
     pub fn nodes_with_unseen(&self) -> impl Iterator<Item = &NodeState> {
-        self.with_unseen.iter().filter_map(|name| self.nodes.get(name))
+        self.with_unseen.iter().filter_map(|name| self.node(name))
     }
 
     /// The nodes on which some pod has a required anti-affinity.
     pub fn repelling_nodes(&self) -> impl Iterator<Item = &NodeState> {
-        self.repelling.iter().filter_map(|name| self.nodes.get(name))
+        self.repelling.iter().filter_map(|name| self.node(name))
     }
 
     pub fn take_touched(&mut self) -> BTreeSet<String> {
         std::mem::take(&mut self.touched)
+    }
+
+    /// A copy to plan on, so that admission need not wait for a pass. It takes the touched nodes with it.
+    pub fn snapshot(&mut self) -> Self {
+        let touched = self.take_touched();
+        Self { touched, ..self.clone() }
     }
 
     pub fn apply_node(&mut self, node: &Node) {
@@ -125,15 +136,21 @@ impl Cluster {
         self.change(name, |state| state.facts = None);
     }
 
-    pub fn apply_ledger(&mut self, mut ledger: GpuNode) {
+    pub fn apply_ledger(&mut self, ledger: GpuNode) {
+        self.apply_decoded_ledger(ledger.into());
+    }
+
+    /// A ledger that could be read only in part closes its node, and is left to the agent to repair.
+    pub fn apply_decoded_ledger(&mut self, Decoded { object: mut ledger, problem }: Decoded<GpuNode>) {
         ledger.status = None;
         ledger.metadata.managed_fields = None;
         ledger.spec.reservations.shrink_to_fit();
-        self.change_books(&ledger.metadata.name.clone().unwrap_or_default(), |state| state.observe(ledger));
+        let name = ledger.metadata.name.clone().unwrap_or_default();
+        self.change_reservations(&name, |state| state.observe(ledger, problem));
     }
 
     pub fn remove_ledger(&mut self, name: &str) {
-        self.change_books(name, |state| state.ledger = None);
+        self.change_reservations(name, |state| (state.ledger, state.ledger_problem) = (None, None));
     }
 
     pub fn apply_pod(&mut self, pod: PodFacts) {
@@ -178,12 +195,12 @@ impl Cluster {
     }
 
     fn change(&mut self, name: &str, change: impl FnOnce(&mut NodeState)) {
-        let new = || NodeState { name: name.to_owned(), ..Default::default() };
-        let state = self.nodes.entry(name.to_owned()).or_insert_with(new);
-        let before = Appetite::on(state);
+        let new = || NodeState { name: name.to_owned(), ..Default::default() }.into();
+        let state: &mut NodeState = self.nodes.entry(name.to_owned()).or_insert_with(new);
+        let before = RequestTotals::on(state);
         change(state);
         state.derive(|id| self.pods.presence(id));
-        self.appetite.replace(before, Appetite::on(state));
+        self.request_totals.replace(before, RequestTotals::on(state));
         self.offers.update(state);
         let mark = |nodes: &mut BTreeSet<String>, is_in: bool| match is_in {
             true => nodes.insert(name.to_owned()),
@@ -198,7 +215,7 @@ impl Cluster {
     }
 
     /// A change that may add or remove reservations.
-    fn change_books(&mut self, name: &str, change: impl FnOnce(&mut NodeState)) {
+    pub(crate) fn change_reservations(&mut self, name: &str, change: impl FnOnce(&mut NodeState)) {
         let ids = |cluster: &Self| -> BTreeSet<String> {
             cluster
                 .node(name)

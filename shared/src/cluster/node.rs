@@ -5,7 +5,11 @@ use std::{collections::BTreeMap, sync::Arc};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Node, Taint};
 
-use super::{Labels, PodFacts, Resources, version};
+use super::{
+    constraints::Labels,
+    pod::{PodFacts, version},
+    resources::Resources,
+};
 use crate::{
     Mib,
     ledger::{GpuNode, GpuNodeSpec, Reservation, Room},
@@ -15,6 +19,9 @@ use crate::{
 
 /// A kubelet reports a dead plugin within its 10 s status period. Until then it rejects every pod sent to it.
 const COOLING: SignedDuration = SignedDuration::from_secs(12);
+
+/// An agent answers for a bound pod within moments. After this long, it or the kubelet is stuck.
+const STALL: SignedDuration = SignedDuration::from_secs(10);
 
 /// The node resources that the reconciler may publish.
 pub const PUBLISHED: [&str; 3] = [resource::GPU_MEM, resource::ALIYUN_COUNT, resource::ALIYUN_MEM];
@@ -77,8 +84,10 @@ pub struct NodeState {
     /// `None` while only a ledger or pods name this node.
     pub facts: Option<NodeFacts>,
     pub ledger: Option<GpuNode>,
+    /// Why the ledger could be read only in part. Nothing may be booked in it, and it must not be written back.
+    pub ledger_problem: Option<String>,
     /// Reservations that this process has decided on and not yet written.
-    pub(super) tentative: Vec<Reservation>,
+    pub(crate) tentative: Vec<Reservation>,
     /// Its unfinished pods, by UID.
     pub bound: BTreeMap<String, Arc<PodFacts>>,
     pub(super) rejected_at: Option<Timestamp>,
@@ -94,6 +103,8 @@ pub struct NodeState {
     pub expected: Vec<Arc<PodFacts>>,
     /// Reservations whose pods have not appeared.
     pub unseen: Vec<Reservation>,
+    /// When the oldest sharing pod that the agent has not answered for was bound.
+    pub unanswered_since: Option<Timestamp>,
 }
 
 impl NodeState {
@@ -135,8 +146,15 @@ impl NodeState {
             && registered.is_none_or(|at| at.0.as_second() <= rejected.as_second())
     }
 
+    /// Whether a pod has waited too long for its agent, which may be frozen and so cannot say so in the ledger.
+    pub fn is_stalled(&self, now: Timestamp) -> bool {
+        let registered = self.spec().and_then(|spec| spec.agent.registered_at.as_ref());
+        let since = self.unanswered_since.zip(registered).map(|(bound, registered)| bound.max(registered.0));
+        since.is_some_and(|since| now.duration_since(since) >= STALL)
+    }
+
     /// Takes in a ledger, unless it is older than the one that is known.
-    pub(super) fn observe(&mut self, ledger: GpuNode) {
+    pub(super) fn observe(&mut self, ledger: GpuNode, problem: Option<String>) {
         if self.ledger.as_ref().is_some_and(|known| version(&known.metadata) > version(&ledger.metadata)) {
             return;
         }
@@ -146,7 +164,7 @@ impl NodeState {
         };
         let newest = ledger.spec.reservations.iter().filter(is_new).map(|held| held.at.0).max();
         self.rival_at = self.rival_at.max(newest);
-        self.ledger = Some(ledger);
+        (self.ledger, self.ledger_problem) = (Some(ledger), problem);
     }
 
     pub(super) fn is_unused(&self) -> bool {
@@ -163,6 +181,9 @@ impl NodeState {
             }
         }
         (self.expected, self.unseen) = (expected, unseen);
+        let is_started = |pod: &PodFacts| self.written().iter().any(|held| held.uid() == Some(&pod.uid));
+        let bound_at = |pod: &Arc<PodFacts>| pod.awaits_kubelet_since.filter(|_| !is_started(pod));
+        self.unanswered_since = self.bound.values().filter_map(bound_at).min();
 
         let reservations: Vec<_> = self.reservations().collect();
         let rooms =

@@ -1,21 +1,33 @@
 //! The little that is kept of each pod. A cluster's pods would not fit in memory whole.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use jiff::Timestamp;
 use k8s_openapi::{
     api::core::v1::{Pod, PodSpec, PodStatus},
-    apimachinery::pkg::apis::meta::v1::OwnerReference,
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
 };
 
-use super::{Constraints, Labels, PodTerm, Resources, version};
-use crate::{
-    Mib, mirror,
-    names::{self, annotation, label},
-    request::{Request, all_containers, charged, is_sidecar},
-    text::digest,
-    ticket::{Steering, Ticket},
+use super::{
+    constraints::{Constraints, Labels, PodTerm},
+    resources::Resources,
 };
+use crate::{
+    Mib,
+    api::{
+        Request, annotations,
+        ticket::{Steering, Ticket},
+    },
+    containers::{all_containers, charged, is_sidecar},
+    names::{self, annotation, label},
+    text::digest,
+};
+
+/// Resource versions of one kind are increasing integers. They let the answer to a write enter the index at once,
+/// without the watch then setting it back.
+pub fn version(meta: &ObjectMeta) -> u64 {
+    meta.resource_version.as_deref().and_then(|version| version.parse().ok()).unwrap_or(0)
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct PodFacts {
@@ -38,9 +50,13 @@ pub struct PodFacts {
     pub resources: Resources,
     pub ports: Vec<HostPort>,
     pub anti_affinity: Vec<PodTerm>,
-    /// See [`mirror::fingerprint`].
+    /// See [`annotations::fingerprint`].
     pub fingerprint: u64,
     pub sharing: Option<Box<Sharing>>,
+    /// See [`Ticket::of`].
+    pub has_unreadable_ticket: bool,
+    /// For a sharing pod that the kubelet has not yet taken on: when it was bound.
+    pub awaits_kubelet_since: Option<Timestamp>,
 }
 
 /// How a finished pod ended.
@@ -145,8 +161,10 @@ impl PodFacts {
             resources: Resources::requested_by(spec),
             ports: host_ports(spec),
             anti_affinity: anti_affinity.map(|term| PodTerm::of(term, &namespace, &labels)).collect(),
-            fingerprint: mirror::fingerprint(annotated, labelled_id.as_deref()),
+            fingerprint: annotations::fingerprint(annotated, labelled_id.as_deref()),
             sharing: None,
+            has_unreadable_ticket: ticket.as_ref().is_some_and(|ticket| !ticket.is_readable()),
+            awaits_kubelet_since: None,
             namespace,
             labels,
         };
@@ -154,6 +172,11 @@ impl PodFacts {
 
         let condition =
             |kind: &str| status.conditions.iter().flatten().find(|condition| condition.type_ == kind);
+        if facts.node.is_some() && !facts.terminating && status.start_time.is_none() {
+            let bound =
+                condition("PodScheduled").and_then(|condition| condition.last_transition_time.as_ref());
+            facts.awaits_kubelet_since = Some(bound.map_or(created, |time| time.0));
+        }
         let unbound = (proposed || facts.node.is_none()).then(|| {
             let mut constraints = Constraints::of(spec, &facts.name, &facts.namespace, &facts.labels);
             for (at, rule) in constraints.spread.iter_mut().enumerate() {
@@ -197,8 +220,19 @@ impl PodFacts {
         self.sharing.as_ref()?.unbound.as_deref()
     }
 
+    /// Whether it is still being admitted.
+    pub fn is_proposed(&self) -> bool {
+        self.version == 0
+    }
+
     pub fn queue_key(&self) -> QueueKey {
         (Reverse(self.priority), self.created, self.id().unwrap_or_default().to_owned())
+    }
+}
+
+impl PodTerm {
+    pub fn selects(&self, pod: &PodFacts, namespaces: &BTreeMap<String, Labels>) -> bool {
+        self.matches(&pod.namespace, &pod.labels, namespaces)
     }
 }
 

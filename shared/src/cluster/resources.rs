@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::{api::core::v1::PodSpec, apimachinery::pkg::api::resource::Quantity};
 
 use crate::{
+    containers::{all_containers, effective},
     names, quantity,
-    request::{all_containers, effective},
 };
 
 /// Our own resources are left out: the ledger is the exact account of those.

@@ -4,15 +4,22 @@ use std::{cmp::Reverse, fmt};
 
 use itertools::Itertools;
 
-use super::{Card, GpuNodeSpec, Room, Shares};
+use super::room::Room;
 use crate::{
     Mib,
-    request::{Amount, Request},
+    api::{Amount, Card, GpuNodeSpec, Request, Shares},
     text::count,
 };
 
 /// Beyond this many cards the sets are too many to compare, and only the cheapest cards are tried.
 const MAX_CANDIDATES: usize = 16;
+
+/// A node, and the memory to take of its cards.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub node: String,
+    pub cards: Shares,
+}
 
 /// Why a node's cards cannot take a request.
 #[derive(Clone, Debug, PartialEq, Eq)]

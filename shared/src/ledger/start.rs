@@ -1,11 +1,20 @@
 //! The agent's decision, and the last word on the first two promises: whether a pod that the kubelet is about to
 //! start gets cards, and which.
 
+use std::cmp::Reverse;
+
 use itertools::Itertools;
 use jiff::Timestamp;
 
-use super::{GpuNodeSpec, PodRef, Reservation, Room, Shares, Shortfall, choose_cards, fits};
-use crate::{Mib, request::Request, text::digest};
+use super::{
+    fit::{Shortfall, choose_cards, fits},
+    room::Room,
+};
+use crate::{
+    Mib,
+    api::{Amount, GpuNodeSpec, PodRef, Request, Reservation, Shares},
+    text::digest,
+};
 
 /// A pod that the kubelet is admitting.
 #[derive(Clone, Debug)]
@@ -37,7 +46,9 @@ impl Arrival {
         let id = id.unwrap_or_else(|| format!("{:016x}", digest([self.pod.uid.as_str()])));
         Reservation {
             pod: Some(self.pod.clone()),
+            exclusive: self.request.amount == Amount::Whole,
             uncounted: self.id.is_none(),
+            unplanned: self.id.is_some(),
             ..Reservation::new(&id, &self.namespace, cards, now)
         }
     }
@@ -45,7 +56,8 @@ impl Arrival {
 
 impl GpuNodeSpec {
     /// Starts the pod's reservation, or else claims cards that have room. To make room it displaces reservations
-    /// of pods that are not bound to this node; the reconciler places those again. On refusal nothing changes.
+    /// of pods that are not bound to this node, the lowest priority and then the youngest first; the reconciler
+    /// places those again. On refusal nothing changes.
     pub fn start(
         &mut self,
         arrival: &Arrival,
@@ -73,10 +85,10 @@ impl GpuNodeSpec {
         for &at in &positions {
             let on_card =
                 others().filter(|held| !is_firm(held) && held.cards.contains_key(&self.cards[at].uuid));
-            for youngest in on_card.sorted_by_key(|held| held.at.0).rev() {
+            for victim in on_card.sorted_by_key(|held| (Reverse(held.priority), held.at.0)).rev() {
                 let left = others().filter(|held| !displaced.contains(&held.id));
-                if !fits(request.amount, self.rooms_beside(left)[at]) && !displaced.contains(&youngest.id) {
-                    displaced.push(youngest.id.clone());
+                if !fits(request.amount, self.rooms_beside(left)[at]) && !displaced.contains(&victim.id) {
+                    displaced.push(victim.id.clone());
                 }
             }
         }
@@ -94,9 +106,10 @@ impl GpuNodeSpec {
         let at =
             self.reservations.iter().position(|held| arrival.is_awaited_by(held) && self.can_start(held))?;
         let held = &mut self.reservations[at];
-        let cards = std::mem::take(&mut held.cards);
-        let pod = Some(arrival.pod.clone());
-        *held = Reservation { pod, ..Reservation::new(&held.id, &held.namespace, cards, held.at.0) };
+        held.pod = Some(arrival.pod.clone());
+        held.unplanned = held.withdrawn_at.take().is_some();
+        held.exclusive |= arrival.request.amount == Amount::Whole;
+        (held.owner, held.cpu_milli, held.memory_mib) = Default::default();
         Some(held)
     }
 
@@ -107,14 +120,15 @@ impl GpuNodeSpec {
         self.reservations.retain(|held| held.uid() != Some(uid) || held.cards.keys().all(is_sound));
     }
 
-    /// The books are checked once more against what has really started: a card may have failed or shrunk since.
+    /// The ledger is checked once more against what has really started: a card may have failed or shrunk since.
     fn can_start(&self, reservation: &Reservation) -> bool {
-        let started = |uuid: &str| -> Mib {
-            self.reservations.iter().filter(|held| held.is_started()).map(|held| held.on(uuid)).sum()
+        let has_room = |(uuid, size): (&String, &Mib)| {
+            let started =
+                self.reservations.iter().filter(|held| held.is_started() && held.cards.contains_key(uuid));
+            let taken: Mib = started.clone().map(|held| held.on(uuid)).sum();
+            self.card(uuid).is_some_and(|card| card.fault.is_none() && taken + *size <= card.capacity_mib)
+                && !started.clone().any(|held| held.exclusive || reservation.exclusive)
         };
-        reservation.cards.iter().all(|(uuid, size)| {
-            self.card(uuid)
-                .is_some_and(|card| card.fault.is_none() && started(uuid) + *size <= card.capacity_mib)
-        })
+        !reservation.cards.is_empty() && reservation.cards.iter().all(has_room)
     }
 }

@@ -11,7 +11,7 @@
 //! Weighing a placement by the growth of expected fragmentation is the idea of Weng et al., "Beware of
 //! Fragmentation" (USENIX ATC 2023), whose scheduler is given the mix in advance.
 
-use super::policy::{Cost, free_on, leftover};
+use super::cost::{Cost, free_on, leftover};
 use crate::{
     Mib,
     cluster::{Cluster, Demand, Offer, Resources},
@@ -27,7 +27,7 @@ const REMEMBERED: usize = 512;
 pub(super) struct Fragmentation<'a> {
     request: &'a Request,
     resources: &'a Resources,
-    feeding: Feeding,
+    rates: GpuPerHostResource,
     /// Each with its share of the pods.
     demands: Vec<(&'a Demand, f64)>,
     /// Those for several cards, for which it also matters how many of a node's cards have room.
@@ -57,7 +57,7 @@ impl<'a> Fragmentation<'a> {
         Self {
             request,
             resources,
-            feeding: Feeding::new(cluster),
+            rates: GpuPerHostResource::new(cluster),
             wide: demands.iter().filter(|(demand, _)| demand.cards > 1).copied().collect(),
             models_matter: demands.iter().any(|(demand, _)| !demand.selector.is_any()),
             demands,
@@ -82,7 +82,7 @@ impl<'a> Fragmentation<'a> {
         }
         let free = free_on(rooms);
         loss += self.set_loss(rooms, cards, &chosen) as i64;
-        loss += self.feeding.growth(offer.spare, self.resources, free, taken);
+        loss += self.rates.growth(offer.spare, self.resources, free, taken);
         Some((chosen, [opened, loss, left, free]))
     }
 
@@ -190,11 +190,11 @@ fn after(room: Room, amount: Amount) -> Room {
 }
 
 /// The MiB of GPU memory that a millicore, and a byte of host memory, serve in this cluster.
-pub(super) struct Feeding([Option<f64>; 2]);
+pub(super) struct GpuPerHostResource([Option<f64>; 2]);
 
-impl Feeding {
+impl GpuPerHostResource {
     pub(super) fn new(cluster: &Cluster) -> Self {
-        Self(cluster.appetite().gpu_per_cpu_and_memory())
+        Self(cluster.request_totals().gpu_per_cpu_and_memory())
     }
 
     /// How much a node's starved memory grows if a pod takes `resources` of its spare CPU and memory, and `taken` of
@@ -211,10 +211,10 @@ impl Feeding {
     }
 
     /// The rates are only means, and pods that need less than most can still use a node that is a little short.
-    /// So the excess counts by the part of the free memory that it is: in full only where nothing can be fed.
+    /// So the excess counts by the part of the free memory that it is: in full only where nothing can be served.
     fn starved(&self, free: i64, spare: [u64; 2]) -> f64 {
-        let fed = self.0.iter().zip(spare).filter_map(|(rate, spare)| Some((*rate)? * spare as f64));
-        let excess = free as f64 - fed.fold(f64::INFINITY, f64::min);
+        let served = self.0.iter().zip(spare).filter_map(|(rate, spare)| Some((*rate)? * spare as f64));
+        let excess = free as f64 - served.fold(f64::INFINITY, f64::min);
         if excess > 0.0 { excess * excess / free as f64 } else { 0.0 }
     }
 }

@@ -161,18 +161,18 @@ fn daemons_and_the_pods_of_cpu_nodes_do_not_make_pods_look_hungry() {
     farm.put_plain("b", cores(20), true);
     farm.put_plain("cpu", cores(30), false);
     assert_eq!([farm.place(whole(1)), farm.place(whole(1))], ["a/0", "a/1"]);
-    assert_eq!(farm.cluster.appetite().gpu_per_cpu_and_memory(), [None, None]);
+    assert_eq!(farm.cluster.request_totals().gpu_per_cpu_and_memory(), [None, None]);
 }
 
 #[test]
 fn what_was_learnt_is_forgotten_with_the_pods() {
     let mut farm = two_nodes();
     farm.put("a", 0, gib(4), cores(2));
-    assert_eq!(farm.cluster.appetite().gpu_per_cpu_and_memory(), [Some(4096.0 / 2000.0), None]);
+    assert_eq!(farm.cluster.request_totals().gpu_per_cpu_and_memory(), [Some(4096.0 / 2000.0), None]);
     assert_eq!(farm.cluster.pods().mix().commonest(9).len(), 1);
     farm.cluster.remove_pod("1");
     farm.cluster.remove_ledger("a");
-    assert_eq!(*farm.cluster.appetite(), Default::default());
+    assert_eq!(*farm.cluster.request_totals(), Default::default());
     assert!(farm.cluster.pods().mix().commonest(9).is_empty());
 }
 

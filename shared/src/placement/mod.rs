@@ -4,33 +4,27 @@
 //! right the first time. It need not know them all: where the scheduler refuses its choice, the reconciler moves
 //! the reservation.
 
+mod cost;
 mod fragmentation;
 mod neighbours;
 mod policy;
+mod prepare;
 mod refusal;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Taint;
 
-use self::{
-    neighbours::Neighbours,
-    policy::{Cost, Scorer},
-};
+use self::{cost::Cost, neighbours::Neighbours, policy::Scorer};
 pub use self::{
     policy::host_for,
     refusal::{Reason, Refusal},
 };
+pub use crate::ledger::Placement;
 use crate::{
     cluster::{Cluster, NodeFacts, NodeState, PodFacts, Reach, Unbound, term_matches},
     ledger::{AgentState, GpuNodeSpec, Shares, fits},
     request::{Policy, Request},
 };
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Placement {
-    pub node: String,
-    pub cards: Shares,
-}
 
 /// Lower is better: by what the pod prefers, then by whether the node is contested, then by the policy.
 type Rank = (i64, bool, Cost);
@@ -140,6 +134,9 @@ impl<'a> Picker<'a> {
     /// The checks that do not depend on what else is on the node, and so also apply to a pod reserved there.
     pub fn admits<'n>(&self, node: &'n NodeState) -> Result<(&'n NodeFacts, &'n GpuNodeSpec), Reason> {
         let facts = node.facts.as_ref().ok_or(Reason::NoNode)?;
+        if self.pod.has_unreadable_ticket {
+            return Err(Reason::UnreadableTicket);
+        }
         let constraints = &self.unbound.constraints;
         if !constraints.selects(&node.name, &facts.labels) {
             return Err(Reason::Selector);
@@ -163,11 +160,16 @@ impl<'a> Picker<'a> {
         }
         let spec = node.spec().ok_or(Reason::NoAgent)?;
         match spec.agent.state {
+            _ if node.ledger_problem.is_some() => return Err(Reason::UnreadableLedger),
             AgentState::Serving if !facts.has_plugin => return Err(Reason::NoAgent),
             AgentState::Serving if !facts.is_published => return Err(Reason::Agent(AgentState::Starting)),
             AgentState::Serving if node.is_cooling(self.now) => return Err(Reason::Cooling),
+            AgentState::Serving if node.is_stalled(self.now) => return Err(Reason::Stalled),
             AgentState::Serving => {}
             state => return Err(Reason::Agent(state)),
+        }
+        if let Some(feature) = self.request.requires.difference(&spec.agent.features).next() {
+            return Err(Reason::AgentLacks(feature.clone()));
         }
         for (claim, reach) in self.volumes.iter().filter(|_| self.pod.node.is_none()) {
             let Reach(terms) = reach.as_ref().ok_or_else(|| Reason::ClaimNotReady(claim.to_string()))?;

@@ -1,14 +1,14 @@
 //! How the policies rank the cards that fit.
 
-use super::fragmentation::{Feeding, Fragmentation};
+use super::{
+    cost::{Cost, free_on, leftover},
+    fragmentation::{Fragmentation, GpuPerHostResource},
+};
 use crate::{
     cluster::{Cluster, NodeState, Offer, PodFacts, Resources},
-    ledger::{Card, Room, choose_cards},
+    ledger::{Card, choose_cards},
     request::{Policy, Request},
 };
-
-/// Lower is better; each number breaks the ties of the one before.
-pub(super) type Cost = [i64; 4];
 
 pub(super) enum Scorer<'a> {
     Fragmentation(Fragmentation<'a>),
@@ -49,7 +49,7 @@ impl<'a> Scorer<'a> {
 /// In a cluster those pods are the scheduler's business. `kubectl vramshare simulate` places them too, because the
 /// published figures that it is compared with do.
 pub fn host_for<'a>(cluster: &'a Cluster, resources: &Resources, policy: Policy) -> Option<&'a NodeState> {
-    let feeding = Feeding::new(cluster);
+    let rates = GpuPerHostResource::new(cluster);
     let costs = cluster.nodes().filter_map(|node| {
         let facts = node.facts.as_ref().filter(|facts| node.pod_count < facts.max_pods)?;
         if resources.lacking(&facts.allocatable, &node.load).is_some() {
@@ -57,21 +57,11 @@ pub fn host_for<'a>(cluster: &'a Cluster, resources: &Resources, policy: Policy)
         }
         let free = free_on(&node.rooms);
         let cost = match policy {
-            Policy::Fragmentation => (feeding.growth(node.spare(), resources, free, 0), free),
+            Policy::Fragmentation => (rates.growth(node.spare(), resources, free, 0), free),
             Policy::Pack => (0, free),
             Policy::Spread => (0, -free),
         };
         Some((cost, node))
     });
     costs.min_by_key(|(cost, _)| *cost).map(|(_, node)| node)
-}
-
-/// The MiB that the request would leave on one card.
-pub(super) fn leftover(room: Room, request: &Request) -> i64 {
-    (room.free - request.amount.on(room.capacity)).get() as i64
-}
-
-/// The MiB that are free on all of a node's cards.
-pub(super) fn free_on(rooms: &[Room]) -> i64 {
-    rooms.iter().map(|room| room.free.get() as i64).sum()
 }

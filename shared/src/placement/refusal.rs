@@ -27,11 +27,20 @@ pub enum Reason {
     SchedulerRefused,
     Cards(Shortfall),
     PodLimit(u64),
-    Resource { name: String, need: u64, free: u64 },
+    Resource {
+        name: String,
+        need: u64,
+        free: u64,
+    },
     HostPort(i32),
     PodAffinity,
     PodAntiAffinity,
     Spread(String),
+    Stalled,
+    /// A feature that the pod requires.
+    AgentLacks(String),
+    UnreadableLedger,
+    UnreadableTicket,
 }
 
 impl fmt::Display for Reason {
@@ -47,6 +56,19 @@ impl fmt::Display for Reason {
             Self::Agent(AgentState::NoDriver) => f.write_str("the agent cannot reach the NVIDIA driver"),
             Self::Agent(AgentState::NoCards) => f.write_str("the agent has no card to share"),
             Self::Agent(AgentState::WaitingForOldPlugin) => f.write_str("Aliyun's device plugin still runs"),
+            Self::Agent(AgentState::Unknown(state)) => {
+                write!(f, "the agent is in state {}, which is newer than this release", quote(state))
+            }
+            Self::Stalled => {
+                f.write_str("the agent or the kubelet is stuck: a bound pod has not been given its card")
+            }
+            Self::AgentLacks(feature) => {
+                write!(f, "the agent lacks the feature {}; upgrade it", quote(feature))
+            }
+            Self::UnreadableLedger => f.write_str("its GpuNode cannot be read; the agent will repair it"),
+            Self::UnreadableTicket => f.write_str(
+                "the pod's ticket is from a newer vramshare, or damaged; create the pod again, or upgrade",
+            ),
             Self::Cooling => f.write_str("resting for a few seconds, as the kubelet has just rejected a pod"),
             Self::ClaimNotReady(claim) => write!(f, "volume claim {} is missing or not bound", quote(claim)),
             Self::VolumeElsewhere(claim) => write!(f, "the volume of claim {} is elsewhere", quote(claim)),
@@ -122,6 +144,9 @@ impl Refusal {
     pub fn code(&self) -> &'static str {
         match () {
             () if self.nodes.is_empty() => "NoGpuNodes",
+            () if self.nodes.iter().any(|(_, reason)| *reason == Reason::UnreadableTicket) => {
+                "UnreadableTicket"
+            }
             () if self
                 .nodes
                 .iter()

@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
+    api::annotations::Annotations,
     cluster::{Condition, Edit, Labels, PodFacts},
-    mirror::Mirror,
 };
 
 #[derive(Clone, Debug)]
@@ -45,8 +45,8 @@ pub enum Action {
 #[derive(Clone, Debug)]
 pub struct PodPatch {
     pub pod: Arc<PodFacts>,
-    /// Replaces the whole mirror, and restores the reservation label.
-    pub mirror: Option<Mirror>,
+    /// Replaces all of our annotations, and restores the reservation label.
+    pub mirror: Option<Annotations>,
     pub condition: Option<Condition>,
     pub notice: Option<Notice>,
 }

@@ -7,9 +7,9 @@ use jiff::SignedDuration;
 
 use super::{Action, Notice, Pass, PodPatch};
 use crate::{
+    api::annotations::{self, Annotations},
     cluster::{Condition, NodeState, PodFacts},
     ledger::Reservation,
-    mirror::{self, Mirror},
 };
 
 /// The most waiting pods to write to in one pass. The rest follow in the next ones.
@@ -19,9 +19,9 @@ const EXPLANATIONS_PER_PASS: usize = 50;
 const REFRESH_PER_POD: SignedDuration = SignedDuration::from_millis(50);
 const MIN_REFRESH: SignedDuration = SignedDuration::from_secs(1);
 
-/// The mirror, unless the pod has it already.
-fn if_changed(pod: &PodFacts, mirror: Mirror) -> Option<Mirror> {
-    (mirror::fingerprint(|key| mirror.get(key), pod.id()) != pod.fingerprint).then_some(mirror)
+/// The annotations, unless the pod has them already.
+fn if_changed(pod: &PodFacts, wanted: Annotations) -> Option<Annotations> {
+    (annotations::fingerprint(|key| wanted.get(key), pod.id()) != pod.fingerprint).then_some(wanted)
 }
 
 fn condition_of(pod: &PodFacts) -> Option<&Condition> {
@@ -38,14 +38,8 @@ fn notice(condition: &Condition) -> Notice {
 
 impl Pass<'_> {
     pub(super) fn explain_wait(&mut self, pod: &Arc<PodFacts>, why: Condition) {
-        self.waiting += 1;
-        if pod.sharing.as_ref().is_some_and(|sharing| sharing.steering.open) {
-            self.lowest_open = Some(pod.priority.min(self.lowest_open.unwrap_or(i32::MAX)));
-        } else if let Some(unbound) = pod.unbound() {
-            self.choosy.entry(unbound.shape).or_insert_with(|| pod.clone());
-        }
         let (Some(id), current) = (pod.id(), condition_of(pod)) else { return };
-        let mirror = if_changed(pod, Mirror::new());
+        let mirror = if_changed(pod, Annotations::new());
         if (current == Some(&why) && mirror.is_none()) || self.explanations >= EXPLANATIONS_PER_PASS {
             return;
         }
@@ -76,7 +70,7 @@ impl Pass<'_> {
     ) -> Option<Action> {
         let cards = &node.spec()?.cards;
         let mirror =
-            if_changed(pod, mirror::of(&node.name, cards, held, self.settings.spellings.aliyun_unit));
+            if_changed(pod, annotations::of(&node.name, cards, held, self.settings.spellings.aliyun_unit));
         let condition = condition_of(pod).and_then(|current| {
             let places = cards.iter().filter(|card| held.cards.contains_key(&card.uuid));
             let places =
@@ -90,13 +84,13 @@ impl Pass<'_> {
             .then(|| Action::PatchPod(PodPatch { pod: pod.clone(), mirror, condition, notice }))
     }
 
-    /// A short pod can come and go on a one-card node of the scheduler's choice while there is no leader.
-    pub(super) fn mend_finished_pods(&mut self) {
+    /// The kubelet can reject a pod without asking the agent, which then never corrects its annotations.
+    pub(super) fn repair_finished_pods(&mut self) {
         for pod in self.cluster.pods().misplaced().take(EXPLANATIONS_PER_PASS) {
             let Some(node) = &pod.node else { continue };
             let cards = self.cluster.node(node).and_then(NodeState::spec).map(|spec| &spec.cards);
             let only_card = cards.into_iter().filter(|cards| cards.len() == 1).flatten().collect_vec();
-            let mirror = Some(mirror::location(node, &only_card, self.settings.spellings.aliyun_unit));
+            let mirror = Some(annotations::location(node, &only_card, self.settings.spellings.aliyun_unit));
             self.actions.push(Action::PatchPod(PodPatch {
                 pod: pod.clone(),
                 mirror,

@@ -1,28 +1,30 @@
 //! The reconciler's decisions.
 //!
 //! Each pass compares the ledgers, node labels, capacity and pod annotations with the pods, and returns the
-//! actions that would mend the difference. It is level-triggered: an action that is lost, fails, or races with a
+//! actions that would remove the difference. It is level-triggered: an action that is lost, fails, or races with a
 //! second leader is simply planned again. The planner's own memory only paces it, and can be lost at any time.
 
 mod action;
+mod eviction;
 mod explain;
 mod groups;
 mod moving;
-mod node_books;
 mod node_labels;
+mod repair_ledger;
 mod waiting;
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use jiff::Timestamp;
 
-pub use self::action::{Action, Notice, PodPatch, Verification};
+pub use self::{
+    action::{Action, Notice, PodPatch, Verification},
+    eviction::eviction_stands,
+};
 use crate::{
     Settings,
-    cluster::{Cluster, Condition, PodFacts, Presence},
+    cluster::{Cluster, Condition, Presence},
+    queue::LeftWaiting,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -43,6 +45,8 @@ struct History {
     setbacks: BTreeMap<String, Setback>,
     /// When the scheduler was last seen waiting for its volume to be made.
     provisioning_at: Option<Timestamp>,
+    /// The node whose labels let the pod in, and since when this leader has seen them do so.
+    let_in: Option<(String, Timestamp)>,
     explained_at: Option<Timestamp>,
 }
 
@@ -67,18 +71,24 @@ struct Pass<'a> {
     held_back: HashSet<String>,
     /// The answers for shapes that did not fit. Room only shrinks during a pass.
     refused_shapes: HashMap<u64, Condition>,
-    /// Waiting pods that the scheduler cannot place by itself, one of each shape.
-    choosy: HashMap<u64, Arc<PodFacts>>,
-    /// The lowest priority among the waiting pods that it can.
-    lowest_open: Option<i32>,
-    /// One-card nodes that are closed so that the latter do not overtake the former.
+    left_waiting: LeftWaiting,
+    /// One-card nodes that are closed so that no waiting pod is overtaken there.
     kept_closed: BTreeSet<String>,
-    /// How many pods are left waiting.
-    waiting: usize,
     explanations: usize,
 }
 
+impl AsMut<Cluster> for Pass<'_> {
+    fn as_mut(&mut self) -> &mut Cluster {
+        self.cluster
+    }
+}
+
 impl Planner {
+    /// The scheduler can bind nothing while the API server is away, so that time must not count as a refusal.
+    pub fn note_outage(&mut self) {
+        self.history.values_mut().for_each(|history| history.let_in = None);
+    }
+
     /// Reservations among the actions are held in the index until they are written or let go.
     pub fn pass(&mut self, cluster: &mut Cluster, settings: &Settings, now: Timestamp) -> Vec<Action> {
         let is_unbound =
@@ -97,21 +107,19 @@ impl Planner {
             revoked: BTreeMap::new(),
             held_back: HashSet::new(),
             refused_shapes: HashMap::new(),
-            choosy: HashMap::new(),
-            lowest_open: None,
+            left_waiting: LeftWaiting::default(),
             kept_closed: BTreeSet::new(),
-            waiting: 0,
             explanations: 0,
         };
         pass.serve_queue();
-        pass.keep_closed_for_choosy_pods();
-        pass.mend_finished_pods();
+        pass.kept_closed = pass.left_waiting.nodes_to_close(pass.cluster, now);
+        pass.repair_finished_pods();
 
         nodes.extend(pass.cluster.take_touched());
         nodes.extend(pass.revoked.keys().chain(&pass.kept_closed).cloned());
         nodes.retain(|node| {
             let planned = pass.actions.len();
-            let waits_on_time = pass.mend_books(node) | pass.mend_node(node);
+            let waits_on_time = pass.repair_ledger(node) | pass.repair_node(node);
             waits_on_time || pass.actions.len() > planned
         });
         let actions = pass.actions;

@@ -35,7 +35,7 @@ enum Trouble {
 }
 
 impl Pass<'_> {
-    pub(super) fn tend(&mut self, pod: &Arc<PodFacts>, sharing: &Sharing, unbound: &Unbound) {
+    pub(super) fn check_reserved(&mut self, pod: &Arc<PodFacts>, sharing: &Sharing, unbound: &Unbound) {
         let id = &sharing.id;
         let nodes = self.cluster.holders(id).iter().filter_map(|node| self.cluster.node(node));
         let mut active: Vec<_> = nodes
@@ -52,13 +52,20 @@ impl Pass<'_> {
         };
         let Some((&(node, held), spares)) = active.split_first() else { return };
         self.actions.extend(spares.iter().map(|(node, _)| withdraw(node)));
+        if node.ledger_problem.is_some() {
+            return;
+        }
 
         let history = self.planner.history.entry(id.clone()).or_default();
         if self.cluster.volumes.is_provisioning(&pod.namespace, &unbound.constraints, &node.name) {
             history.provisioning_at = Some(self.now);
         }
         let since = held.at.0.max(history.provisioning_at.unwrap_or(held.at.0));
-        let Some(trouble) = self.trouble(pod, node, held, since) else {
+        let is_let_in =
+            node.facts.as_ref().is_some_and(|facts| sharing.steering.matches(id, &node.name, &facts.labels));
+        history.let_in.take_if(|(name, at)| !is_let_in || *name != node.name || *at < held.at.0);
+        let let_in = is_let_in.then(|| history.let_in.get_or_insert((node.name.clone(), self.now)).1);
+        let Some(trouble) = self.trouble(pod, node, held, since, let_in) else {
             // A pod is told its card before it is invited, or a short one could come and go without ever showing it.
             let patch = self.show_reservation(pod, node, held);
             let is_invited =
@@ -90,13 +97,14 @@ impl Pass<'_> {
         });
     }
 
-    /// `since` is when the scheduler could first have bound the pod.
+    /// `since` is when the pod had both its reservation and its volumes, and `let_in` when the labels first matched.
     fn trouble(
         &self,
         pod: &PodFacts,
         node: &NodeState,
         held: &Reservation,
         since: Timestamp,
+        let_in: Option<Timestamp>,
     ) -> Option<Trouble> {
         let (sharing, unbound) = (pod.sharing.as_ref()?, pod.unbound()?);
         if self.now.duration_since(since) < SETTLE {
@@ -118,6 +126,6 @@ impl Pass<'_> {
             sharing.steering.pin.as_ref() == Some(&node.name) && since.as_second() <= refused_at.as_second();
         // Condition times are cut to the second.
         let patience = if is_first_try { SETTLE + SignedDuration::from_secs(1) } else { RETRY };
-        (self.now.duration_since(refused_at.max(since)) >= patience).then_some(Trouble::Refused)
+        (self.now.duration_since(refused_at.max(since).max(let_in?)) >= patience).then_some(Trouble::Refused)
     }
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::{Action, Pass, action::label_changes, node_books::EXPIRY};
+use super::{Action, Pass, action::label_changes, repair_ledger::EXPIRY};
 use crate::{
     Mib,
     cluster::{Labels, NodeFacts, NodeState, PUBLISHED, Presence, Sharing},
@@ -26,7 +26,7 @@ fn is_adopted(node: &NodeState, held: &Reservation) -> bool {
 
 impl Pass<'_> {
     /// Returns whether the passing of time alone may call for more.
-    pub(super) fn mend_node(&mut self, name: &str) -> bool {
+    pub(super) fn repair_node(&mut self, name: &str) -> bool {
         let Some(node) = self.cluster.node(name) else { return false };
         let Some(facts) = &node.facts else { return false };
         let is_ours = node.ledger.is_some()
@@ -36,6 +36,7 @@ impl Pass<'_> {
         let desired = if is_ours { self.labels(node, facts) } else { Labels::new() };
         let labels = label_changes(&facts.labels, &desired, label::is_steering);
         let amounts = match node.spec() {
+            Some(_) if node.ledger_problem.is_some() => Vec::new(),
             Some(spec) => self.capacity(node, spec),
             // A lost ledger is the agent's to restore; a node that the agent has left is wiped.
             None if is_ours => Vec::new(),
@@ -67,6 +68,7 @@ impl Pass<'_> {
             });
         }
         node.is_cooling(self.now)
+            || node.unanswered_since.is_some()
             || self.kept_closed.contains(name)
             || desired.keys().any(|key| key.starts_with(label::REVOKED_PREFIX))
     }
@@ -80,6 +82,8 @@ impl Pass<'_> {
             && !self.kept_closed.contains(&node.name)
             && expected.all(|pod| pod.steering.open || pod.steering.pin.as_ref() == Some(&node.name))
             && !node.is_cooling(self.now)
+            && !node.is_stalled(self.now)
+            && node.ledger_problem.is_none()
             && node.spec().is_some_and(|spec| {
                 spec.agent.state == AgentState::Serving
                     && matches!(&spec.cards[..], [card] if spec.in_service(card))
@@ -95,11 +99,9 @@ impl Pass<'_> {
 
         let needs_invitation =
             |pod: &Sharing| pod.steering.invited && pod.steering.pin.as_ref() != Some(&node.name);
+        // Even on an open node: it may close just as the kubelet checks the pod.
         for pod in residents(node).filter(|pod| needs_invitation(pod)) {
-            let invitation = label::invited(&pod.id);
-            if !(is_open && pod.steering.open) || facts.labels.contains_key(&invitation) {
-                set(invitation);
-            }
+            set(label::invited(&pod.id));
         }
         for id in self.revoked.get(&node.name).into_iter().flatten() {
             set(label::revoked(id));
@@ -118,6 +120,14 @@ impl Pass<'_> {
             };
             if is_invited {
                 set(invitation);
+            }
+        }
+
+        // Node writes are ordered by their version, so once the agent sees this, no older write can shut the pod out.
+        for held in node.written().iter().filter(|held| held.unplanned) {
+            let pod = held.uid().and_then(|uid| node.bound.get(uid)?.sharing.as_ref());
+            if let Some(pod) = pod.filter(|pod| pod.steering.invited) {
+                labels.insert(label::invited(&pod.id), label::CONFIRMED.into());
             }
         }
 
@@ -149,8 +159,7 @@ impl Pass<'_> {
     /// a smaller card than it was charged for, and an adopted pod is not charged at all. So the capacity is what
     /// is free plus what is charged, which normally is just the sum of the cards.
     fn capacity(&self, node: &NodeState, spec: &GpuNodeSpec) -> Vec<(&'static str, Option<u64>)> {
-        let free: Mib =
-            spec.cards.iter().map(|card| card.capacity_mib - card.outside_mib - spec.booked(card)).sum();
+        let free: Mib = spec.cards.iter().map(|card| spec.unbooked(card)).sum();
         let charged =
             spec.reservations.iter().filter(|held| !is_adopted(node, held)).map(|held| self.charge_of(held));
         let bound: Mib = residents(node).map(|pod| pod.charged).sum();
@@ -158,7 +167,8 @@ impl Pass<'_> {
         if spec.agent.state == AgentState::Serving {
             amounts.push((resource::ALIYUN_COUNT, Some(spec.cards.len() as u64)));
             if !spec.serves_aliyun_devices() {
-                let bound = node.bound.values().map(|pod| pod.resources.get(resource::ALIYUN_MEM)).sum();
+                let bound = node.bound.values().map(|pod| pod.resources.get(resource::ALIYUN_MEM));
+                let bound = bound.fold(0, u64::saturating_add);
                 amounts.push((resource::ALIYUN_MEM, Some(spec.aliyun_units().max(bound))));
             }
         }

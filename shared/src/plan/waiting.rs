@@ -7,9 +7,9 @@ use jiff::SignedDuration;
 use super::{Action, Pass};
 use crate::{
     cluster::{Condition, Edit, PodFacts, Sharing},
-    ledger::Shortfall,
     names::label,
-    placement::{Picker, Reason},
+    placement::Picker,
+    queue::forming_group,
     request::Policy,
     text::shorten,
 };
@@ -22,7 +22,7 @@ impl Pass<'_> {
         let queue: Vec<_> = self.cluster.pods().unbound().cloned().collect();
         let mut groups: HashMap<_, Vec<_>> = HashMap::new();
         for pod in &queue {
-            if let Some(key) = self.forming_group(pod) {
+            if let Some(key) = forming_group(self.cluster, pod) {
                 groups.entry(key).or_default().push(pod.clone());
             }
         }
@@ -31,11 +31,11 @@ impl Pass<'_> {
             let (Some(sharing), Some(unbound)) = (&pod.sharing, pod.unbound()) else { continue };
             let is_held = !self.cluster.holders(&sharing.id).is_empty();
             if is_held {
-                self.tend(pod, sharing, unbound);
+                self.check_reserved(pod, sharing, unbound);
             } else if self.awaits_ledger(sharing) {
                 continue;
             }
-            if let Some(key) = self.forming_group(pod) {
+            if let Some(key) = forming_group(self.cluster, pod) {
                 // A group takes its turn with its first member.
                 if let Some(members) = groups.remove(&key) {
                     self.serve_group(&members);
@@ -43,7 +43,7 @@ impl Pass<'_> {
             } else if !is_held && !unbound.gated {
                 match self.reserve(pod, None) {
                     Ok((node, edit)) => self.actions.push(Action::Edit { node, edit }),
-                    Err(why) => self.explain_wait(pod, why),
+                    Err(why) => self.leave_waiting(pod, why),
                 }
             }
             if let Some(pin) = &sharing.steering.pin {
@@ -55,18 +55,9 @@ impl Pass<'_> {
         }
     }
 
-    /// On an open node the scheduler hands freed memory to a waiting pod before the reconciler hears of it. That
-    /// would starve a pod of higher priority that has no open term, so the nodes that it waits for are closed.
-    pub(super) fn keep_closed_for_choosy_pods(&mut self) {
-        let Some(lowest) = self.lowest_open else { return };
-        let outranking = self.choosy.values().filter(|pod| pod.priority > lowest);
-        for picker in outranking.filter_map(|pod| Picker::new(self.cluster, pod, self.now)) {
-            let one_card = self.cluster.nodes().filter(|node| node.rooms.len() == 1);
-            let wanted = one_card.filter(|node| {
-                matches!(picker.check(node), Ok(()) | Err(Reason::Cards(Shortfall::Full { .. })))
-            });
-            self.kept_closed.extend(wanted.map(|node| node.name.clone()));
-        }
+    pub(super) fn leave_waiting(&mut self, pod: &Arc<PodFacts>, why: Condition) {
+        self.left_waiting.add(pod);
+        self.explain_wait(pod, why);
     }
 
     /// Whether the reservation that a pod was admitted with may just not have reached the cache yet.

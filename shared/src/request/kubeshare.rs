@@ -79,11 +79,11 @@ pub(super) fn read(source: Source<'_>) -> Result<Option<Reading>, Denial> {
     let mut reading = Reading::common(if memory.is_some() { MEMORY } else { REQUEST }, amount, containers);
     let priority = field(PRIORITY).map(|field| field.within(0..=100, "0")).transpose()?;
     reading.asked.request = Request {
-        amount,
         cards,
         selector: CardSelector::read([field(MODEL), None, None, None], ModelPattern::words)?,
         policy: priority.map(|priority| if priority == 0 { Policy::Pack } else { Policy::Spread }),
         group: group(field(GROUP), field(HEADCOUNT), field(THRESHOLD))?,
+        ..Request::of(amount)
     };
     reading.asked.warnings = warnings;
     Ok(Some(reading))

@@ -11,119 +11,16 @@ mod native;
 mod selector;
 mod values;
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
+use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde::{Deserialize, Serialize};
 
-pub use self::selector::{CardSelector, ModelPattern};
-use crate::{Fraction, Mib, Unit, names::resource::GPU_MEM, quantity, text::count};
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Request {
-    /// How much of each card.
-    pub amount: Amount,
-    /// How many distinct cards, all on one node.
-    pub cards: u8,
-    #[serde(default, skip_serializing_if = "CardSelector::is_any")]
-    pub selector: CardSelector,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub policy: Option<Policy>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub group: Option<Group>,
-}
-
-impl Request {
-    pub const MAX_CARDS: u8 = 32;
-
-    /// `amount` of any one card.
-    pub fn of(amount: Amount) -> Self {
-        Self { amount, cards: 1, selector: CardSelector::default(), policy: None, group: None }
-    }
-
-    /// Whether the scheduler's own sum of `vramshare.io/gpu-mem` says all there is to say on a one-card node.
-    pub fn is_plain(&self) -> bool {
-        matches!(self.amount, Amount::Memory(_))
-            && self.cards == 1
-            && self.selector.is_any()
-            && self.group.is_none()
-    }
-}
-
-impl fmt::Display for Request {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.amount, self.cards) {
-            (Amount::Memory(size), 1) => write!(f, "{size} on one card"),
-            (Amount::Memory(size), n) => write!(f, "{size} on each of {n} cards"),
-            (Amount::Fraction(part), 1) => write!(f, "{part} of one card"),
-            (Amount::Fraction(part), n) => write!(f, "{part} of each of {n} cards"),
-            (Amount::Whole, n) => f.write_str(&count(n.into(), "whole card")),
-        }?;
-        if self.selector.is_any() { Ok(()) } else { write!(f, " ({})", self.selector) }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Amount {
-    #[serde(rename = "mib")]
-    Memory(Mib),
-    #[serde(rename = "millionths")]
-    Fraction(Fraction),
-    /// The whole card, held alone.
-    Whole,
-}
-
-impl Amount {
-    /// The size on a card that can hand out `capacity`.
-    pub fn on(self, capacity: Mib) -> Mib {
-        match self {
-            Self::Memory(size) => size,
-            Self::Fraction(part) => part.of(capacity),
-            Self::Whole => capacity,
-        }
-    }
-}
-
-impl From<Fraction> for Amount {
-    fn from(part: Fraction) -> Self {
-        if part == Fraction::ONE { Self::Whole } else { Self::Fraction(part) }
-    }
-}
-
-/// How to choose among the cards that fit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Policy {
-    /// Leave the memory that the cluster's usual requests can best use.
-    #[default]
-    Fragmentation,
-    /// Best fit: the fullest card.
-    Pack,
-    /// The emptiest card.
-    Spread,
-}
-
-impl FromStr for Policy {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "fragmentation" => Ok(Self::Fragmentation),
-            "pack" | "binpack" => Ok(Self::Pack),
-            "spread" => Ok(Self::Spread),
-            _ => Err("write pack, spread or fragmentation"),
-        }
-    }
-}
-
-/// Pods of one namespace that start together or not at all.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Group {
-    pub name: String,
-    /// How many members must fit before any is placed.
-    pub size: u32,
-}
+use crate::Unit;
+pub use crate::{
+    api::{Amount, CardSelector, Group, ModelPattern, Policy, Request},
+    containers::{all_containers, charged, effective, is_sidecar, resource_of},
+};
 
 /// The cluster's settings that bear on reading a request.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -249,42 +146,4 @@ fn join(mut first: Reading, second: Reading) -> Result<Reading, Denial> {
         first.asked.consumed = second.asked.consumed;
     }
     Ok(first)
-}
-
-/// Init containers and then the others: the order in which the kubelet allocates devices.
-pub fn all_containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
-    spec.init_containers.iter().flatten().chain(&spec.containers)
-}
-
-/// Whether an init container keeps running beside the others.
-pub fn is_sidecar(init: &Container) -> bool {
-    init.restart_policy.as_deref() == Some("Always")
-}
-
-/// A container's limit for a resource, or else its request.
-pub fn resource_of<'a>(container: &'a Container, resource: &str) -> Option<&'a str> {
-    let resources = container.resources.as_ref()?;
-    let mut lists = [&resources.limits, &resources.requests].into_iter().flatten();
-    lists.find_map(|list| list.get(resource)).map(|quantity| quantity.0.as_str())
-}
-
-/// A pod's `vramshare.io/gpu-mem`, as the scheduler and the kubelet count it.
-pub fn charged(spec: &PodSpec) -> Mib {
-    let bytes =
-        |container: &Container| resource_of(container, GPU_MEM).and_then(|text| quantity::units(text).ok());
-    Mib::from_bytes_up(effective(spec, |container| bytes(container).unwrap_or(0)))
-}
-
-/// Kubernetes' rule for a pod's effective request: the most that is needed at any one time. Init containers run
-/// one by one, each beside the sidecars that started before it; then all sidecars and containers run together.
-pub fn effective(spec: &PodSpec, need: impl Fn(&Container) -> u64) -> u64 {
-    let (mut sidecars, mut peak) = (0u64, 0u64);
-    for init in spec.init_containers.iter().flatten() {
-        let with_this = sidecars.saturating_add(need(init));
-        peak = peak.max(with_this);
-        if is_sidecar(init) {
-            sidecars = with_this;
-        }
-    }
-    spec.containers.iter().map(need).fold(sidecars, u64::saturating_add).max(peak)
 }

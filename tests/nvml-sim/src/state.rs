@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 /// The name of the file, beside the library, that holds a [`Driver`] as JSON.
 pub const STATE_FILE: &str = "nvml-sim.json";
 
+/// The folder, beside the library, in which each CUDA process keeps its own [`Process`].
+pub(crate) const CUDA_FOLDER: &str = "cuda";
+
 /// One machine's driver.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Driver {
@@ -88,6 +91,21 @@ impl Driver {
     /// Reads the state of the library in `folder`.
     pub fn load(folder: &Path) -> io::Result<Self> {
         Ok(serde_json::from_slice(&fs::read(folder.join(STATE_FILE))?)?)
+    }
+
+    /// As [`Self::load`], with what the live CUDA processes hold of the first card.
+    pub fn load_with_cuda(folder: &Path) -> io::Result<Self> {
+        let mut driver = Self::load(folder)?;
+        for file in fs::read_dir(folder.join(CUDA_FOLDER)).into_iter().flatten().flatten() {
+            let process: Process = serde_json::from_slice(&fs::read(file.path())?)?;
+            // A zombie has no command line.
+            let is_alive =
+                fs::read(format!("/proc/{}/cmdline", process.pid)).is_ok_and(|line| !line.is_empty());
+            if let Some(card) = driver.cards.first_mut().filter(|_| is_alive) {
+                card.processes.push(process);
+            }
+        }
+        Ok(driver)
     }
 
     /// Replaces the state of the library in `folder` in one step, so that no call sees half a file.

@@ -11,12 +11,12 @@ use jiff::Timestamp;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
-use vramshare_shared::admit::{self, Decision};
+use vramshare_shared::admission::{self, Decision};
 use vramshare_shared::cluster::{Cluster, PodFacts, Resources};
 use vramshare_shared::ledger::fits;
 use vramshare_shared::placement::Placement;
 use vramshare_shared::request::{Amount, Request};
-use vramshare_shared::{Mib, Settings, sketch};
+use vramshare_shared::{Mib, Settings, synthetic};
 
 use super::load::Kind;
 use super::report::percentile;
@@ -52,7 +52,7 @@ pub fn run(options: &Options, baseline_create_ms: f64) -> Result<Vec<Figure>> {
 
 fn decide(cluster: &Cluster, pod: &PodFacts) -> Result<Duration> {
     let (settings, now, began) = (Settings::default(), Timestamp::now(), Instant::now());
-    match black_box(admit::decide(cluster, pod, &settings, now, None)?) {
+    match black_box(admission::decide(cluster, pod, &settings, now, None)?) {
         Decision::Reserve(_) => Ok(began.elapsed()),
         _ => bail!("a pod found no room in a cluster that has plenty"),
     }
@@ -68,25 +68,25 @@ fn pod(id: &str, random: &mut StdRng) -> PodFacts {
     let cores = random.random_range(1..=8);
     let resources =
         Resources { cpu_milli: 1000 * cores, memory_bytes: Mib::gib(4 * cores).bytes(), other: Vec::new() };
-    sketch::pod(id, resources, Some(request))
+    synthetic::pod(id, resources, Some(request))
 }
 
 fn strewn(nodes: usize, random: &mut StdRng) -> Result<Cluster> {
     let mut cluster = Cluster::default();
-    for sketch in (0..nodes).map(fleet::sketch) {
-        cluster.apply_node(&fleet::node(&sketch, Kind::Sharing));
-        cluster.apply_ledger(fleet::ledger(&sketch));
+    for synthetic in (0..nodes).map(fleet::synthetic) {
+        cluster.apply_node(&fleet::node(&synthetic, Kind::Sharing));
+        cluster.apply_ledger(fleet::ledger(&synthetic));
     }
     for number in 0..nodes * PODS_A_NODE {
         let pod = pod(&number.to_string(), random);
-        let node = cluster.node(&fleet::sketch(number % nodes).name).context("a node is missing")?;
+        let node = cluster.node(&fleet::synthetic(number % nodes).name).context("a node is missing")?;
         let (Some(sharing), Some(spec)) = (&pod.sharing, node.spec()) else { bail!("a ledger is missing") };
         let Request { amount, cards, .. } = sharing.request;
         let fitting: Vec<_> = (0..node.rooms.len()).filter(|&at| fits(amount, node.rooms[at])).collect();
         let chosen: Vec<_> = fitting.sample(random, cards.into()).copied().collect();
         if chosen.len() == usize::from(cards) {
             let placement = Placement { node: node.name.clone(), cards: spec.shares(&chosen, amount) };
-            sketch::settle(&mut cluster, pod, &placement);
+            synthetic::settle(&mut cluster, pod, &placement);
         }
     }
     Ok(cluster)

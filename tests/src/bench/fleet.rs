@@ -8,7 +8,7 @@ use serde_json::json;
 use vramshare_shared::Mib;
 use vramshare_shared::ledger::GpuNode;
 use vramshare_shared::names::{PREFIX, resource};
-use vramshare_shared::sketch::NodeSketch;
+use vramshare_shared::synthetic::SyntheticNode;
 
 use super::Options;
 use super::load::{Kind, PLAIN_RESOURCE, side_by_side};
@@ -40,15 +40,15 @@ pub async fn start(options: &Options, kind: Kind, nodes: usize) -> Result<Cluste
     let spec = spec(options, false);
     let cluster = if kind == Kind::Plain { spec.without_install() } else { spec }.start().await?;
     let adding = side_by_side(0..nodes, async |number| match kind {
-        Kind::Plain => add_node(&cluster, &sketch(number), kind).await,
-        Kind::Sharing => add(&cluster, &sketch(number)).await,
+        Kind::Plain => add_node(&cluster, &synthetic(number), kind).await,
+        Kind::Sharing => add(&cluster, &synthetic(number)).await,
     });
     step(format!("Adding {nodes} nodes without kubelets"), adding).await?;
     Ok(cluster)
 }
 
-pub fn sketch(number: usize) -> NodeSketch {
-    NodeSketch {
+pub fn synthetic(number: usize) -> SyntheticNode {
+    SyntheticNode {
         name: format!("gpu-{number:04}"),
         cpu_milli: 96_000,
         memory: Mib::gib(384),
@@ -58,8 +58,8 @@ pub fn sketch(number: usize) -> NodeSketch {
 }
 
 /// With the links that an agent reports for two sockets of four cards.
-pub fn ledger(sketch: &NodeSketch) -> GpuNode {
-    let mut ledger = sketch.ledger();
+pub fn ledger(synthetic: &SyntheticNode) -> GpuNode {
+    let mut ledger = synthetic.ledger();
     for (at, card) in ledger.spec.cards.iter_mut().enumerate() {
         let link = |other: usize| if other == at { 0 } else { 1 + u8::from(other / 4 == at / 4) };
         card.links = (0..CARDS).map(link).collect();
@@ -68,10 +68,10 @@ pub fn ledger(sketch: &NodeSketch) -> GpuNode {
 }
 
 /// With a cloud's usual labels.
-pub fn node(sketch: &NodeSketch, kind: Kind) -> Node {
-    let mut node = sketch.node();
+pub fn node(synthetic: &SyntheticNode, kind: Kind) -> Node {
+    let mut node = synthetic.node();
     let labels = [
-        ("kubernetes.io/hostname", sketch.name.as_str()),
+        ("kubernetes.io/hostname", synthetic.name.as_str()),
         ("kubernetes.io/arch", "amd64"),
         ("kubernetes.io/os", "linux"),
         ("beta.kubernetes.io/arch", "amd64"),
@@ -93,13 +93,13 @@ pub fn node(sketch: &NodeSketch, kind: Kind) -> Node {
 }
 
 /// A GPU node and its ledger.
-pub async fn add(cluster: &Cluster, sketch: &NodeSketch) -> Result<()> {
-    add_node(cluster, sketch, Kind::Sharing).await?;
-    add_ledger(cluster, ledger(sketch)).await
+pub async fn add(cluster: &Cluster, synthetic: &SyntheticNode) -> Result<()> {
+    add_node(cluster, synthetic, Kind::Sharing).await?;
+    add_ledger(cluster, ledger(synthetic)).await
 }
 
-pub async fn add_node(cluster: &Cluster, sketch: &NodeSketch, kind: Kind) -> Result<()> {
-    super::load::post(cluster, "/api/v1/nodes", &json!(node(sketch, kind))).await.map(drop)
+pub async fn add_node(cluster: &Cluster, synthetic: &SyntheticNode, kind: Kind) -> Result<()> {
+    super::load::post(cluster, "/api/v1/nodes", &json!(node(synthetic, kind))).await.map(drop)
 }
 
 pub async fn add_ledger(cluster: &Cluster, ledger: GpuNode) -> Result<()> {

@@ -12,7 +12,7 @@ use kube::core::PartialObjectMeta;
 use vramshare_shared::ledger::{PodRef, Reservation};
 use vramshare_shared::request::Amount;
 use vramshare_shared::ticket::{self, Ticket};
-use vramshare_shared::{Mib, Unit, mirror};
+use vramshare_shared::{Mib, Unit, api::annotations};
 
 use super::fleet::{self, CARDS};
 use super::load::{self, Kind};
@@ -67,7 +67,7 @@ struct Model {
 
 impl Model {
     async fn admit(cluster: &Cluster, namespace: &Namespace) -> Result<Self> {
-        fleet::add(cluster, &fleet::sketch(0)).await?;
+        fleet::add(cluster, &fleet::synthetic(0)).await?;
         let pod = load::pod(Kind::Sharing, "model", GIB)
             .limit("cpu", "2")
             .limit("memory", "8Gi")
@@ -88,9 +88,9 @@ impl Model {
     }
 
     async fn fill(&self, cluster: &Cluster, namespace: &Namespace, number: usize) -> Result<()> {
-        let sketch = fleet::sketch(number);
-        let mut ledger = fleet::ledger(&sketch);
-        fleet::add_node(cluster, &sketch, Kind::Sharing).await?;
+        let synthetic = fleet::synthetic(number);
+        let mut ledger = fleet::ledger(&synthetic);
+        fleet::add_node(cluster, &synthetic, Kind::Sharing).await?;
         for at in 0..PODS_A_NODE {
             let (now, name) = (Timestamp::now(), format!("inference-server-6d4cf56db6-{number}-{at}"));
             let id = ticket::new_id(now, rand::random());
@@ -98,11 +98,11 @@ impl Model {
             let mut held = Reservation::new(&id, &namespace.name, shares, now);
             let started = held.pod.insert(PodRef { name: name.clone(), uid: String::new() }).clone();
 
-            let json = self.json.replace(&self.id, &id).replace(&self.node, &sketch.name);
+            let json = self.json.replace(&self.id, &id).replace(&self.node, &synthetic.name);
             let mut pod: serde_json::Value = serde_json::from_str(&json)?;
             pod["metadata"]["name"] = name.into();
             pod["metadata"]["annotations"] =
-                serde_json::to_value(mirror::of(&sketch.name, &ledger.spec.cards, &held, Unit::GiB))?;
+                serde_json::to_value(annotations::of(&synthetic.name, &ledger.spec.cards, &held, Unit::GiB))?;
             let answer =
                 load::post(cluster, &format!("/api/v1/namespaces/{}/pods", namespace.name), &pod).await?;
             let created: PartialObjectMeta<Pod> = serde_json::from_str(&answer)?;

@@ -24,7 +24,7 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
             .annotation(annotation::CARDS, &CARDS.to_string())
     };
     let namespace = cluster.namespace().await?;
-    let blockers: Vec<_> = (0..nodes).map(|n| blocker(n).on_node(&fleet::sketch(n).name)).collect();
+    let blockers: Vec<_> = (0..nodes).map(|n| blocker(n).on_node(&fleet::synthetic(n).name)).collect();
     step("Putting a pod on every card", load::burst(&cluster, &namespace, &blockers, BOUND)).await?;
     let probes = options.scaled(300);
     let (mut alone_cpu, mut behind_cpu) = (Profile::default(), Profile::default());

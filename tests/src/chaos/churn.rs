@@ -6,12 +6,14 @@ use std::time::Duration;
 use anyhow::Result;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::batch::v1::Job;
 use rand::rngs::StdRng;
 use tokio::time::sleep;
 
 use super::Run;
+use super::faults::{Fault, Injected};
 use super::order::{Ending, Kind, Order};
 
 /// Together they ask for more than the cards hold, so some pods always wait.
@@ -59,7 +61,19 @@ impl Run {
                 Ending::Exits | Ending::Deleted => {
                     self.insist(async || self.namespace.delete(name).await).await
                 }
-                _ => self.insist(async || self.namespace.force_delete(name).await).await,
+                Ending::Abandoned if self.pause.is_none() => {
+                    self.insist(async || self.namespace.delete(name).await).await
+                }
+                Ending::Abandoned => {
+                    let fault = Injected {
+                        kind: Fault::EarlyDelete,
+                        target: Some(name.clone()),
+                        at: Timestamp::now(),
+                    };
+                    self.faults.borrow_mut().push(fault);
+                    self.insist(async || self.namespace.force_delete(name).await).await
+                }
+                Ending::ForceDeleted => self.insist(async || self.namespace.force_delete(name).await).await,
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The faults of a run. Each is mended before the next, but the cluster's recoveries overlap.
+//! The faults of a run. Each is over before the next, but the cluster's recoveries overlap.
 
 use std::fmt;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use kube::{Api, ResourceExt};
 use rand::RngExt;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Run;
 use crate::{Component, PodExt, SYSTEM_NAMESPACE, Signal};
@@ -23,13 +23,15 @@ pub enum Fault {
     Kubelet,
     ApiServer,
     Cordon,
+    /// A pod is force-deleted just after its creation, wherever it has got to.
+    EarlyDelete,
 }
 
 #[derive(Clone, Debug)]
 pub struct Injected {
     pub kind: Fault,
-    /// The node that it struck.
-    pub node: Option<String>,
+    /// The node or the pod that it struck.
+    pub target: Option<String>,
     pub at: Timestamp,
 }
 
@@ -41,18 +43,18 @@ impl fmt::Display for Fault {
             Self::Kubelet => "kubelet killed",
             Self::ApiServer => "API server killed",
             Self::Cordon => "node cordoned",
+            Self::EarlyDelete => "new pod force-deleted",
         })
     }
 }
 
 impl Run {
-    pub(super) async fn inject_faults(
-        &self,
-        mut rng: StdRng,
-        length: Duration,
-        pause: Duration,
-    ) -> Result<()> {
+    pub(super) async fn inject_faults(&self, mut rng: StdRng, length: Duration) -> Result<()> {
         use Fault::*;
+        let Some(pause) = self.pause else {
+            sleep(length).await;
+            return Ok(());
+        };
         let (end, nodes) = (Instant::now() + length, self.cluster.nodes());
         loop {
             // Dealt like cards, so that even a short run has every kind. All stops without the API server, so
@@ -61,7 +63,7 @@ impl Run {
                 [Webhook, Webhook, Agent, Agent, Kubelet, Kubelet, Cordon, Cordon, Cordon, ApiServer];
             deck.shuffle(&mut rng);
             for kind in deck {
-                sleep(pause.mul_f64(rng.random_range(0.3..1.7))).await;
+                sleep_until(end.min(Instant::now() + pause.mul_f64(rng.random_range(0.3..1.7)))).await;
                 if Instant::now() >= end {
                     return Ok(());
                 }
@@ -89,13 +91,14 @@ impl Run {
                     }
                     Kubelet => self.interrupt(Component::Kubelet(node), outage).await.map(|()| Some(node))?,
                     ApiServer => self.interrupt(Component::ApiServer, outage).await.map(|()| None)?,
+                    EarlyDelete => continue,
                     Cordon => {
                         self.cluster.cordon(node, true).await?;
                         sleep(2 * outage).await;
                         self.cluster.cordon(node, false).await.map(|()| Some(node))?
                     }
                 };
-                self.faults.borrow_mut().push(Injected { kind, node: node.cloned(), at });
+                self.faults.borrow_mut().push(Injected { kind, target: node.cloned(), at });
             }
         }
     }

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
 use super::order::{Ending, Order};
@@ -17,24 +18,34 @@ pub struct ContainerRun {
     pub order: usize,
     pub pod_uid: String,
     pub pod: String,
+    pub container: String,
     pub node: String,
+    /// Its `VRAMSHARE_GPU_MEM_BYTES`, or 0.
+    pub share: u64,
     /// Its `NVIDIA_VISIBLE_DEVICES`.
     pub devices: Vec<String>,
     /// Its first and last heartbeats. It was surely alive from the one to the other.
     pub first: u64,
     pub last: u64,
+    /// The first, by the clock.
+    pub started: Timestamp,
     /// Whether it ended by itself, with its work done.
     pub finished: bool,
 }
 
 /// Makes the pod's latest container keep a journal.
-pub fn keep(pod: TestPod, order: &Order) -> TestPod {
-    let life = if order.ending == Ending::Exits { order.life.as_millis() } else { u32::MAX.into() };
+pub fn keep(pod: TestPod, order: &Order, container: &str) -> TestPod {
+    let life = match order.ending {
+        _ if container == "init" => 200,
+        Ending::Exits => order.life.as_millis(),
+        _ => u32::MAX.into(),
+    };
     let field = |name, path| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
     pod.merge_container(
         json!({"env": [field("POD_UID", "metadata.uid"), field("POD_NAME", "metadata.name")]}),
     )
     .env("ORDER", &order.number.to_string())
+    .env("CONTAINER", container)
     .env("LIFE", &(life / 10).to_string())
     .env("LINGER", &(order.linger.as_millis() / 10).to_string())
     .host_path(FOLDER, "/journal")
@@ -42,10 +53,12 @@ pub fn keep(pod: TestPod, order: &Order) -> TestPod {
 }
 
 pub fn read(cluster: &Cluster) -> Result<Vec<ContainerRun>> {
-    let mut runs = Vec::new();
+    let uptime = fs::read_to_string("/proc/uptime")?;
+    let uptime: f64 = uptime.split(' ').next().context("/proc/uptime is empty")?.parse()?;
+    let (boot, mut runs) = (Timestamp::now() - SignedDuration::from_secs_f64(uptime), Vec::new());
     for node in cluster.nodes() {
         for file in entries(&node.machine.path(FOLDER)) {
-            runs.extend(parse(&node.spec.name, &fs::read_to_string(file)?));
+            runs.extend(parse(&node.spec.name, boot, &fs::read_to_string(file)?));
         }
     }
     Ok(runs)
@@ -69,15 +82,19 @@ pub async fn end_strays(cluster: &Cluster, ended: &[String]) {
 }
 
 /// `None` for a container that was killed before its first heartbeat.
-fn parse(node: &str, text: &str) -> Option<ContainerRun> {
+fn parse(node: &str, boot: Timestamp, text: &str) -> Option<ContainerRun> {
     let mut lines = text.lines();
-    let [order, pod_uid, pod, devices] = lines.next()?.splitn(4, ' ').collect::<Vec<_>>().try_into().ok()?;
-    let first = lines.next()?.parse().ok()?;
+    let [order, pod_uid, pod, container, share, devices] =
+        lines.next()?.splitn(6, ' ').collect::<Vec<_>>().try_into().ok()?;
+    let first: u64 = lines.next()?.parse().ok()?;
     Some(ContainerRun {
         order: order.parse().ok()?,
         pod_uid: pod_uid.into(),
         pod: pod.into(),
+        container: container.into(),
         node: node.into(),
+        share: share.parse().ok()?,
+        started: boot + SignedDuration::from_millis(10 * first as i64),
         devices: devices.split(',').map(String::from).collect(),
         first,
         last: lines.rev().find_map(|line| line.parse().ok()).unwrap_or(first),

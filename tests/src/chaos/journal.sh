@@ -1,5 +1,5 @@
 #!/bin/sh
-# A chaos container. It notes which cards it received, and then the time, for as long as it lives.
+# A chaos container. It notes which cards and what share it received, and then the time, for as long as it lives.
 # Times are hundredths of a second since the host booted, on a clock that all nodes share.
 tick() {
     read -r now _ </proc/uptime
@@ -8,7 +8,7 @@ tick() {
 }
 
 exec >"$(mktemp "/journal/$POD_NAME.XXXXXX")"
-echo "$ORDER $POD_UID $POD_NAME ${NVIDIA_VISIBLE_DEVICES:-unset}"
+echo "$ORDER $POD_UID $POD_NAME $CONTAINER ${VRAMSHARE_GPU_MEM_BYTES:-0} ${NVIDIA_VISIBLE_DEVICES:-unset}"
 tick
 end=$((now + LIFE))
 how=finished

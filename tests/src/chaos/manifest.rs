@@ -12,11 +12,13 @@ impl Order {
         let mut pod = TestPod::new(name)
             .label(ORDER_LABEL, &self.number.to_string())
             .spec(json!({"hostNetwork": true}));
-        for container in 0..self.need.containers {
-            if container > 0 {
-                pod = pod.container(&format!("extra-{container}"));
-            }
-            pod = self.resources(journal::keep(pod, self));
+        for (name, size) in self.need.containers() {
+            pod = match name {
+                "main" => pod,
+                "init" => pod.init_container(name),
+                _ => pod.container(name),
+            };
+            pod = self.resources(journal::keep(pod, self, name), size);
         }
         if let Some(node) = &self.need.node {
             pod = pod.on_node(node);
@@ -29,11 +31,11 @@ impl Order {
         }
     }
 
-    fn resources(&self, pod: TestPod) -> TestPod {
+    fn resources(&self, pod: TestPod, size: Size) -> TestPod {
         let hami = |pod: TestPod, key, amount: u64| {
             pod.limit("nvidia.com/gpu", &self.need.cards.to_string()).limit(key, &amount.to_string())
         };
-        match (self.spelling, self.need.size) {
+        match (self.spelling, size) {
             (Spelling::Native, Size::Gib(gib)) => pod.gpu_mem(&format!("{gib}Gi")),
             (Spelling::Aliyun, Size::Gib(gib)) => pod.aliyun(gib),
             (Spelling::Hami, Size::Gib(gib)) => hami(pod, "nvidia.com/gpumem", gib * 1024),

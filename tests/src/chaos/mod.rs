@@ -1,16 +1,19 @@
 //! Churn under faults, judged by what containers really received and when they really ran.
 //!
-//! A run has three parts. First workloads come and go while components are killed. Then all is mended and
+//! A run has three parts. First workloads come and go while components are killed. Then all is repaired and
 //! left alone, which shows stuck pods. Then all is deleted, which shows leaks. The verdict uses none of the
 //! product's code, and looks at the ledger only for leaks.
 
+mod card;
 mod check;
 mod churn;
+mod excuses;
 mod faults;
 mod journal;
 mod manifest;
 mod observer;
 mod order;
+mod relists;
 mod report;
 
 use std::cell::RefCell;
@@ -27,17 +30,17 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 use serde_json::json;
 
-use self::check::{Card, Evidence};
+use self::card::{A10, Card, T4};
+use self::check::Evidence;
+use self::excuses::Excuses;
 use self::observer::Observer;
 use self::order::Order;
 pub use self::report::Report;
 use crate::host::checkout;
 use crate::host::process::step;
+use crate::local::control_plane::SCHEDULER;
 use crate::wait::until;
 use crate::{Cluster, ClusterSpec, Component, Namespace, NodeSpec, PodExt};
-
-const T4: (&str, u64) = ("Tesla T4", 16384);
-const A10: (&str, u64) = ("NVIDIA A10", 24576);
 
 /// After an outage the scheduler's watches can take two minutes to return, and a node that it refused meanwhile is
 /// left out for up to 80 s more.
@@ -48,6 +51,7 @@ pub fn cluster() -> ClusterSpec {
     let node = |name, cards: &[(&str, u64)]| {
         // Nobody reads the kubelets' events here, and they would be a fifth of the API server's writes.
         let quiet = NodeSpec::new(name).kubelet_flag("--event-qps=1").kubelet_flag("--event-burst=1");
+        let quiet = quiet.kubelet_flag(relists::FLAG);
         cards.iter().fold(quiet, |node, (model, mib)| node.cards(1, model, *mib))
     };
     ClusterSpec::new([
@@ -56,6 +60,7 @@ pub fn cluster() -> ClusterSpec {
         node("mixed", &[T4, A10]),
         node("four", &[T4; 4]),
     ])
+    .flag(SCHEDULER, relists::FLAG)
     .set("spellings.hami=true")
     .set("spellings.kai=true")
 }
@@ -65,6 +70,8 @@ struct Run {
     cluster: Cluster,
     namespace: Namespace,
     cards: Vec<Card>,
+    /// `None` in a run without faults.
+    pause: Option<Duration>,
     /// By their number.
     orders: RefCell<Vec<Order>>,
     observer: Observer,
@@ -76,13 +83,23 @@ struct Run {
 }
 
 /// Runs for `length`, and then for as long as the cluster takes to settle. `pause` is the mean time from the
-/// mending of one fault to the next.
+/// end of one fault to the next.
 pub async fn run(spec: ClusterSpec, seed: u64, length: Duration, pause: Duration) -> Result<Report> {
+    start(spec, seed, length, Some(pause)).await
+}
+
+/// Every excuse needs a fault, so in this run there is none.
+pub async fn run_without_faults(spec: ClusterSpec, seed: u64, length: Duration) -> Result<Report> {
+    start(spec, seed, length, None).await
+}
+
+async fn start(spec: ClusterSpec, seed: u64, length: Duration, pause: Option<Duration>) -> Result<Report> {
     let cluster = spec.start().await?;
     let run = Run {
         namespace: cluster.open_namespace("chaos", true).await?,
         cards: cluster.nodes().iter().flat_map(|node| Card::all_of(&node.spec)).collect(),
         cluster,
+        pause,
         orders: RefCell::default(),
         observer: Observer::default(),
         denials: RefCell::default(),
@@ -91,19 +108,19 @@ pub async fn run(spec: ClusterSpec, seed: u64, length: Duration, pause: Duration
     };
     tokio::select! {
         never = run.observer.watch(run.namespace.api()) => match never {},
-        report = run.conduct(seed, length, pause) => report,
+        report = run.conduct(seed, length) => report,
     }
 }
 
 impl Run {
-    async fn conduct(&self, seed: u64, length: Duration, pause: Duration) -> Result<Report> {
+    async fn conduct(&self, seed: u64, length: Duration) -> Result<Report> {
         // A generator each, so that the sequence of one does not depend on the timing of the other.
         let (orders, faults) = (StdRng::seed_from_u64(seed), StdRng::seed_from_u64(!seed));
         step(format!("Churning for {} s", length.as_secs()), async {
             tokio::select! {
                 never = self.churn(orders) => match never {},
                 never = self.show_progress() => match never {},
-                done = self.inject_faults(faults, length, pause) => done,
+                done = self.inject_faults(faults, length) => done,
             }
         })
         .await?;
@@ -113,17 +130,19 @@ impl Run {
         let runs = journal::read(&self.cluster)?;
         let (orders, pods) = (self.orders.borrow(), self.observer.all());
         let faults = self.faults.borrow();
-        let evidence =
-            Evidence { cards: &self.cards, orders: &orders, runs: &runs, pods: &pods, faults: &faults };
+        let evidence = Evidence { cards: &self.cards, orders: &orders, runs: &runs, pods: &pods };
+        let mut excuses = Excuses::new(&evidence, &faults, relists::read(&self.cluster));
         Ok(Report {
             pods_run: evidence.pods_run(),
             faults: report::count(faults.iter().map(|fault| fault.kind.to_string())),
             overbookings: evidence.overbookings(),
-            wrong_cards: evidence.wrong_cards(),
-            cut_short: report::count(
-                evidence.runs.iter().filter_map(|run| evidence.cut_short(run)).map(String::from),
-            ),
-            failed: evidence.failures(&self.observer.failures()),
+            wrong_shares: evidence.wrong_shares(),
+            wrong_cards: evidence
+                .wrong_cards()
+                .into_iter()
+                .map(|(run, what)| excuses.wrong_card(run, what))
+                .collect(),
+            failed: self.observer.failures().iter().map(|failed| excuses.failed_pod(failed)).collect(),
             denials: report::count(self.denials.take()),
             stuck,
             leaks,
@@ -145,12 +164,13 @@ impl Run {
     }
 
     async fn stuck_pods(&self) -> Result<Vec<String>> {
-        self.cluster.wait_until_placing().await?;
+        self.cluster
+            .wait_within("vramshare to serve again", SETTLING, async || self.cluster.check_serving().await)
+            .await?;
         let stuck = findings_that_last(async || {
             let pods = self.pods_without_strays().await?;
             let (runs, orders) = (journal::read(&self.cluster)?, self.orders.borrow());
-            let evidence =
-                Evidence { cards: &self.cards, orders: &orders, runs: &runs, pods: &pods, faults: &[] };
+            let evidence = Evidence { cards: &self.cards, orders: &orders, runs: &runs, pods: &pods };
             Ok(evidence.unsettled())
         })
         .await?;
@@ -201,6 +221,7 @@ impl Run {
             fs::write(folder.join(format!("{}.log", name.replace(' ', "-"))), log)?;
         }
         fs::write(folder.join("api-server.log"), self.cluster.log_of(Component::ApiServer))?;
+        fs::write(folder.join("scheduler.log"), self.cluster.log_of(Component::Scheduler))?;
         for name in self.cluster.nodes().iter().map(|node| &node.spec.name) {
             fs::write(
                 folder.join(format!("kubelet-on-{name}.log")),

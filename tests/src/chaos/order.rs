@@ -5,8 +5,7 @@ use std::time::Duration;
 use rand::RngExt;
 use rand::rngs::StdRng;
 
-use super::check::Card;
-use super::{A10, T4};
+use super::card::{A10, Card, T4};
 
 /// The label that holds the number of a pod's order.
 pub const ORDER_LABEL: &str = "chaos/order";
@@ -49,16 +48,18 @@ pub enum Ending {
     Exits,
     Deleted,
     ForceDeleted,
-    /// Force-deleted just after its creation, wherever it has got to.
+    /// Deleted just after its creation, wherever it has got to. In a run with faults, by force.
     Abandoned,
 }
 
 /// What each pod of an order needs.
 #[derive(Clone, Debug)]
 pub struct Need {
-    /// For each container, on each card.
+    /// For the container `main`, on each card.
     pub size: Size,
-    pub containers: u64,
+    /// The GiB of a second container, `extra`, and of an init container, `init`.
+    pub extra: Option<u64>,
+    pub init: Option<u64>,
     pub cards: usize,
     pub model: Option<&'static str>,
     pub avoid_uuid: Option<String>,
@@ -73,15 +74,29 @@ pub enum Size {
 
 impl Need {
     pub fn of(size: Size) -> Self {
-        Self { size, containers: 1, cards: 1, model: None, avoid_uuid: None, node: None }
+        Self { size, extra: None, init: None, cards: 1, model: None, avoid_uuid: None, node: None }
+    }
+
+    /// Each container's name and size.
+    pub fn containers(&self) -> impl Iterator<Item = (&'static str, Size)> {
+        let others = [("extra", self.extra), ("init", self.init)];
+        [("main", self.size)]
+            .into_iter()
+            .chain(others.into_iter().filter_map(|(name, gib)| Some((name, Size::Gib(gib?)))))
     }
 
     /// The MiB that one container takes on `card`.
-    pub fn mib_on(&self, card: &Card) -> u64 {
-        match self.size {
-            Size::Gib(gib) => gib * 1024,
-            Size::Percent(percent) => card.mib * percent / 100,
+    pub fn mib_of(&self, container: &str, card: &Card) -> u64 {
+        match self.containers().find(|(name, _)| *name == container) {
+            Some((_, Size::Gib(gib))) => gib * 1024,
+            Some((_, Size::Percent(percent))) => card.mib * percent / 100,
+            None => 0,
         }
+    }
+
+    /// The MiB that the pod holds of `card`.
+    pub fn mib_on(&self, card: &Card) -> u64 {
+        (self.mib_of("main", card) + self.mib_of("extra", card)).max(self.mib_of("init", card))
     }
 
     pub fn accepts(&self, card: &Card) -> bool {
@@ -100,9 +115,10 @@ impl Need {
         let whole = Self { cards: rng.random_range(1..=2), ..Self::of(Size::Percent(100)) };
         // Each with the spellings that can say it.
         let (need, spellings): (_, &[_]) = match rng.random_range(0..100) {
-            0..55 => (gib, &[Native, Native, Native, Aliyun, Aliyun, KubeShare, Hami, Kai]),
+            0..49 => (gib, &[Native, Native, Native, Aliyun, Aliyun, KubeShare, Hami, Kai]),
+            49..55 => (Self { init: Some(rng.random_range(1..=6)), ..small }, &[Native, Aliyun]),
             55..68 => (part, &[Native, KubeShare, Hami, Kai]),
-            68..75 => (Self { containers: 2, ..small }, &[Native, Aliyun, Hami]),
+            68..75 => (Self { extra: Some(rng.random_range(1..=4)), ..small }, &[Native, Aliyun, Hami]),
             75..82 => (Self { cards: 2, ..small }, &[Native, Hami, Kai]),
             82..84 => (whole, &[Native, KubeShare, Hami]),
             84..91 => (Self { model, ..gib }, &[Native, KubeShare, Hami]),

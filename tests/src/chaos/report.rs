@@ -4,6 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
+use super::faults::Fault;
+
+/// On average, for each kill of an agent, a kubelet or the API server.
+const FAILURES_PER_KILL: usize = 2;
 /// How many findings of one kind are spelt out.
 const SHOWN: usize = 10;
 
@@ -13,10 +17,10 @@ pub struct Report {
     /// How many of each kind.
     pub faults: BTreeMap<String, usize>,
     pub overbookings: Vec<String>,
-    pub wrong_cards: Vec<String>,
-    /// Harmless oddities of pods that were deleted as they started, by kind.
-    pub cut_short: BTreeMap<String, usize>,
-    pub failed: Vec<Failure>,
+    pub wrong_shares: Vec<String>,
+    pub wrong_cards: Vec<Finding>,
+    /// The pods that failed before anyone asked to delete them.
+    pub failed: Vec<Finding>,
     /// How often the webhook denied a valid pod, by its message.
     pub denials: BTreeMap<String, usize>,
     pub stuck: Vec<String>,
@@ -25,11 +29,9 @@ pub struct Report {
     pub evidence: PathBuf,
 }
 
-/// A pod that failed before anyone asked to delete it.
-pub struct Failure {
-    pub cause: String,
-    /// Whether it had not started or had finished, and the cause is one of those that docs/failures.md lists.
-    pub is_traced: bool,
+pub struct Finding {
+    /// The fault that caused it, and how, if that is in Kubernetes and within its budget.
+    pub excuse: Option<String>,
     pub detail: String,
 }
 
@@ -45,11 +47,18 @@ impl Report {
     /// A run in which no pod ran proves nothing, so it is not clean.
     pub fn is_clean(&self) -> bool {
         self.pods_run > 0
-            && [&self.overbookings, &self.wrong_cards, &self.stuck, &self.leaks]
+            && [&self.overbookings, &self.wrong_shares, &self.stuck, &self.leaks]
                 .iter()
                 .all(|found| found.is_empty())
             && self.denials.is_empty()
-            && self.failed.iter().all(|failure| failure.is_traced)
+            && self.failed.iter().chain(&self.wrong_cards).all(|finding| finding.excuse.is_some())
+            && self.failed.len() <= self.failure_budget()
+    }
+
+    /// Over a whole run, fewer pods may fail than the budgets for single faults add up to.
+    fn failure_budget(&self) -> usize {
+        let kills = [Fault::Agent, Fault::Kubelet, Fault::ApiServer];
+        kills.iter().filter_map(|kind| self.faults.get(&kind.to_string())).sum::<usize>() * FAILURES_PER_KILL
     }
 }
 
@@ -62,17 +71,27 @@ impl fmt::Display for Report {
             )
         };
         let list = |findings: &[String]| (findings.len(), findings.to_vec());
-        let causes = count(self.failed.iter().map(|failure| failure.cause.clone()));
-        let ours = self.failed.iter().filter(|failure| !failure.is_traced);
-        let ours: Vec<_> = ours.map(|failure| failure.detail.clone()).collect();
+        let excused =
+            |findings: &[Finding]| tally(&count(findings.iter().filter_map(|it| it.excuse.clone())));
+        let ours = |findings: &[Finding]| {
+            list(
+                &findings
+                    .iter()
+                    .filter(|it| it.excuse.is_none())
+                    .map(|it| it.detail.clone())
+                    .collect::<Vec<_>>(),
+            )
+        };
         for (title, (total, lines)) in [
             ("pods run", (self.pods_run, Vec::new())),
             ("faults injected", tally(&self.faults)),
             ("overbookings", list(&self.overbookings)),
-            ("wrong cards", list(&self.wrong_cards)),
-            ("cut short", tally(&self.cut_short)),
-            ("Failed pods", tally(&causes)),
-            ("  of no known cause", list(&ours)),
+            ("wrong shares", list(&self.wrong_shares)),
+            ("wrong cards", ours(&self.wrong_cards)),
+            ("  and excused", excused(&self.wrong_cards)),
+            ("Failed pods", ours(&self.failed)),
+            ("  and excused", excused(&self.failed)),
+            ("  of a budget of", (self.failure_budget(), Vec::new())),
             ("denied creates", tally(&self.denials)),
             ("stuck pods", list(&self.stuck)),
             ("leaks", list(&self.leaks)),

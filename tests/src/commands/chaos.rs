@@ -16,6 +16,9 @@ pub struct Chaos {
     /// The mean time between faults
     #[arg(long, value_name = "SECONDS", default_value_t = 3)]
     pause: u16,
+    /// Inject no faults, and so excuse nothing
+    #[arg(long, conflicts_with = "pause")]
+    no_faults: bool,
     /// The Kubernetes version, such as 1.29
     #[arg(long, value_name = "VERSION", default_value = DEFAULT_KUBERNETES)]
     kubernetes: String,
@@ -35,7 +38,10 @@ fn minutes(text: &str) -> Result<Duration> {
 pub async fn run(args: Chaos) -> Result<()> {
     let spec = chaos::cluster().kubernetes(&args.kubernetes).release(args.release);
     let spec = args.values.into_iter().fold(spec, |spec, value| spec.set(value));
-    let report = chaos::run(spec, args.seed, args.minutes, Duration::from_secs(args.pause.into())).await?;
+    let report = match args.no_faults {
+        true => chaos::run_without_faults(spec, args.seed, args.minutes).await?,
+        false => chaos::run(spec, args.seed, args.minutes, Duration::from_secs(args.pause.into())).await?,
+    };
     println!("{report}");
     ensure!(report.is_clean(), "the run broke a promise");
     Ok(())

@@ -3,5 +3,6 @@
 pub mod bench;
 pub mod chaos;
 pub mod demo;
+pub mod hardware;
 pub mod standing;
 pub mod test;

@@ -1,4 +1,4 @@
-//! `up`, `exec` and `down`: the one cluster of this checkout that stays between commands.
+//! `up`, `exec`, `upgrade` and `down`: the one cluster of this checkout that stays between commands.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -8,6 +8,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use vramshare_dev::host::build::Build;
+use vramshare_dev::host::process::step;
 use vramshare_dev::host::{cache, checkout};
 use vramshare_dev::local::control_plane::Access;
 use vramshare_dev::wait::{PATIENCE, until};
@@ -28,6 +30,16 @@ pub struct Up {
     /// Leave the chart out; the nodes still hold its image
     #[arg(long, conflicts_with = "values")]
     no_install: bool,
+    /// Build vramshare with optimisations
+    #[arg(long)]
+    release: bool,
+    /// Run this commit's programs and chart in place of the checkout's
+    #[arg(long, value_name = "COMMIT")]
+    at: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Upgrade {
     /// Build vramshare with optimisations
     #[arg(long)]
     release: bool,
@@ -55,6 +67,10 @@ impl Note {
         Ok(checkout::state()?.join("cluster.json"))
     }
 
+    fn require() -> Result<Self> {
+        Self::read()?.context("no cluster is up in this checkout; start one with `cargo dev up`")
+    }
+
     /// `None` also for a cluster that has ended without `down`.
     fn read() -> Result<Option<Self>> {
         let note = fs::read(Self::path()?).ok().and_then(|text| serde_json::from_slice::<Self>(&text).ok());
@@ -70,6 +86,7 @@ pub async fn up(mut args: Up) -> Result<()> {
     }
     let spec = ClusterSpec::new(args.nodes).kubernetes(&args.kubernetes).release(args.release);
     let spec = args.values.into_iter().fold(spec, ClusterSpec::set);
+    let spec = args.at.iter().fold(spec, |spec, commit| spec.at(commit));
     let cluster = if args.no_install { spec.without_install() } else { spec }.start().await?;
     let nodes = cluster.nodes().iter().map(|node| (node.spec.name.clone(), node.machine)).collect();
     fs::write(Note::path()?, serde_json::to_vec(&Note { access: cluster.access(), nodes })?)?;
@@ -82,7 +99,7 @@ pub async fn up(mut args: Up) -> Result<()> {
 
 /// Becomes the program, so that its input, output, signals and exit status are its own.
 pub fn exec(args: Exec) -> Result<()> {
-    let note = Note::read()?.context("no cluster is up in this checkout; start one with `cargo dev up`")?;
+    let note = Note::require()?;
     let (program, arguments) = args.command.split_first().context("name a program to run")?;
     let mut command = match args.node {
         None => note.access.command(program),
@@ -92,6 +109,20 @@ pub fn exec(args: Exec) -> Result<()> {
         }
     };
     Err(command.args(arguments).as_std_mut().exec()).context("cannot start nsenter")
+}
+
+pub async fn upgrade(args: Upgrade) -> Result<()> {
+    let _lock = cache::lock(Note::path()?.with_extension("lock")).await?;
+    let mut note = Note::require()?;
+    let to = Build::of(None, args.release, &cache::runtime().await?).await?;
+    let nodes: Vec<_> = note.nodes.values().copied().collect();
+    step("Applying the CRD and upgrading the chart", note.access.upgrade(&nodes, &to)).await?;
+    fs::write(Note::path()?, serde_json::to_vec(&note)?)?;
+    for workload in ["deployment/vramshare-webhook", "daemonset/vramshare-agent"] {
+        step(format!("Waiting for {workload}"), note.access.wait_for_rollout(workload)).await?;
+    }
+    eprintln!("The cluster runs this checkout.");
+    Ok(())
 }
 
 pub async fn down() -> Result<()> {

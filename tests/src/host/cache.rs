@@ -73,7 +73,7 @@ pub async fn cluster_programs(kubernetes: &str) -> Result<Programs> {
         programs: &["kube-apiserver", "kube-scheduler", "kube-controller-manager", "kubelet", "kubectl"],
     };
     let [kubernetes, etcd, helm] = from_conda([kubernetes, ETCD, HELM]).await?;
-    Ok(Programs { kubernetes, etcd, helm, runtime: from_debian().await? })
+    Ok(Programs { kubernetes, etcd, helm, runtime: runtime().await? })
 }
 
 /// The path of `helm`, for tests that need no cluster.
@@ -108,6 +108,20 @@ pub async fn nvidia_ml_py() -> Result<PathBuf> {
         publish(scratch, &["lib"], &["pynvml.py"], home)
     })
     .await
+}
+
+/// The path of a Go program, built from `PACKAGE@VERSION`. Only the peers tier may need one.
+pub async fn go_program(name: &str, package: &str, version: &str) -> Result<PathBuf> {
+    let bundle = format!("{name}-{version}");
+    let folder = once(&bundle, async |scratch, home| {
+        let go =
+            find("go").with_context(|| format!("building {name} needs Go; install it and put it on PATH"))?;
+        let mut install = Command::new(go);
+        install.args(["install", &format!("{package}@{version}")]).env("GOBIN", scratch.join("bin"));
+        step(format!("Building {name} {version}"), run(&mut install)).await?;
+        publish(scratch, &["bin"], &[name], home)
+    });
+    Ok(folder.await?.join(name))
 }
 
 /// Completes a minor version to its pinned release.
@@ -158,7 +172,8 @@ async fn from_conda<const N: usize>(bundles: [Bundle<'_>; N]) -> Result<[PathBuf
     Ok(homes)
 }
 
-async fn from_debian() -> Result<PathBuf> {
+/// The folder that holds containerd, runc, the CNI plugins and busybox.
+pub async fn runtime() -> Result<PathBuf> {
     once("containerd-1.7", async |scratch, home| {
         step("Fetching containerd, runc, the CNI plugins and busybox", debian::unpack_runtime(scratch))
             .await?;

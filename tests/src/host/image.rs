@@ -45,10 +45,10 @@ pub async fn busybox(runtime: &Path) -> Result<PathBuf> {
     Ok(archive)
 }
 
-/// The archive of vramshare's image, from the programs in `built` and the host's C library.
-pub async fn product(built: &Path, runtime: &Path) -> Result<PathBuf> {
+/// The archive of vramshare's image, from the programs in `built` and the host's C library. `driver` is a library that the agent will load.
+pub async fn product(built: &Path, tag: &str, driver: &Path, runtime: &Path) -> Result<PathBuf> {
     let profile = built.file_name().unwrap_or_default().display();
-    let archive = checkout::state()?.join(format!("vramshare-{profile}.tar"));
+    let archive = checkout::state()?.join(format!("vramshare-{tag}-{profile}.tar"));
     let _lock = cache::lock(archive.with_extension("lock")).await?;
     if is_current(&archive, &PRODUCT_PROGRAMS.map(|name| built.join(name))) {
         return Ok(archive);
@@ -61,19 +61,24 @@ pub async fn product(built: &Path, runtime: &Path) -> Result<PathBuf> {
             layer.copy(&format!("usr/local/bin/{name}"), &stripped)?;
         }
         fs::remove_file(stripped)?;
-        let mut ldd = Command::new("ldd");
-        let needed = run(ldd.current_dir(built).args(PRODUCT_PROGRAMS).arg("libnvml_sim.so")).await?;
-        let libraries: BTreeSet<_> = needed.split_whitespace().filter(|word| word.starts_with('/')).collect();
-        for library in libraries {
-            layer.copy(library.trim_start_matches('/'), Path::new(library))?;
+        let programs = PRODUCT_PROGRAMS.map(|name| built.join(name));
+        for library in libraries(programs.iter().map(PathBuf::as_path).chain([driver])).await? {
+            layer.copy(library.trim_start_matches('/'), Path::new(&library))?;
         }
         // The released image has a shell too, which `doctor --run-pod` uses.
         layer.add_busybox(runtime).await?;
         let config = json!({"Env": [PATH], "User": "65532:65532"});
-        layer.pack(&[(&format!("{PRODUCT_REPOSITORY}:{PRODUCT_TAG}"), config)]).await
+        layer.pack(&[(&format!("{PRODUCT_REPOSITORY}:{tag}"), config)]).await
     })
     .await?;
     Ok(archive)
+}
+
+/// The paths of the shared libraries that these programs need, the loader included.
+pub(super) async fn libraries(programs: impl IntoIterator<Item = &Path>) -> Result<BTreeSet<String>> {
+    let needed = run(Command::new("ldd").args(programs)).await?;
+    let words = needed.lines().filter(|line| line.starts_with('\t')).flat_map(str::split_whitespace);
+    Ok(words.filter(|word| word.starts_with('/')).map(String::from).collect())
 }
 
 fn is_current(archive: &Path, sources: &[PathBuf]) -> bool {

@@ -1,8 +1,10 @@
 //! What a cluster needs from the host before it starts: fetched programs, built programs and images.
 
+pub mod build;
 pub mod cache;
 pub mod checkout;
 mod debian;
+pub mod hardware;
 pub mod image;
 pub mod prerequisites;
 pub mod process;

@@ -117,10 +117,8 @@ impl ControlPlane {
         ] {
             self.machine.write(format!("/etc/kubernetes/{name}"), content)?;
         }
-        self.machine.write(
-            KUBECONFIG,
-            self.authority.kubeconfig(&format!("https://{GATEWAY}"), &admin).to_string(),
-        )?;
+        // Loopback, so that a copy that is used outside the cluster's network can reach nobody else's host.
+        self.machine.write(KUBECONFIG, self.authority.kubeconfig("https://127.0.0.1", &admin).to_string())?;
         // helm warns of a kubeconfig that others can read.
         let private = std::os::unix::fs::PermissionsExt::from_mode(0o600);
         Ok(fs::set_permissions(self.machine.path(KUBECONFIG), private)?)

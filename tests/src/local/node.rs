@@ -12,6 +12,7 @@ use serde_json::json;
 
 use super::control_plane::{ControlPlane, GATEWAY};
 use super::machine::{Machine, Owner};
+use crate::host::build::Build;
 use crate::host::cache::Programs;
 use crate::host::image::SANDBOX_IMAGE;
 use crate::host::process::run;
@@ -27,8 +28,10 @@ pub const DRIVER_ROOT: &str = "/run/nvidia/driver";
 /// What every node of a cluster is made from.
 pub(crate) struct Parts {
     pub programs: Programs,
-    /// The folder of the workspace's programs.
+    /// The folder of this checkout's programs, which has the simulated driver.
     pub built: PathBuf,
+    /// The version of vramshare that is installed first.
+    pub build: Build,
     pub images: Vec<PathBuf>,
 }
 
@@ -113,12 +116,9 @@ impl Node {
             let program = program?;
             symlink(program.path(), machine.path("/opt/bin").join(program.file_name()))?;
         }
-        // The native snapshotter works anywhere, but copies the image for every container.
-        let overlay = fs::read_to_string("/proc/filesystems")?.contains("overlay");
-        let snapshotter = if overlay { "overlayfs" } else { "native" };
         let config = include_str!("containerd.toml")
             .replace("{sandbox_image}", SANDBOX_IMAGE)
-            .replace("{snapshotter}", snapshotter);
+            .replace("{snapshotter}", snapshotter()?);
         machine.write("/etc/containerd/config.toml", config)?;
         machine.shell("mkdir -p /etc/cdi /run/cdi").await?;
         machine.spawn(CONTAINERD, "containerd", &["--log-level=warn"]).await?;
@@ -129,8 +129,7 @@ impl Node {
         })
         .await?;
         for image in &parts.images {
-            let import = ["--namespace=k8s.io", "images", "import", "--snapshotter", snapshotter];
-            run(machine.command("ctr").args(import).arg(image)).await?;
+            import_image(machine, image).await?;
         }
         Ok(())
     }
@@ -160,4 +159,14 @@ impl Node {
         flags.extend(self.spec.kubelet_flags.iter().cloned());
         self.machine.spawn(KUBELET, programs.kubernetes.join(KUBELET), &flags).await
     }
+}
+
+/// The native snapshotter works anywhere, but copies the image for every container.
+fn snapshotter() -> Result<&'static str> {
+    Ok(if fs::read_to_string("/proc/filesystems")?.contains("overlay") { "overlayfs" } else { "native" })
+}
+
+pub(crate) async fn import_image(node: Machine, archive: &Path) -> Result<()> {
+    let import = ["--namespace=k8s.io", "images", "import", "--snapshotter", snapshotter()?];
+    run(node.command("ctr").args(import).arg(archive)).await.map(drop)
 }

@@ -1,143 +1,141 @@
-//! Admission: read the request, reserve, and only then answer.
+//! Answering reviews. What to answer is decided in `vramshare_shared::admission`; here its steps are carried out.
 
-mod affinity;
-mod preview;
-mod reserve;
 mod review;
-mod rewrite;
-#[cfg(test)]
-mod rewrite_tests;
 
-use std::{sync::Arc, time::Instant};
+use std::{sync::Arc, time::Duration};
 
-use k8s_openapi::api::core::v1::Pod;
-use serde_json::Value;
-use tracing::info;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout, timeout_at};
+use tracing::{info, instrument};
 use vramshare_shared::{
-    Settings, admit, mirror,
-    names::annotation,
-    request::{self, Asked, Denial},
-    restore::restore,
+    Settings,
+    admission::{Admission, Admitted, Proposal, Step, deny_if_sharing, replace_legacy_scheduler},
+    api::ticket,
+    cluster::{Edit, Outcome},
+    request::Denial,
     text::shorten,
-    ticket::Ticket,
 };
 
-use self::{reserve::Booking, rewrite::Decided};
-pub use self::{
-    review::{Review, Verdict},
-    rewrite::Rewriting,
-};
-use crate::{books::Books, cache::Cache, metrics::Metrics};
+pub use self::review::{Review, Verdict};
+use crate::{cache::Cache, ledger_writer::LedgerWriter, metrics::Metrics};
 
-pub struct Admission {
+/// The API server waits 10 s for us. After this long the pod is admitted as waiting.
+const DEADLINE: Duration = Duration::from_secs(5);
+/// For each of the two requests that a second look at a pod may need.
+const SECOND_LOOK: Duration = Duration::from_secs(2);
+
+pub struct Reviewer {
     pub cache: Arc<Cache>,
-    pub books: Arc<Books>,
+    pub ledgers: Arc<LedgerWriter>,
     pub settings: Settings,
-    pub rewriting: Rewriting,
     pub metrics: Arc<Metrics>,
 }
 
-impl Admission {
+impl Reviewer {
+    #[instrument(name = "review", skip_all, fields(uid = ?shorten(&review.uid, 36)))]
     pub async fn mutate(&self, review: &Review) -> Verdict {
         if review.operation != "CREATE" {
             return Verdict::warn(Vec::new());
         }
-        let began = Instant::now();
-        let (outcome, verdict) = self.admit(review).await.unwrap_or_else(|denial| {
-            info!(namespace = ?shorten(&review.namespace, 63), %denial, "denied a pod");
-            ("denied", Verdict::Deny(denial))
-        });
+        let (began, namespace) = (Instant::now(), shorten(&review.namespace, 63));
+        let admitted = self.admit(review).await;
+        let outcome = match &admitted {
+            Ok(Admitted { booking: Some(booking), .. }) => {
+                let outcome = if booking.node.is_some() { "reserved" } else { "waiting" };
+                info!(
+                    reservation = booking.id,
+                    ?namespace,
+                    pod = ?shorten(review.name(), 253),
+                    request = %booking.request,
+                    node = booking.node,
+                    outcome,
+                    is_dry_run = review.is_dry_run(),
+                    "admitted a pod"
+                );
+                outcome
+            }
+            Ok(_) => "ignored",
+            Err(denial) => {
+                info!(?namespace, %denial, "denied a pod");
+                "denied"
+            }
+        };
         self.metrics.admission(outcome);
         self.metrics.admission_seconds.observe(began.elapsed().as_secs_f64());
-        verdict
+        admitted.map_or_else(Verdict::Deny, |Admitted { object, warnings, .. }| Verdict::Allow {
+            object: Some(object),
+            warnings,
+        })
     }
 
-    async fn admit(&self, review: &Review) -> Result<(&'static str, Verdict), Denial> {
-        let mut object = review.object.clone();
-        let (mut pod, earlier) = open(&mut object, review)?;
-        let is_dry_run = review.dry_run == Some(true);
-        let asked = self.read(&pod);
-        let request = asked.as_ref().ok().and_then(Option::as_ref).map(|asked| &asked.request);
-        if let Ok(Some(asked)) = &asked {
-            asked.consume(&mut pod);
-            self.rewriting.tolerate(&mut object, &mut pod);
+    async fn admit(&self, review: &Review) -> Result<Admitted, Denial> {
+        let deadline = Instant::now() + DEADLINE;
+        let proposal = Proposal::read(review.object.clone(), &review.namespace, &self.settings)?;
+        let id = ticket::new_id(Timestamp::now(), rand::random());
+        let mut admission = Admission::new(proposal, &id, review.is_dry_run());
+        let mut scatter = self.ledgers.is_in_burst().then(rand::random);
+        loop {
+            let now = Timestamp::now();
+            match self.cache.update_quietly(|cluster| admission.step(cluster, &self.settings, now, scatter)) {
+                Step::ReadLedger { node } => _ = timeout(SECOND_LOOK, self.ledgers.refresh(&node)).await,
+                Step::Write { node, edit } => {
+                    let until = if matches!(edit, Edit::Reserve { .. }) {
+                        deadline
+                    } else {
+                        Instant::now() + SECOND_LOOK
+                    };
+                    let outcome = match timeout_at(until, self.ledgers.submit(&node, edit)).await {
+                        Ok(Outcome::Written) => Outcome::Written,
+                        Ok(Outcome::Refused) if Instant::now() < deadline => Outcome::Refused,
+                        _ => Outcome::Unknown,
+                    };
+                    scatter = (outcome == Outcome::Refused).then(rand::random).or(scatter);
+                    admission.written(outcome);
+                }
+                Step::Answer => return admission.answer(&self.settings),
+            }
         }
-        let is_first_sight = earlier.is_none();
-        let kept = match earlier.filter(|_| !is_dry_run) {
-            Some(ticket) => self.keep_or_release(&ticket, &pod, request).await,
-            None => None,
-        };
-        let Some(mut asked) = asked? else {
-            self.rewriting.replace_legacy_scheduler(&mut object);
-            return Ok(("ignored", Verdict::Allow { object: Some(object), warnings: Vec::new() }));
-        };
-
-        let Booking { id, place, refusal } = match kept {
-            Some(booking) => booking,
-            None => self.book(&pod, &asked.request, is_dry_run).await?,
-        };
-        let decided = self.cache.read(|cluster| {
-            let cards = |node: &str| {
-                cluster.node(node).and_then(|node| node.spec()).map_or(&[][..], |spec| &spec.cards)
-            };
-            let mirror =
-                place.as_ref().map(|(node, held)| mirror::of(node, cards(node), held, self.rewriting.unit));
-            let shares = place.as_ref().map(|(_, held)| &held.cards);
-            let charge = admit::charge(cluster, &asked.request, shares, &self.settings);
-            Decided { id, node: place.map(|(node, _)| node), charge, mirror: mirror.unwrap_or_default() }
-        });
-
-        let name = pod.metadata.name.as_ref().or(pod.metadata.generate_name.as_ref());
-        let outcome = if decided.node.is_some() { "reserved" } else { "waiting" };
-        info!(
-            reservation = decided.id,
-            namespace = ?shorten(&review.namespace, 63),
-            pod = ?shorten(name.map_or("", String::as_str), 253),
-            request = %asked.request,
-            node = decided.node,
-            outcome,
-            is_dry_run,
-            "admitted a pod"
-        );
-        let mut warnings = std::mem::take(&mut asked.warnings);
-        let has = |key: &&str| is_first_sight && review.object["metadata"]["annotations"].get(key).is_some();
-        if let Some(key) =
-            [annotation::GPU_UUID, annotation::GPU_INDEX, annotation::RESERVED_NODE].into_iter().find(has)
-        {
-            let fix = format!("to choose a card, use {}", annotation::UUIDS);
-            warnings
-                .push(format!("the annotation {key} only reports a placement, and is overwritten; {fix}"));
-        }
-        let waits = refusal.filter(|refusal| !refusal.nodes.is_empty());
-        warnings.extend(
-            waits.map(|refusal| format!("the pod will wait: it {}", shorten(&refusal.to_string(), 900))),
-        );
-        warnings.extend(self.rewriting.apply(&mut object, &pod, asked, decided));
-        Ok((outcome, Verdict::Allow { object: Some(object), warnings }))
     }
 
     /// For pods that ask for no share, and name a scheduler that vramshare replaces.
     pub fn rename_scheduler(&self, review: &Review) -> Verdict {
         let mut object = review.object.clone();
-        self.rewriting.replace_legacy_scheduler(&mut object);
+        replace_legacy_scheduler(&mut object, &self.settings);
         Verdict::Allow { object: Some(object), warnings: Vec::new() }
     }
 
-    /// A pod's request, once it is known that some node could ever serve it.
-    fn read(&self, pod: &Pod) -> Result<Option<Asked>, Denial> {
-        let Some(mut asked) = request::read(pod, self.settings.spellings)? else { return Ok(None) };
-        let warning = self.cache.read(|cluster| admit::vet(cluster, &asked, &self.settings))?;
-        asked.warnings.extend(warning);
-        Ok(Some(asked))
+    /// For pods in namespaces that have not opted in.
+    pub fn guard(&self, review: &Review) -> Verdict {
+        let denial = deny_if_sharing(review.object.clone(), &review.namespace, &self.settings);
+        let denial = denial.inspect(|_| self.metrics.admission("not_opted_in"));
+        denial.map_or(Verdict::warn(Vec::new()), Verdict::Deny)
+    }
+
+    /// Says at `kubectl apply` what a workload's controller would otherwise bury in its events.
+    pub fn preview(&self, review: &Review) -> Verdict {
+        let warnings = |object| {
+            let mut proposal = Proposal::read(object, &review.namespace, &self.settings)?;
+            self.cache.read(|cluster| proposal.vet(cluster, &self.settings));
+            Ok(proposal.asked()?.map(|asked| asked.warnings.clone()).unwrap_or_default())
+        };
+        let warnings = template(review).map_or(Ok(Vec::new()), warnings);
+        Verdict::warn(warnings.unwrap_or_else(|denial| vec![will_be_denied(&denial)]))
+    }
+
+    pub fn preview_guard(&self, review: &Review) -> Verdict {
+        let denial =
+            template(review).and_then(|object| deny_if_sharing(object, &review.namespace, &self.settings));
+        Verdict::warn(denial.iter().map(will_be_denied).collect())
     }
 }
 
-/// The pod as its author wrote it, and the ticket that it came with, if any.
-fn open(object: &mut Value, review: &Review) -> Result<(Pod, Option<Ticket>), Denial> {
-    let unreadable = |error: serde_json::Error| {
-        Denial(format!("cannot read the pod: {}", shorten(&error.to_string(), 200)))
-    };
-    let (mut pod, ticket) = restore(object).map_err(unreadable)?;
-    pod.metadata.namespace = Some(review.namespace.clone());
-    Ok((pod, ticket))
+fn will_be_denied(denial: &Denial) -> String {
+    format!("this workload's pods will be denied: {denial}")
+}
+
+fn template(review: &Review) -> Option<Value> {
+    let paths = ["/spec/template", "/spec/jobTemplate/spec/template"];
+    let template = paths.into_iter().find_map(|path| review.object.pointer(path))?;
+    Some(json!({"metadata": template.get("metadata").unwrap_or(&json!({})), "spec": template.get("spec")?}))
 }

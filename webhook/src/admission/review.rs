@@ -1,4 +1,7 @@
 //! The AdmissionReview envelope. The object inside stays JSON, so that fields newer than our types survive.
+//!
+//! kube's review types do not serve: they decode the object's metadata, which fails on some valid times, and they send
+//! the patch as a list of numbers, about three times the size of the base64 that the API documents.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::Deserialize;
@@ -8,18 +11,28 @@ use vramshare_shared::request::Denial;
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Review {
-    uid: String,
+    pub uid: String,
     #[serde(default)]
     pub namespace: String,
     #[serde(default)]
     pub operation: String,
     #[serde(default)]
-    pub dry_run: Option<bool>,
+    dry_run: Option<bool>,
     #[serde(default)]
     pub object: Value,
 }
 
 impl Review {
+    pub fn is_dry_run(&self) -> bool {
+        self.dry_run == Some(true)
+    }
+
+    /// The object's name, or the prefix of the one that it will get.
+    pub fn name(&self) -> &str {
+        let metadata = &self.object["metadata"];
+        metadata["name"].as_str().or(metadata["generateName"].as_str()).unwrap_or_default()
+    }
+
     pub fn parse(body: &[u8]) -> serde_json::Result<Self> {
         #[derive(Deserialize)]
         struct Envelope {

@@ -2,6 +2,7 @@
 //!
 //! The exported functions trust their caller as NVML does: a pointer is null or valid for its stated size.
 
+mod cuda;
 mod device;
 mod events;
 mod system;
@@ -73,7 +74,7 @@ fn card_of(driver: &Driver, handle: nvmlDevice_t) -> Outcome<&Card> {
 /// The current state, once the faults set for `function` let the call through.
 fn enter(function: &str, device: Option<nvmlDevice_t>) -> Outcome<Driver> {
     loop {
-        let driver = FOLDER.as_deref().and_then(|folder| Driver::load(folder).ok());
+        let driver = FOLDER.as_deref().and_then(|folder| Driver::load_with_cuda(folder).ok());
         let driver = driver.filter(|driver| driver.loaded).ok_or(DRIVER_NOT_LOADED)?;
         let card = device.map(|handle| card_of(&driver, handle)).transpose()?;
         match card.and_then(|card| card.faults.get(function)).or(driver.faults.get(function)) {

@@ -1,0 +1,145 @@
+//! Answering the kubelet's Allocate call for one container.
+
+mod guard;
+mod listing;
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow};
+use itertools::Itertools;
+use kube::Client;
+use tokio::time::{Instant, sleep_until, timeout_at};
+use tracing::{info, instrument, warn};
+use vramshare_runtime::events::{Events, Subject};
+use vramshare_shared::{api::Reservation, plan::Notice};
+
+pub use self::guard::{AllocateCalls, AllocateGuard};
+use crate::{
+    decide::{container, grant, start},
+    host::record_file::RecordFile,
+    ledger_writer::LedgerWriter,
+    metrics::Counters,
+    options::Options,
+    proto::{device_plugin::ContainerAllocateResponse, pod_resources::PodResources},
+    state::{LocalPod, Served, SharedState},
+};
+
+/// Allocate blocks the kubelet's main loop. This is long enough to ride out a restart of the API server.
+const DEADLINE: Duration = Duration::from_secs(30);
+/// A leader confirms a pod within moments. If none does, none is about to close the node either.
+const SETTLING: Duration = Duration::from_secs(3);
+/// Long enough for the reconciler's leadership to pass to the other replica.
+const LETTING_IN: Duration = Duration::from_secs(15);
+/// The kubelet has a watch of its own on the Node.
+const KUBELET_LAG: Duration = Duration::from_millis(100);
+
+pub struct Allocator {
+    pub options: Arc<Options>,
+    pub client: Client,
+    pub state: SharedState,
+    pub record: Arc<RecordFile>,
+    pub ledger: Arc<LedgerWriter>,
+    pub events: Events,
+    pub counters: Counters,
+}
+
+impl Allocator {
+    /// `devices` is how many of the resource the container asks for.
+    #[instrument(skip_all, fields(resource = served.resource(), devices))]
+    pub async fn allocate(
+        &self,
+        call: &AllocateGuard<'_>,
+        served: Served,
+        devices: u64,
+    ) -> anyhow::Result<ContainerAllocateResponse> {
+        let deadline = Instant::now() + DEADLINE;
+        let found = self.identify(served, deadline).await;
+        let found = found.inspect_err(|error| warn!(error = format!("{error:#}"), "refused a container"))?;
+        // A refusal would turn a pod that has succeeded into one that has failed.
+        let Some((listed, pod)) = found else { return call.ensure_alone().map(|()| grant::nothing()) };
+
+        let granted = self.grant(&pod, &listed, served, devices, deadline).await;
+        let granted = call.ensure_alone().and(granted);
+        self.record.change(|record| {
+            record.answers.entry(pod.uid.clone()).or_default().note(served, granted.is_ok(), pod.is_admitted);
+        });
+        granted.inspect_err(|error| {
+            let notice = Notice { is_warning: true, reason: "GpuRefused".into(), message: error.to_string() };
+            tokio::spawn(
+                self.events.publish(Subject::pod(&pod.namespace, &pod.name, &pod.uid, pod.id()), notice),
+            );
+        })
+    }
+
+    async fn grant(
+        &self,
+        pod: &LocalPod,
+        listed: &PodResources,
+        served: Served,
+        devices: u64,
+        deadline: Instant,
+    ) -> anyhow::Result<ContainerAllocateResponse> {
+        // A kubelet can forget that it rejected a pod whose name is in use again. It then starts the pod after all,
+        // and asks for its devices out of turn.
+        if pod.is_deleted {
+            info!(
+                reservation = pod.id(),
+                namespace = pod.namespace,
+                pod = pod.name,
+                "gave a deleted pod no card"
+            );
+            return Ok(grant::nothing());
+        }
+        // A pod with a ticket gets its cards with its share. Aliyun's resource is then only counted.
+        if served == Served::Aliyun && pod.id().is_some() {
+            return Ok(ContainerAllocateResponse::default());
+        }
+        let (options, node) = (&self.options, &self.options.node_name);
+        let arrival = start::vet(pod, options.adopt).map_err(anyhow::Error::msg)?;
+        let held = self.ledger.start(&arrival, pod.is_admitted, deadline).await;
+        let held =
+            held.map_err(|cause| anyhow!("the pod needs {} of node {node}, but: {cause}", arrival.request))?;
+        let answered = self.record.read(|record| record.answers_to(&pod.uid).count(served));
+        self.wait_until_let_in(pod, &held, answered == 0, deadline).await;
+
+        let cards = self.state.read(|state| start::cards_of(state, &held));
+        let cards = cards
+            .with_context(|| format!("a card that was reserved for the pod is no longer on node {node}"))?;
+        let container = container::find(pod, listed, served, devices, answered)
+            .context("the pod has no GPU container")?;
+        let share = container::share_of(pod, container).unwrap_or(arrival.request.amount);
+        let variables =
+            grant::variables(&held, &cards, share, options.aliyun_unit, !container.sets_jax_fraction);
+        info!(
+            reservation = held.id,
+            namespace = pod.namespace,
+            pod = pod.name,
+            container = container.name,
+            cards = held.cards.keys().join(","),
+            "gave a container its cards"
+        );
+        self.counters.granted.inc();
+        Ok(options.handover.grant(&held.id, &cards, variables))
+    }
+
+    /// The kubelet checks the pod's affinity and resources next. The node's labels or capacity may have changed just as
+    /// the pod was bound, and the reconciler makes room for a bound pod as soon as it sees it.
+    async fn wait_until_let_in(
+        &self,
+        pod: &LocalPod,
+        held: &Reservation,
+        is_first_call: bool,
+        deadline: Instant,
+    ) {
+        let (began, node, unit) = (Instant::now(), &self.options.node_name, self.options.aliyun_unit);
+        if is_first_call {
+            let settled = self.state.until(|state| start::is_settled(state, node, unit, pod, held));
+            timeout_at(deadline.min(began + SETTLING), settled).await.ok();
+        }
+        let let_in = self.state.until(|state| start::is_let_in(state, node, pod));
+        timeout_at(deadline.min(began + LETTING_IN), let_in).await.ok();
+        if let Some(at) = self.state.read(|state| state.steered_at) {
+            sleep_until((at + KUBELET_LAG).into()).await;
+        }
+    }
+}

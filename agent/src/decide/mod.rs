@@ -1,0 +1,15 @@
+//! The agent's decisions: pure functions of its [state](crate::state).
+//!
+//! For one Allocate call: [`identify`] finds the pod, [`start`] books its cards and says when the kubelet may go on,
+//! [`container`] finds the container, and [`grant`] is the answer. Every write of the ledger begins with [`repair`].
+
+pub mod announce;
+pub mod container;
+pub mod grant;
+pub mod identify;
+pub mod release;
+pub mod repair;
+pub mod start;
+#[cfg(test)]
+pub mod testing;
+pub mod usage;

@@ -1,0 +1,260 @@
+//! What the ledger should say, given what the agent knows. Every write of the agent's starts from here, so an
+//! edited, stale or missing ledger is put right by the next one.
+
+use std::collections::HashMap;
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use vramshare_shared::{
+    Mib, Unit,
+    api::{Agent, AgentState, Amount, Card, GpuNodeSpec, Shares, feature},
+    ledger::Ending,
+    names::annotation,
+    text::quote,
+};
+
+use crate::state::{LOST, LocalPod, PluginState, Record, State, Wants};
+
+const EXCLUDED: &str = "excluded by the node's annotation";
+
+pub struct Knowledge<'a> {
+    pub headroom: Mib,
+    pub grace: SignedDuration,
+    pub aliyun_unit: Unit,
+    pub state: &'a State,
+    pub record: &'a Record,
+    /// By UID, for the pods that have ended.
+    pub endings: &'a HashMap<String, Ending>,
+    pub now: Timestamp,
+}
+
+impl Knowledge<'_> {
+    pub fn repair(&self, spec: &mut GpuNodeSpec) {
+        spec.restore(&self.record.started);
+        // Only damage leaves one with no cards. If its pod runs, it is adopted below.
+        spec.reservations.retain(|held| !held.cards.is_empty());
+        spec.release(|uid| self.endings.get(uid).copied());
+        spec.cards = self.cards(spec);
+        if !matches!(self.state.plugin, PluginState::Starting | PluginState::WaitingForOldPlugin) {
+            self.adopt(spec);
+        }
+
+        for held in &mut spec.reservations {
+            // The first release knew neither, and its webhook erases both.
+            if let Some(pod) = held.uid().and_then(|uid| self.state.pods.get(uid)) {
+                held.priority = pod.priority;
+                held.exclusive |=
+                    pod.wants.as_ref().is_some_and(|wants| wants.request.amount == Amount::Whole);
+            }
+            let found = held.uid().and_then(|uid| self.state.usage.violation(uid, self.grace, self.now));
+            // A violation that goes on is not written again, or it would be a steady stream of writes.
+            if held.violation.as_ref().map(|v| (v.kind, &v.card)) != found.map(|v| (v.kind, &v.card)) {
+                held.violation = found.cloned();
+            }
+        }
+        spec.agent = Agent { unknown: std::mem::take(&mut spec.agent.unknown), ..self.agent() };
+    }
+
+    fn cards(&self, spec: &GpuNodeSpec) -> Vec<Card> {
+        let sightings = || self.state.survey.iter().flat_map(|survey| &survey.cards);
+        let sighting = |uuid: &str| sightings().find(|sighting| sighting.card.uuid == uuid);
+        let mut cards: Vec<_> = self.state.shared_cards().cloned().collect();
+        for card in &mut cards {
+            card.capacity_mib = card.capacity_mib - self.headroom;
+            card.outside_mib = self.state.usage.outside(&card.uuid);
+            card.unknown = spec.card(&card.uuid).map(|stored| stored.unknown.clone()).unwrap_or_default();
+        }
+        // A card stays in the ledger for as long as a pod holds it.
+        for card in spec.cards.iter().filter(|card| !spec.booked(card).is_zero()) {
+            if cards.iter().all(|shared| shared.uuid != card.uuid) {
+                let fault = if sighting(&card.uuid).is_some() { EXCLUDED } else { LOST };
+                cards.push(Card { fault: Some(fault.into()), ..card.clone() });
+            }
+        }
+        cards.sort_by_key(|card| card.index);
+
+        let uuids: Vec<_> = cards.iter().map(|card| card.uuid.clone()).collect();
+        for card in &mut cards {
+            let links =
+                sighting(&card.uuid).map(|sighting| &sighting.links).filter(|links| !links.is_empty());
+            card.links = links
+                .iter()
+                .flat_map(|links| uuids.iter().map(|to| links.get(to).copied().unwrap_or(0)))
+                .collect();
+        }
+        cards
+    }
+
+    /// Books the pods that run here without a reservation: those that Aliyun's plugin started, and ours if both
+    /// the ledger and the record were lost. They are booked whether or not there is room, since they are there.
+    fn adopt(&self, spec: &mut GpuNodeSpec) {
+        for pod in self.state.pods.iter().filter(|pod| pod.is_admitted && !pod.is_finished) {
+            let Some(wants) = &pod.wants else { continue };
+            let is_guessed = !self.record.answers.contains_key(&pod.uid);
+            match spec.reservations.iter().position(|held| held.uid() == Some(&pod.uid)) {
+                // Aliyun's annotation can be wrong, which shows only when the pod first uses its card.
+                Some(at) if wants.id.is_none() && is_guessed => {
+                    let used = self.state.usage.cards_of(&pod.uid);
+                    if !used.is_empty()
+                        && !used.iter().any(|uuid| spec.reservations[at].cards.contains_key(*uuid))
+                    {
+                        spec.reservations[at].cards = self.likely_cards(spec, pod, wants);
+                    }
+                }
+                Some(_) => {}
+                None => {
+                    let cards = self.likely_cards(spec, pod, wants);
+                    if let Some(arrival) = pod.arrival().filter(|_| !cards.is_empty()) {
+                        spec.reservations
+                            .retain(|held| held.is_started() || Some(&held.id) != wants.id.as_ref());
+                        spec.reservations.push(arrival.claim(spec, cards, self.now));
+                    }
+                }
+            }
+        }
+    }
+
+    /// By the best evidence: the driver's process list, then the annotations, then wherever there is most room.
+    fn likely_cards(&self, spec: &GpuNodeSpec, pod: &LocalPod, wants: &Wants) -> Shares {
+        let (used, rooms) = (self.state.usage.cards_of(&pod.uid), spec.rooms());
+        let mut positions: Vec<_> = (0..spec.cards.len()).collect();
+        positions.sort_by_key(|&at| {
+            let card = &spec.cards[at];
+            let is_noted = (wants.noted_uuids.contains(&card.uuid), wants.noted_minor == Some(card.minor));
+            std::cmp::Reverse((used.contains(&card.uuid.as_str()), is_noted, rooms[at].free))
+        });
+        positions.truncate(wants.request.cards.into());
+        spec.shares(&positions, wants.request.amount)
+    }
+
+    fn agent(&self) -> Agent {
+        let state = self.state;
+        let all_cards = state.survey.iter().flat_map(|survey| &survey.cards).map(|sighting| &sighting.card);
+        let driver_error = state.survey.as_ref().and_then(|survey| survey.driver_error.clone());
+        let (status, message) = match &state.plugin {
+            _ if state.is_stopping => (AgentState::Stopped, None),
+            _ if driver_error.is_some() => (AgentState::NoDriver, driver_error),
+            _ if all_cards.clone().next().is_none() => {
+                (AgentState::NoCards, Some("the driver finds no card; check nvidia-smi on the node".into()))
+            }
+            _ if state.shared_cards().next().is_none() => {
+                let (include, exclude) = (annotation::INCLUDE_CARDS, annotation::EXCLUDE_CARDS);
+                (
+                    AgentState::NoCards,
+                    Some(format!("the node's annotations {include} and {exclude} leave no card")),
+                )
+            }
+            PluginState::WaitingForOldPlugin => (
+                AgentState::WaitingForOldPlugin,
+                Some(
+                    "Aliyun's device plugin still runs; remove it from this node and the agent takes over"
+                        .into(),
+                ),
+            ),
+            PluginState::Starting => (AgentState::Starting, None),
+            PluginState::Unregistered(cause) => (AgentState::Starting, cause.clone()),
+            PluginState::Registered { cards, .. } if *cards != state.card_sizes() => {
+                (AgentState::Starting, None)
+            }
+            PluginState::Registered { .. } => {
+                let stray = state.choice.as_ref().and_then(|choice| choice.stray(all_cards));
+                let stray = stray.map(|item| {
+                    format!(
+                        "the node's card annotations name {}, which is no index or UUID here",
+                        quote(item)
+                    )
+                });
+                let problems = [&state.clash, &state.record_problem, &state.process_problem, &stray];
+                (AgentState::Serving, problems.into_iter().flatten().next().cloned())
+            }
+        };
+        let registered_at =
+            if let PluginState::Registered { at, .. } = state.plugin { Some(MicroTime(at)) } else { None };
+        let features = feature::ALL.map(String::from).into();
+        Agent {
+            state: status,
+            message,
+            registered_at,
+            aliyun_unit: self.aliyun_unit,
+            features,
+            ..Default::default()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use vramshare_shared::api::{Decoded, GpuNode, Request};
+
+    use super::*;
+    use crate::decide::testing::{NOW, gib, pod, reserved, started, state};
+
+    fn repaired(mut spec: GpuNodeSpec, state: &State, record: &Record, headroom: Mib) -> GpuNodeSpec {
+        let endings = &[("gone".into(), Ending::Gone), ("lingering".into(), Ending::Lingering)].into();
+        let (grace, aliyun_unit) = (SignedDuration::ZERO, Unit::GiB);
+        Knowledge { headroom, grace, aliyun_unit, state, record, endings, now: NOW }.repair(&mut spec);
+        spec
+    }
+
+    #[test]
+    fn an_empty_ledger_gets_the_cards_and_what_the_record_still_holds() {
+        let started = ["runs", "gone", "lingering"].map(|name| started(name, 0, 4)).into();
+        let spec = repaired(
+            GpuNodeSpec::default(),
+            &state([]),
+            &Record { started, ..Default::default() },
+            Mib::ZERO,
+        );
+        assert_eq!((spec.agent.state, spec.cards.len()), (AgentState::Serving, 2));
+        assert!(
+            spec.reservations
+                .iter()
+                .map(|held| (&*held.id, held.uncounted))
+                .eq([("runs", false), ("lingering", true)])
+        );
+        assert!(spec.agent.features.contains(feature::EXCLUSIVE));
+    }
+
+    #[test]
+    fn a_running_pod_that_nothing_records_is_booked_where_its_annotation_says() {
+        let mut running = LocalPod { is_admitted: true, ..pod("runs", gib(4)) };
+        running.wants.as_mut().unwrap().noted_uuids = vec!["GPU-1".into()];
+        let spec = repaired(GpuNodeSpec::default(), &state([running]), &Record::default(), Mib::ZERO);
+        assert_eq!(spec.booked(&spec.cards[1]), Mib::gib(4));
+    }
+
+    #[test]
+    fn a_card_that_the_first_release_gave_whole_stays_closed_when_the_headroom_is_lowered() {
+        let state = state([LocalPod { is_admitted: true, ..pod("whole", Request::of(Amount::Whole)) }]);
+        let record = Record { started: vec![started("whole", 0, 14)], ..Default::default() };
+        let before = repaired(GpuNodeSpec::default(), &state, &record, Mib::gib(2));
+        let after = repaired(before, &state, &record, Mib::ZERO);
+        assert_eq!((after.cards[0].capacity_mib, after.rooms()[0].free), (Mib::gib(16), Mib::ZERO));
+    }
+
+    #[test]
+    fn what_cannot_be_read_is_put_right_and_a_newer_releases_fields_stay() {
+        let (state, record) =
+            (state([]), Record { started: vec![started("runs", 0, 4)], ..Default::default() });
+        let sound = GpuNodeSpec { reservations: vec![reserved("waits", 1, 2)], ..Default::default() };
+        let mut sound = json!(GpuNode::new("a", repaired(sound, &state, &record, Mib::ZERO)));
+        for place in ["", "/agent", "/cards/1", "/reservations/0", "/reservations/1"] {
+            sound["spec"].pointer_mut(place).unwrap()["future"] = json!({"a": [1]});
+        }
+        let mut damaged = sound.clone();
+        damaged["spec"]["cards"][0]["index"] = 4_294_967_296_u64.into();
+        damaged["spec"]["reservations"][1]["cards"]["GPU-0"] = (-1).into();
+        damaged["spec"]["agent"]["state"] = "Hibernating".into();
+        let read: Decoded<GpuNode> = serde_json::from_str(&damaged.to_string()).unwrap();
+        assert!(read.problem.is_some());
+        assert_eq!(json!(repaired(read.object.spec, &state, &record, Mib::ZERO)), sound["spec"]);
+    }
+
+    #[test]
+    fn a_record_that_cannot_be_saved_is_the_agents_message() {
+        let state = State { record_problem: Some("full; free space".into()), ..state([]) };
+        let agent = repaired(GpuNodeSpec::default(), &state, &Record::default(), Mib::ZERO).agent;
+        assert_eq!((agent.state, agent.message.as_deref()), (AgentState::Serving, Some("full; free space")));
+    }
+}

@@ -1,0 +1,148 @@
+//! The kubelet device plugin: serve, register, and do both again whenever the kubelet comes back.
+
+mod service;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use jiff::Timestamp;
+use tokio::{
+    net::{UnixListener, UnixStream},
+    time::{Instant, sleep, timeout},
+};
+use tokio_stream::wrappers::UnixListenerStream;
+use tokio_util::sync::CancellationToken;
+use tracing::info;
+use vramshare_shared::{
+    Mib, Unit,
+    ledger::{Card, GpuNodeSpec},
+};
+
+use self::service::Service;
+use crate::{
+    allocate::{AllocateCalls, Allocator},
+    host::kubelet,
+    proto::device_plugin::device_plugin_server::DevicePluginServer,
+    rivals,
+    state::{PluginState, Served, State},
+};
+
+/// A GPU container takes one, or a few, so this is more than a node can run.
+const SHARES: usize = 1000;
+/// A restarted kubelet fails the pods that it admits before the agent is back, so the agent is quick about it.
+const KUBELET_POLL: Duration = Duration::from_millis(50);
+const POLL: Duration = Duration::from_secs(1);
+/// Aliyun's plugin is also gone for a moment when it, or the kubelet, restarts.
+const OLD_PLUGIN_ABSENCE: Duration = Duration::from_secs(5);
+const FIRST_LIST: Duration = Duration::from_secs(10);
+
+pub async fn serve(allocator: Arc<Allocator>) {
+    let (state, folder) = (&allocator.state, &allocator.options.device_plugin_dir);
+    state.until(State::is_synced).await;
+    let mut old_plugin_seen: Option<Instant> = None;
+    loop {
+        if rivals::aliyun_is_alive(folder).await {
+            old_plugin_seen = Some(Instant::now());
+        }
+        let (plugin, pause) = if old_plugin_seen.is_some_and(|at| at.elapsed() < OLD_PLUGIN_ABSENCE) {
+            (PluginState::WaitingForOldPlugin, POLL)
+        } else if state.read(|state| state.shared_cards().next().is_none()) {
+            (PluginState::Unregistered(None), POLL)
+        } else if let Err(error) = UnixStream::connect(folder.join(kubelet::SOCKET)).await {
+            let cause = format!(
+                "the kubelet is down, or its folder is not the chart's kubelet path ({})",
+                error.kind()
+            );
+            (PluginState::Unregistered(Some(cause)), KUBELET_POLL)
+        } else {
+            match session(&allocator).await {
+                Ok(()) => (PluginState::Unregistered(None), KUBELET_POLL),
+                Err(error) => (
+                    PluginState::Unregistered(Some(format!("cannot register with the kubelet: {error:#}"))),
+                    POLL,
+                ),
+            }
+        };
+        state.set(|state| &mut state.plugin, plugin);
+        sleep(pause).await;
+    }
+}
+
+/// The IDs that Aliyun's plugin would give these cards, so that the devices its pods hold stay known.
+fn aliyun_ids(sizes: &BTreeMap<String, Mib>, unit: Unit) -> Option<Vec<String>> {
+    let cards = sizes.values().map(|size| Card { total_mib: *size, ..Default::default() }).collect();
+    let mut spec = GpuNodeSpec { cards, ..Default::default() };
+    spec.agent.aliyun_unit = unit;
+    let ids =
+        sizes.iter().flat_map(|(uuid, size)| (0..unit.count(*size)).map(move |n| format!("{uuid}-_-{n}")));
+    spec.serves_aliyun_devices().then(|| ids.collect())
+}
+
+/// Serves until the kubelet hangs up, the cards change, or Aliyun's plugin comes back.
+async fn session(allocator: &Arc<Allocator>) -> anyhow::Result<()> {
+    let (state, folder) = (&allocator.state, &allocator.options.device_plugin_dir);
+    let ended = CancellationToken::new();
+    let _hang_up = ended.clone().drop_guard();
+    let cards = state.read(State::card_sizes);
+    state.update(|state| state.pods.kubelet_relists(Instant::now().into_std()));
+    let shares = (0..SHARES).map(|n| format!("share-{n}")).collect();
+    let plugins = aliyun_ids(&cards, allocator.options.aliyun_unit)
+        .map(|ids| (Served::Aliyun, ids))
+        .into_iter()
+        .chain([(Served::Share, shares)]);
+
+    let calls = Arc::new(AllocateCalls::default());
+    let (mut sockets, mut servers) = (Vec::new(), tokio::task::JoinSet::new());
+    for (served, device_ids) in plugins {
+        let name = format!("{}{}.sock", kubelet::OUR_SOCKETS, served.name());
+        let path = folder.join(&name);
+        std::fs::remove_file(&path).ok();
+        let listener =
+            UnixListener::bind(&path).with_context(|| format!("cannot listen on {}", path.display()))?;
+        let listed = CancellationToken::new();
+        let service = Service {
+            served,
+            device_ids,
+            allocator: allocator.clone(),
+            calls: calls.clone(),
+            listed: listed.clone(),
+            ended: ended.clone(),
+        };
+        let server = tonic::transport::Server::builder().add_service(DevicePluginServer::new(service));
+        servers.spawn(server.serve_with_incoming_shutdown(
+            UnixListenerStream::new(listener),
+            ended.clone().cancelled_owned(),
+        ));
+        kubelet::register(&folder.join(kubelet::SOCKET), &name, served.resource()).await?;
+        timeout(FIRST_LIST, listed.cancelled()).await.context("the kubelet did not ask for the devices")?;
+        sockets.push(path);
+    }
+    info!("registered with the kubelet");
+    let at = Timestamp::from_second(Timestamp::now().as_second())?;
+    state.update(|state| state.plugin = PluginState::Registered { at, cards: cards.clone() });
+
+    let is_displaced = async {
+        while sockets.iter().all(|path| path.exists()) && !rivals::aliyun_is_alive(folder).await {
+            sleep(POLL).await;
+        }
+    };
+    // Hanging up would fail the pods that are on their way, so the ledger closes the node first.
+    let is_outdated = async {
+        loop {
+            state.until(|state| state.card_sizes() != cards).await;
+            allocator.ledger.drain().await;
+            if state.read(State::card_sizes) != cards {
+                break;
+            }
+        }
+    };
+    tokio::select! {
+        () = ended.cancelled() => {}
+        () = is_displaced => {}
+        () = is_outdated => {}
+    }
+    // The kubelet must have seen this session end before the next begins, or it would take that one for ended.
+    ended.cancel();
+    timeout(POLL, servers.join_all()).await.ok();
+    Ok(())
+}

@@ -1,0 +1,7 @@
+//! The node itself: its driver, kubelet, processes, disk and kernel.
+
+pub mod kubelet;
+pub mod nvml;
+pub mod processes;
+pub mod record_file;
+pub mod watchdog;

@@ -1,0 +1,133 @@
+//! Surveying the cards, over and over. No failure of the driver ends the agent: it becomes part of the survey.
+
+mod driver;
+mod ops;
+mod xids;
+
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use jiff::{SignedDuration, Timestamp};
+use tokio::sync::watch;
+
+use self::{
+    driver::Driver,
+    ops::{NvmlOp, NvmlOps},
+    xids::Xids,
+};
+use crate::state::{FatalXid, LOST, Reading, Sighting, Survey};
+
+const PERIOD: Duration = Duration::from_secs(2);
+/// NVML finds cards only when it starts, so it is restarted this often while one is missing.
+const REOPEN: Duration = Duration::from_secs(30);
+const HANGS: &str = "the NVIDIA driver hangs; check nvidia-smi on the node";
+
+struct Surveyor {
+    root: Option<PathBuf>,
+    driver: Option<(Arc<Driver>, Instant)>,
+    ops: NvmlOps,
+    xids: Xids,
+    cards: BTreeMap<String, Sighting>,
+    /// The cards whose links are known.
+    linked: Vec<String>,
+}
+
+/// `xids` are those that an earlier agent saw.
+pub async fn survey(
+    root: Option<PathBuf>,
+    recovery_seconds: u32,
+    xids: BTreeMap<String, FatalXid>,
+    surveys: watch::Sender<Survey>,
+) {
+    let xids = Xids::new(SignedDuration::from_secs(recovery_seconds.into()), xids);
+    let mut surveyor = Surveyor {
+        root,
+        driver: None,
+        ops: NvmlOps::default(),
+        xids,
+        cards: BTreeMap::new(),
+        linked: Vec::new(),
+    };
+    loop {
+        for sighting in surveyor.cards.values_mut() {
+            (sighting.reading, sighting.card.fault) = (None, Some(LOST.into()));
+        }
+        let driver_error = surveyor.look().await.err();
+        let mut cards: Vec<_> = surveyor.cards.values().cloned().collect();
+        cards.sort_by_key(|sighting| sighting.card.index);
+        let is_whole = !cards.is_empty() && cards.iter().all(|sighting| sighting.reading.is_some());
+        if driver_error.is_some()
+            || (!is_whole && surveyor.driver.as_ref().is_some_and(|(_, at)| at.elapsed() > REOPEN))
+        {
+            surveyor.close().await;
+        }
+        surveys.send_replace(Survey { driver_error, cards, xids: surveyor.xids.fatal.clone() });
+        tokio::time::sleep(PERIOD).await;
+    }
+}
+
+impl Surveyor {
+    async fn look(&mut self) -> Result<(), String> {
+        let driver = self.open().await?;
+        let asked = driver.clone();
+        let count = self.ops.make(NvmlOp::Count, move || asked.count()).await.ok_or(HANGS)?;
+        let count = count
+            .map_err(|error| format!("cannot list the cards ({error}); check nvidia-smi on the node"))?;
+
+        self.xids.collect(Timestamp::now());
+        let mut present = Vec::new();
+        for index in 0..count {
+            let asked = driver.clone();
+            let Some(Ok(probe)) = self.ops.make(NvmlOp::Probe(index), move || asked.probe(index)).await
+            else {
+                continue;
+            };
+            let (mut card, reading) =
+                (probe.card, Reading { at: Timestamp::now(), used: probe.used, processes: probe.processes });
+            self.xids.follow(&driver, &card.uuid);
+            card.fault = card.fault.or_else(|| self.xids.fault(&card.uuid));
+            let links = self.cards.remove(&card.uuid).map(|known| known.links).unwrap_or_default();
+            present.push(card.uuid.clone());
+            let reports_xids = self.xids.is_supported(&card.uuid);
+            self.cards
+                .insert(card.uuid.clone(), Sighting { card, links, reports_xids, reading: Some(reading) });
+        }
+
+        if present.len() > 1 && present.iter().any(|uuid| !self.linked.contains(uuid)) {
+            let uuids = present.clone();
+            if let Some(matrix) = self.ops.make(NvmlOp::Links, move || driver.links(&uuids)).await {
+                for (uuid, row) in present.iter().zip(matrix) {
+                    self.cards
+                        .entry(uuid.clone())
+                        .and_modify(|known| known.links.extend(present.iter().cloned().zip(row)));
+                }
+                self.linked = present;
+            }
+        }
+        Ok(())
+    }
+
+    async fn open(&mut self) -> Result<Arc<Driver>, String> {
+        if let Some((driver, _)) = &self.driver {
+            return Ok(driver.clone());
+        }
+        let root = self.root.clone();
+        let driver =
+            Arc::new(self.ops.make(NvmlOp::Open, move || Driver::open(root.as_deref())).await.ok_or(HANGS)??);
+        self.driver = Some((driver.clone(), Instant::now()));
+        Ok(driver)
+    }
+
+    async fn close(&mut self) {
+        self.xids.stop();
+        if let Some((driver, _)) = self.driver.take() {
+            // If the call is refused because an earlier one hangs, shutting NVML down here would hang the agent.
+            let driver = std::mem::ManuallyDrop::new(driver);
+            self.ops.make(NvmlOp::Close, move || drop(std::mem::ManuallyDrop::into_inner(driver))).await;
+        }
+    }
+}

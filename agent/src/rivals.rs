@@ -1,0 +1,61 @@
+//! Noticing other device plugins that serve the same cards.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use itertools::Itertools;
+use tokio::net::UnixStream;
+use vramshare_shared::{
+    names::{PREFIX, annotation, resource},
+    text::quote,
+};
+
+use crate::{host::kubelet, options::Options, state::SharedState};
+
+const ALIYUN_SOCKET: &str = "aliyungpushare.sock";
+const PERIOD: Duration = Duration::from_secs(5);
+
+/// The kubelet keeps one plugin for each resource, so the agent must not register while Aliyun's is alive.
+pub async fn aliyun_is_alive(folder: &Path) -> bool {
+    UnixStream::connect(folder.join(ALIYUN_SOCKET)).await.is_ok()
+}
+
+/// Two plugins would each hand out the same memory. Which is to give way is the operator's choice.
+pub async fn watch(options: Arc<Options>, state: SharedState) {
+    loop {
+        let clash = clash(&options, &state).await;
+        state.set(|state| &mut state.clash, clash);
+        tokio::time::sleep(PERIOD).await;
+    }
+}
+
+async fn clash(options: &Options, state: &SharedState) -> Option<String> {
+    // The list of devices can be megabytes long, so it is not asked for on a node with no other plugin.
+    let mut names = std::fs::read_dir(&options.device_plugin_dir)
+        .ok()?
+        .flatten()
+        .flat_map(|file| file.file_name().into_string());
+    names.find(|name| {
+        name.ends_with(".sock") && name != kubelet::SOCKET && !name.starts_with(kubelet::OUR_SOCKETS)
+    })?;
+
+    let mut offers = kubelet::list_devices(&options.pod_resources_socket).await.ok()?;
+    offers.retain(|offer| {
+        !offer.resource_name.starts_with(PREFIX) && offer.resource_name != resource::ALIYUN_MEM
+    });
+    state.read(|state| {
+        let rival = |uuid: &str| {
+            let serving = offers.iter().filter(|offer| offer.device_ids.iter().any(|id| id.starts_with(uuid)));
+            serving.map(|offer| &offer.resource_name).min()
+        };
+        let shared = state.shared_cards().filter_map(|card| Some((card.index, rival(&card.uuid)?))).collect_vec();
+        let (_, resource) = shared.first()?;
+        let indexes = shared.iter().map(|(index, _)| index).join(",");
+        Some(format!(
+            "another device plugin serves card {indexes} as {}; turn it off on this node, or leave those cards to \
+             it with: kubectl annotate node {} {}={indexes}",
+            quote(resource),
+            options.node_name,
+            annotation::EXCLUDE_CARDS
+        ))
+    })
+}

@@ -1,0 +1,42 @@
+//! What the driver says of the cards. `--print-cards` shows it.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::Serialize;
+use vramshare_shared::{Mib, api::Card};
+
+use super::record::FatalXid;
+
+pub const LOST: &str = "the card is lost or does not answer";
+
+#[derive(Clone, Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Survey {
+    pub driver_error: Option<String>,
+    /// Every card seen since the agent started, by index.
+    pub cards: Vec<Sighting>,
+    /// By UUID.
+    pub xids: BTreeMap<String, FatalXid>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Sighting {
+    pub card: Card,
+    /// By the other card's UUID.
+    pub links: BTreeMap<String, u8>,
+    pub reports_xids: bool,
+    /// `None` if the card did not answer.
+    pub reading: Option<Reading>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Reading {
+    pub at: Timestamp,
+    #[serde(rename = "usedMib")]
+    pub used: Mib,
+    /// Bytes by PID. `None` if the driver lists no processes, and for a process whose size it does not know.
+    pub processes: Option<BTreeMap<u32, Option<u64>>>,
+}

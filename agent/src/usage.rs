@@ -1,0 +1,48 @@
+//! Turning each survey into usage, and publishing the two together.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use itertools::Itertools;
+use tokio::{sync::watch, task::spawn_blocking};
+
+use crate::{
+    decide::usage::{card_usage, sharers},
+    host::{processes, record_file::RecordFile},
+    state::{SharedState, State, Survey},
+};
+
+pub async fn attribute(state: SharedState, record: Arc<RecordFile>, mut surveys: watch::Receiver<Survey>) {
+    state.until(State::has_listed).await;
+    while surveys.changed().await.is_ok() {
+        let survey = surveys.borrow_and_update().clone();
+        record.change(|record| record.xids.clone_from(&survey.xids));
+        let record_problem = record.check();
+
+        let sharers = state.read(sharers);
+        let uids: HashSet<_> = sharers.keys().cloned().collect();
+        let readings = survey.cards.iter().flat_map(|sighting| &sighting.reading);
+        let pids = readings
+            .flat_map(|reading| reading.processes.iter().flatten())
+            .map(|(pid, _)| *pid)
+            .collect_vec();
+        let find =
+            move || pids.into_iter().filter_map(|pid| Some((pid, processes::pod_of(pid, &uids)?))).collect();
+        let owners: HashMap<u32, String> = spawn_blocking(find).await.unwrap_or_default();
+
+        state.update(|state| {
+            let reservations = state.ledger.iter().flat_map(|ledger| &ledger.spec.reservations);
+            let started = reservations.filter(|held| held.is_started()).collect_vec();
+            let cards = survey.cards.iter().filter_map(|sighting| {
+                let booked = started.iter().map(|held| held.on(&sighting.card.uuid)).sum();
+                let usage =
+                    card_usage(sighting.reading.as_ref()?, booked, |pid| sharers.get(owners.get(&pid)?));
+                Some((sighting.card.uuid.clone(), usage))
+            });
+            state.usage.record(cards.collect(), &started);
+            (state.survey, state.record_problem) = (Some(survey), record_problem);
+        });
+    }
+}

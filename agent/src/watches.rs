@@ -1,0 +1,72 @@
+//! Following this node's pods, its Node and its ledger.
+
+use std::{
+    fmt::Debug,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::{Client, Resource, ResourceExt, runtime::watcher::Event};
+use serde::de::DeserializeOwned;
+use vramshare_runtime::Interrupted;
+use vramshare_shared::api::{Decoded, GpuNode};
+
+use crate::{
+    options::Options,
+    state::{LocalPod, SharedState, State},
+};
+
+/// The kubelet's own watch can take this long to return from an outage.
+const KUBELET_RELIST: Duration = Duration::from_secs(120);
+
+pub async fn follow(options: Arc<Options>, client: Client, state: SharedState) {
+    let (own_pods, own_name) = (options.own_pods(), format!("metadata.name={}", options.node_name));
+    let local = |pod: Decoded<Pod>| LocalPod::of(&pod.object, options.aliyun_unit);
+    let (mut listed_pods, mut listed_node, mut listed_ledger) = (Vec::new(), None, None);
+    tokio::join!(
+        watch(&client, &state, 0, &own_pods, |state, event| match event {
+            Event::Apply(pod) => state.pods.observe(local(pod)),
+            Event::Delete(pod) => state.pods.remove(local(pod), Instant::now()),
+            Event::Init => listed_pods.clear(),
+            Event::InitApply(pod) => listed_pods.push(local(pod)),
+            Event::InitDone => state.pods.replace(std::mem::take(&mut listed_pods)),
+        }),
+        watch::<Node>(&client, &state, 1, &own_name, |state, event| match event {
+            Event::Apply(node) => state.observe_node(Some(&node.object), Instant::now()),
+            Event::Delete(_) => state.observe_node(None, Instant::now()),
+            Event::Init => listed_node = None,
+            Event::InitApply(node) => listed_node = Some(node.object),
+            Event::InitDone => state.observe_node(listed_node.take().as_ref(), Instant::now()),
+        }),
+        watch::<GpuNode>(&client, &state, 2, &own_name, |state, event| match event {
+            Event::Apply(ledger) => state.observe_ledger(ledger),
+            Event::Delete(gone) => _ = state.ledger.take_if(|known| known.uid() == gone.uid()),
+            Event::Init => listed_ledger = None,
+            Event::InitApply(ledger) => listed_ledger = Some(ledger),
+            Event::InitDone => state.set_ledger(listed_ledger.take()),
+        }),
+    );
+}
+
+/// `slot` is the kind's place in [`State::listed`].
+async fn watch<K>(
+    client: &Client,
+    state: &SharedState,
+    slot: usize,
+    fields: &str,
+    mut apply: impl FnMut(&mut State, Event<Decoded<K>>),
+) where
+    K: Resource<DynamicType = ()> + Clone + Debug + Default + DeserializeOwned + Send + 'static,
+{
+    let receive = |event| {
+        state.update(|state| match event {
+            Ok(event) => {
+                state.listed[slot] |= matches!(event, Event::InitDone);
+                apply(state, event);
+            }
+            Err(Interrupted) => state.pods.kubelet_relists(Instant::now() + KUBELET_RELIST),
+        });
+    };
+    vramshare_runtime::watch(client, Some(fields), 25, receive).await;
+}

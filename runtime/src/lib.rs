@@ -1,0 +1,12 @@
+//! What the webhook and the agent both need around their decisions: logs, watches, events, probes and backoff.
+
+mod backoff;
+pub mod events;
+pub mod logs;
+pub mod probes;
+mod watch;
+
+pub use self::{
+    backoff::Backoff,
+    watch::{Interrupted, watch},
+};

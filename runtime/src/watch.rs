@@ -1,0 +1,64 @@
+//! Following one kind of object, for ever. No object can fail the list or the watch.
+
+use std::{fmt::Debug, pin::pin, time::Duration};
+
+use futures::StreamExt;
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    runtime::watcher::{Config, Event, watcher},
+};
+use serde::de::DeserializeOwned;
+use tracing::{Instrument, info_span, warn};
+use vramshare_shared::api::Decoded;
+
+use crate::Backoff;
+
+/// The watch has failed, and will be tried again.
+pub struct Interrupted;
+
+/// `fields` is a field selector. Small pages bound the memory of a list.
+pub async fn watch<K>(
+    client: &Client,
+    fields: Option<&str>,
+    page_size: u32,
+    mut receive: impl FnMut(Result<Event<Decoded<K>>, Interrupted>),
+) where
+    K: Resource<DynamicType = ()> + Clone + Debug + Default + DeserializeOwned + Send + 'static,
+{
+    // A short timeout bounds how long a dead connection goes unnoticed.
+    let config = Config { field_selector: fields.map(String::from), ..Config::default() }
+        .page_size(page_size)
+        .timeout(60);
+    let mut events = pin!(watcher(Api::<Decoded<K>>::all(client.clone()), config));
+    let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(6));
+    let follow = async {
+        while let Some(event) = events.next().await {
+            match event {
+                // Sent before every try at a list, so it says nothing of the API server.
+                Ok(Event::Init) => receive(Ok(Event::Init)),
+                Ok(event) => {
+                    backoff.succeed();
+                    if let Event::Apply(read) | Event::InitApply(read) = &event
+                        && let Some(problem) = &read.problem
+                    {
+                        warn!(
+                            namespace = read.namespace(),
+                            name = read.name_any(),
+                            problem,
+                            "cannot read all of an object"
+                        );
+                    }
+                    receive(Ok(event));
+                }
+                Err(error) => {
+                    if backoff.is_worth_logging() {
+                        warn!(%error, "cannot watch; retrying");
+                    }
+                    receive(Err(Interrupted));
+                    tokio::time::sleep(backoff.fail()).await;
+                }
+            }
+        }
+    };
+    follow.instrument(info_span!("watch", kind = %K::kind(&()))).await;
+}

@@ -1,0 +1,106 @@
+//! Admission's decisions: deny, reserve now, or admit the pod as waiting.
+//!
+//! Waiting is always safe, since the reconciler places waiting pods in order with everything in view. So whenever
+//! a quick answer could be wrong or unfair, admission leaves the pod to it.
+
+use itertools::Itertools;
+use jiff::{SignedDuration, Timestamp};
+
+use super::vet::cards;
+use crate::{
+    Mib, Settings,
+    cluster::{Cluster, PodFacts},
+    ledger::Shares,
+    placement::{Picker, Placement, Refusal},
+    queue::jumps_the_queue,
+    request::{Amount, Denial, Request},
+    text::quote,
+};
+
+/// A pod normally appears within milliseconds of its admission.
+const OVERDUE: SignedDuration = SignedDuration::from_secs(2);
+/// Quota and other webhooks run after us, so a create can fail with its memory reserved, and a controller will
+/// retry it. These caps keep such a loop from booking the cluster full.
+const MAX_OVERDUE_PER_OWNER: usize = 2;
+const MAX_OVERDUE_PER_NAMESPACE: usize = 4;
+const MAX_UNSEEN_PER_NAMESPACE: usize = 256;
+/// What a fraction is charged against while no card is known or configured.
+const ASSUMED_CARD: Mib = Mib::gib(16);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Decision {
+    Reserve(Placement),
+    /// There is no place for it now.
+    Wait(Box<Refusal>),
+    /// The reconciler is to place it.
+    Defer,
+}
+
+/// Decides for a proposed pod that has passed [`vet`](super::vet()). See [`Picker::pick`] for `scatter`.
+pub fn decide(
+    cluster: &Cluster,
+    pod: &PodFacts,
+    settings: &Settings,
+    now: Timestamp,
+    scatter: Option<u64>,
+) -> Result<Decision, Denial> {
+    let (Some(sharing), Some(unbound), Some(picker)) =
+        (&pod.sharing, pod.unbound(), Picker::new(cluster, pod, now))
+    else {
+        return Ok(Decision::Defer);
+    };
+    if let Some(node) = &pod.node {
+        // It never meets the scheduler, so it cannot wait: the kubelet would fail it.
+        let deny = |cause: String, fix: &str| {
+            Denial(format!("the pod names its node, {}, {cause}; {fix}", quote(node)))
+        };
+        let placement = picker.pick(settings.policy, None).ok_or_else(|| {
+            let refusal = picker.refusal();
+            let cause = refusal.nodes.first().map_or("no such node".into(), |(_, reason)| reason.to_string());
+            let fix = "use a nodeSelector in place of nodeName, and the pod will wait until it fits";
+            deny(format!("and needs {} there, but: {cause}", sharing.request), fix)
+        })?;
+        if is_over_cap(cluster, pod, now) {
+            let cause = "but earlier creates in this namespace failed after admission and still hold memory";
+            return Err(deny(cause.into(), "remove their cause (often a quota) and try again in a minute"));
+        }
+        return Ok(Decision::Reserve(placement));
+    }
+
+    // Two replicas could each keep a spread rule and break it together. The scheduler would not notice, since a
+    // reserved term hides the other nodes from it.
+    let needs_one_picker =
+        sharing.request.group.is_some() || unbound.constraints.spread.iter().any(|s| s.required);
+    if unbound.gated || needs_one_picker || is_over_cap(cluster, pod, now) {
+        return Ok(Decision::Defer);
+    }
+    Ok(match picker.pick(settings.policy, scatter) {
+        None => Decision::Wait(Box::new(picker.refusal())),
+        Some(placement) if jumps_the_queue(cluster, pod, &placement, now) => Decision::Defer,
+        Some(placement) => Decision::Reserve(placement),
+    })
+}
+
+fn is_over_cap(cluster: &Cluster, pod: &PodFacts, now: Timestamp) -> bool {
+    let unseen = cluster.nodes_with_unseen().flat_map(|node| &node.unseen);
+    let unseen = unseen.filter(|held| held.namespace == pod.namespace).collect_vec();
+    let overdue = unseen.iter().filter(|held| now.duration_since(held.at.0) > OVERDUE);
+    unseen.len() >= MAX_UNSEEN_PER_NAMESPACE
+        || overdue.clone().count() >= MAX_OVERDUE_PER_NAMESPACE
+        || overdue.filter(|held| held.owner == pod.owner).count() >= MAX_OVERDUE_PER_OWNER
+}
+
+/// The `vramshare.io/gpu-mem` to put on a pod. It cannot change later, so a fraction that has no card yet is
+/// charged for the largest card that it could get.
+pub fn charge(cluster: &Cluster, request: &Request, shares: Option<&Shares>, settings: &Settings) -> Mib {
+    let each = match (request.amount, shares) {
+        (Amount::Memory(size), _) => size,
+        (_, Some(shares)) => return shares.values().copied().sum(),
+        (amount, None) => {
+            let matching =
+                cards(cluster).filter(|card| request.selector.accepts(card)).map(|card| card.capacity_mib);
+            amount.on(matching.max().or(settings.largest_card).unwrap_or(ASSUMED_CARD))
+        }
+    };
+    each * request.cards.into()
+}

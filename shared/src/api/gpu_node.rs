@@ -1,0 +1,139 @@
+//! The `GpuNode`: one for each node, listing its cards and what is reserved on them.
+//!
+//! A write costs more the larger the object is, so entries are kept small, and usage and heartbeats stay out.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use kube_derive::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    links,
+    reservation::Reservation,
+    unknown::{UnknownFields, UnknownValue},
+};
+use crate::{Mib, Unit};
+
+/// A node's cards, and the memory reserved on them.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "vramshare.io",
+    version = "v1alpha1",
+    kind = "GpuNode",
+    doc = "The ledger of one node: its GPU cards, and the memory reserved on them.",
+    status = "Summary",
+    derive = "Default",
+    derive = "PartialEq",
+    crates(kube_core = "::kube_core"),
+    printcolumn = r#"{"name":"Agent","type":"string","jsonPath":".spec.agent.state"}"#,
+    printcolumn = r#"{"name":"Cards","type":"string","jsonPath":".status.cards"}"#,
+    printcolumn = r#"{"name":"Model","type":"string","jsonPath":".status.models"}"#,
+    printcolumn = r#"{"name":"Capacity","type":"string","jsonPath":".status.capacity"}"#,
+    printcolumn = r#"{"name":"Booked","type":"string","jsonPath":".status.booked"}"#,
+    printcolumn = r#"{"name":"Largest-Free","type":"string","jsonPath":".status.largestFree"}"#,
+    printcolumn = r#"{"name":"Pods","type":"integer","jsonPath":".status.pods"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Message","type":"string","jsonPath":".spec.agent.message","priority":1}"#
+)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
+pub struct GpuNodeSpec {
+    pub agent: Agent,
+    /// The cards that the agent shares.
+    #[serde(default)]
+    pub cards: Vec<Card>,
+    /// The UUIDs of cards that an operator has closed to new pods.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    pub cordoned: BTreeSet<String>,
+    #[serde(default)]
+    pub reservations: Vec<Reservation>,
+    #[serde(flatten)]
+    #[schemars(skip)]
+    pub unknown: UnknownFields,
+}
+
+/// What the node's agent last said of itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
+pub struct Agent {
+    /// Starting, Serving, NoDriver, NoCards, WaitingForOldPlugin or Stopped. Only Serving takes pods.
+    #[schemars(with = "String")]
+    pub state: AgentState,
+    /// Why the node takes no pods, or a warning.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    /// When the agent last registered with the kubelet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub registered_at: Option<MicroTime>,
+    /// What one of aliyun.com/gpu-mem means on this node.
+    #[serde(default)]
+    pub aliyun_unit: Unit,
+    /// What this agent can do. A pod that requires a feature goes only where it is listed.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    pub features: BTreeSet<String>,
+    #[serde(flatten)]
+    #[schemars(skip)]
+    pub unknown: UnknownFields,
+}
+
+/// The first release fails on a state that it does not know, so no other may be written while it can still run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum AgentState {
+    #[default]
+    Starting,
+    Serving,
+    NoDriver,
+    NoCards,
+    WaitingForOldPlugin,
+    Stopped,
+    #[serde(untagged)]
+    Unknown(UnknownValue),
+}
+
+/// A physical GPU.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
+pub struct Card {
+    pub uuid: String,
+    /// The index that nvidia-smi shows. It can shift, so nothing is booked by it.
+    pub index: u32,
+    /// The N of /dev/nvidiaN.
+    pub minor: u32,
+    pub model: String,
+    pub total_mib: Mib,
+    /// The total, less the driver's reserved memory and the headroom.
+    pub capacity_mib: Mib,
+    /// Held by processes outside any sharing pod, and therefore not handed out.
+    #[serde(default, skip_serializing_if = "Mib::is_zero")]
+    pub outside_mib: Mib,
+    /// Why the card is withdrawn, if it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fault: Option<String>,
+    /// How well it is connected to each card of this list, in order and with spaces between: 1 to 6 over PCIe,
+    /// above 10 over NVLink.
+    #[serde(default, skip_serializing_if = "Vec::is_empty", with = "links")]
+    #[schemars(with = "String")]
+    pub links: Vec<u8>,
+    #[serde(flatten)]
+    #[schemars(skip)]
+    pub unknown: UnknownFields,
+}
+
+/// Totals for `kubectl get`, derived from the spec on every write.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Summary {
+    /// Cards in service, over all cards.
+    pub cards: String,
+    pub models: String,
+    pub capacity: String,
+    pub booked: String,
+    pub largest_free: String,
+    pub pods: u32,
+}

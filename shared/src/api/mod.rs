@@ -1,0 +1,38 @@
+//! The stored formats: the `GpuNode`, the ticket, the affinity terms and the annotations.
+//!
+//! What one release has stored, every later one must open whole, and two releases run side by side during an upgrade
+//! or a rollback. `docs/formats.md` has the rules, and `tests/fixtures` has samples of each release.
+
+pub mod affinity;
+pub mod annotations;
+mod decode;
+mod definition;
+mod gpu_node;
+mod links;
+mod request;
+mod reservation;
+mod selector;
+pub mod ticket;
+mod unknown;
+
+pub use self::{
+    decode::Decoded,
+    gpu_node::{Agent, AgentState, Card, GpuNode, GpuNodeSpec, Summary},
+    request::{Amount, Group, Policy, Request},
+    reservation::{PodRef, Reservation, Shares, Violation, ViolationKind},
+    selector::{CardSelector, ModelPattern},
+    unknown::{UnknownFields, UnknownValue},
+};
+
+/// What an agent can do. The first release lists nothing.
+pub mod feature {
+    /// It keeps the ledger's fields that it does not know.
+    pub const UNKNOWN_FIELDS: &str = "unknown-fields";
+    /// It refuses a pod whose ticket it cannot read, or that requires a feature that it lacks.
+    pub const TICKET_CHECKS: &str = "ticket-checks";
+    /// It gives no other pod a card that is held alone.
+    pub const EXCLUSIVE: &str = "exclusive";
+
+    /// Those of this release's agent.
+    pub const ALL: [&str; 3] = [UNKNOWN_FIELDS, TICKET_CHECKS, EXCLUSIVE];
+}

@@ -1,0 +1,150 @@
+//! One entry of the ledger.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::unknown::{UnknownFields, UnknownValue};
+use crate::Mib;
+
+/// Memory by card UUID.
+pub type Shares = BTreeMap<String, Mib>;
+
+/// Memory held for one pod.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
+pub struct Reservation {
+    pub id: String,
+    pub namespace: String,
+    /// MiB by card UUID.
+    pub cards: Shares,
+    /// Whether the pod holds its cards alone, whatever their capacity becomes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub exclusive: bool,
+    /// The pod's priority.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub priority: i32,
+    /// When it was made.
+    pub at: MicroTime,
+    /// Until it starts: a digest of the pod's controller or labels. The pod may not exist yet, so this and the
+    /// next two fields stand in for it.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub owner: String,
+    /// Until it starts: the pod's CPU request.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cpu_milli: u64,
+    /// Until it starts: the pod's request for the node's own memory.
+    #[serde(default, skip_serializing_if = "Mib::is_zero")]
+    pub memory_mib: Mib,
+    /// When the reconciler began to take it back. The memory stays held until the pod is known not to be bound.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub withdrawn_at: Option<MicroTime>,
+    /// The pod whose containers were given the cards. Its presence marks the reservation as started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<PodRef>,
+    /// The scheduler does not count this memory: the webhook never saw the pod, or the pod was force-deleted and
+    /// its containers still run.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub uncounted: bool,
+    /// The pod was bound with no reservation here, or a withdrawn one. A change of the node's labels that shuts it
+    /// out may be under way, so the agent waits for the reconciler to confirm the pod.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unplanned: bool,
+    /// Set while the pod is outside its share for longer than the grace period.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub violation: Option<Violation>,
+    #[serde(flatten)]
+    #[schemars(skip)]
+    pub unknown: UnknownFields,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct PodRef {
+    pub name: String,
+    pub uid: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Violation {
+    /// OverShare or WrongCard.
+    #[schemars(with = "String")]
+    pub kind: ViolationKind,
+    /// The card's UUID.
+    pub card: String,
+    pub used_mib: Mib,
+    /// The time of a reading that showed it. Nobody is evicted on an old one.
+    pub seen_at: MicroTime,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum ViolationKind {
+    OverShare,
+    WrongCard,
+    #[serde(untagged)]
+    Unknown(UnknownValue),
+}
+
+impl Reservation {
+    pub fn new(id: &str, namespace: &str, cards: Shares, now: Timestamp) -> Self {
+        Self {
+            id: id.to_owned(),
+            namespace: namespace.to_owned(),
+            cards,
+            exclusive: false,
+            priority: 0,
+            // Cut to what is stored, so that a reservation equals itself after a round trip.
+            at: MicroTime(Timestamp::from_microsecond(now.as_microsecond()).unwrap_or(now)),
+            owner: String::new(),
+            cpu_milli: 0,
+            memory_mib: Mib::ZERO,
+            withdrawn_at: None,
+            pod: None,
+            uncounted: false,
+            unplanned: false,
+            violation: None,
+            unknown: UnknownFields::default(),
+        }
+    }
+
+    pub fn on(&self, uuid: &str) -> Mib {
+        self.cards.get(uuid).copied().unwrap_or_default()
+    }
+
+    pub fn total(&self) -> Mib {
+        self.cards.values().copied().sum()
+    }
+
+    pub fn is_started(&self) -> bool {
+        self.pod.is_some()
+    }
+
+    pub fn is_withdrawn(&self) -> bool {
+        self.withdrawn_at.is_some()
+    }
+
+    /// The UID of the pod that started it.
+    pub fn uid(&self) -> Option<&str> {
+        self.pod.as_ref().map(|pod| pod.uid.as_str())
+    }
+
+    /// What is wrong, in words, while there is a violation of a kind that this release knows.
+    pub fn offence(&self) -> Option<String> {
+        let Violation { kind, card, used_mib, .. } = self.violation.as_ref()?;
+        Some(match kind {
+            ViolationKind::OverShare => {
+                format!("uses {used_mib} of card {card}, but booked {}", self.on(card))
+            }
+            ViolationKind::WrongCard => format!("uses {used_mib} of card {card}, which is not its own"),
+            ViolationKind::Unknown(_) => return None,
+        })
+    }
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -1,0 +1,94 @@
+//! Changes to a ledger, from the decision to the write.
+//!
+//! A new reservation is first held tentatively in the index, so that the next decision sees it. The edits that
+//! queue for one node then share a write. [`Cluster::prepare`] checks each against the very version of the ledger
+//! that the write will replace, so if the compare-and-swap succeeds, every check was true.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use super::{Cluster, PodFacts};
+use crate::{
+    Mib,
+    api::Amount,
+    ledger::{GpuNode, Placement, Reservation},
+};
+
+/// What the webhook may do to a ledger. None of it frees a started reservation.
+#[derive(Clone, Debug)]
+pub enum Edit {
+    Reserve {
+        pod: Arc<PodFacts>,
+        reservation: Box<Reservation>,
+    },
+    Withdraw {
+        id: String,
+    },
+    Drop {
+        id: String,
+    },
+    /// Clears an old violation. If it still holds, the agent writes it again with a fresh reading.
+    Recheck {
+        id: String,
+    },
+}
+
+impl Edit {
+    pub fn id(&self) -> &str {
+        match self {
+            Self::Reserve { reservation, .. } => &reservation.id,
+            Self::Withdraw { id } | Self::Drop { id } | Self::Recheck { id } => id,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Write {
+    /// `None` if nothing would change.
+    pub ledger: Option<GpuNode>,
+    /// For each edit, whether it holds once the ledger is written.
+    pub accepted: Vec<bool>,
+}
+
+/// What became of an edit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Written,
+    /// Another writer took the room, or kept winning the race.
+    Refused,
+    /// The API server did not say. The reconciler repairs the ledger either way.
+    Unknown,
+}
+
+impl Cluster {
+    /// Holds a placement until [`Self::let_go`], and returns the edit that makes it last.
+    pub fn hold(&mut self, pod: &Arc<PodFacts>, placement: &Placement, now: Timestamp) -> Edit {
+        let reservation = Reservation {
+            exclusive: pod.sharing.as_ref().is_some_and(|sharing| sharing.request.amount == Amount::Whole),
+            priority: pod.priority,
+            owner: pod.owner.clone(),
+            cpu_milli: pod.resources.cpu_milli,
+            memory_mib: Mib::from_bytes_up(pod.resources.memory_bytes),
+            ..Reservation::new(pod.id().unwrap_or_default(), &pod.namespace, placement.cards.clone(), now)
+        };
+        self.hold_reservation(&placement.node, &reservation);
+        Edit::Reserve { pod: pod.clone(), reservation: Box::new(reservation) }
+    }
+
+    /// As [`Self::hold`], for a reservation that was decided on a snapshot.
+    pub fn hold_reservation(&mut self, node: &str, reservation: &Reservation) {
+        self.change_reservations(node, |state| state.tentative.push(reservation.clone()));
+    }
+
+    /// Ends the tentative holds of edits that have been written, or will not be.
+    pub fn let_go<'a>(&mut self, node: &str, edits: impl IntoIterator<Item = &'a Edit>) {
+        let reserved = edits.into_iter().filter(|edit| matches!(edit, Edit::Reserve { .. }));
+        let ids: Vec<_> = reserved.map(Edit::id).collect();
+        if !ids.is_empty() {
+            self.change_reservations(node, |state| {
+                state.tentative.retain(|held| !ids.contains(&held.id.as_str()))
+            });
+        }
+    }
+}

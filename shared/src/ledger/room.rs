@@ -1,0 +1,111 @@
+//! The sums of a ledger: what is booked, and what is left.
+
+use itertools::Itertools;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
+
+use crate::{
+    Mib,
+    api::{Card, GpuNode, GpuNodeSpec, Reservation, Summary},
+};
+
+/// The kubelet takes a plugin's device list in one message of at most 4 MiB, and each takes 61 bytes.
+const MAX_ALIYUN_DEVICES: u64 = 68_750;
+
+impl GpuNodeSpec {
+    pub fn card(&self, uuid: &str) -> Option<&Card> {
+        self.cards.iter().find(|card| card.uuid == uuid)
+    }
+
+    pub fn reservation(&self, id: &str) -> Option<&Reservation> {
+        self.reservations.iter().find(|reservation| reservation.id == id)
+    }
+
+    pub fn in_service(&self, card: &Card) -> bool {
+        card.fault.is_none() && !self.cordoned.contains(&card.uuid)
+    }
+
+    pub fn booked(&self, card: &Card) -> Mib {
+        self.reservations.iter().map(|reservation| reservation.on(&card.uuid)).sum()
+    }
+
+    /// What is neither booked nor used from outside, whether or not the card is in service.
+    pub fn unbooked(&self, card: &Card) -> Mib {
+        unbooked(card, &self.reservations).0
+    }
+
+    /// The room on each card, in order.
+    pub fn rooms(&self) -> Vec<Room> {
+        self.rooms_beside(&self.reservations)
+    }
+
+    /// The room on each card if these were the only reservations.
+    pub fn rooms_beside<'a>(
+        &self,
+        reservations: impl IntoIterator<Item = &'a Reservation> + Clone,
+    ) -> Vec<Room> {
+        let room = |card: &Card| {
+            let (free, booked) = unbooked(card, reservations.clone());
+            let in_service = self.in_service(card);
+            Room {
+                capacity: card.capacity_mib,
+                free: if in_service { free } else { Mib::ZERO },
+                // A display server's few MiB should not keep a card from being handed out whole.
+                idle: in_service && booked.is_zero() && card.outside_mib * 20 <= card.capacity_mib,
+            }
+        };
+        self.cards.iter().map(room).collect()
+    }
+
+    /// The node's `aliyun.com/gpu-mem`, as Aliyun's plugin would show it.
+    pub fn aliyun_units(&self) -> u64 {
+        self.cards
+            .iter()
+            .map(|card| self.agent.aliyun_unit.count(card.total_mib))
+            .fold(0, u64::saturating_add)
+    }
+
+    /// Whether the agent serves `aliyun.com/gpu-mem` as devices. Otherwise the reconciler publishes it.
+    pub fn serves_aliyun_devices(&self) -> bool {
+        self.aliyun_units() <= MAX_ALIYUN_DEVICES
+    }
+}
+
+/// What these reservations leave of a card, and what they book of it.
+fn unbooked<'a>(card: &Card, reservations: impl IntoIterator<Item = &'a Reservation>) -> (Mib, Mib) {
+    let (mut booked, mut is_held_alone) = (Mib::ZERO, false);
+    for held in reservations {
+        if let Some(size) = held.cards.get(&card.uuid) {
+            booked = booked + *size;
+            is_held_alone |= held.exclusive;
+        }
+    }
+    (if is_held_alone { Mib::ZERO } else { card.capacity_mib - card.outside_mib - booked }, booked)
+}
+
+/// What one card can still give.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Room {
+    pub capacity: Mib,
+    pub free: Mib,
+    /// Whether it can be held alone.
+    pub idle: bool,
+}
+
+impl GpuNode {
+    /// Readies a changed ledger for writing.
+    pub fn sealed(mut self) -> Self {
+        let spec = &self.spec;
+        let in_service = spec.cards.iter().filter(|card| spec.in_service(card)).count();
+        self.status = Some(Summary {
+            cards: format!("{in_service}/{}", spec.cards.len()),
+            models: spec.cards.iter().map(|card| &card.model).unique().join(", "),
+            capacity: spec.cards.iter().map(|card| card.capacity_mib).sum::<Mib>().to_string(),
+            booked: spec.reservations.iter().map(Reservation::total).sum::<Mib>().to_string(),
+            largest_free: spec.rooms().iter().map(|room| room.free).max().unwrap_or_default().to_string(),
+            pods: spec.reservations.len() as u32,
+        });
+        // One empty entry turns field tracking off. Nobody applies a ledger, and tracking slows every write.
+        self.metadata.managed_fields = Some(vec![ManagedFieldsEntry::default()]);
+        self
+    }
+}

@@ -1,0 +1,53 @@
+//! Checking edits against the very version of a ledger that their write will replace.
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+
+use super::Picker;
+use crate::cluster::{Cluster, Edit, Write};
+
+impl Cluster {
+    /// Applies edits to a copy of the cached ledger.
+    pub fn prepare(&mut self, node: &str, edits: &[Edit], now: Timestamp) -> Write {
+        let readable = self.node(node).filter(|state| state.ledger_problem.is_none());
+        let Some(mut ledger) = readable.and_then(|state| state.ledger.clone()) else {
+            return Write { ledger: None, accepted: vec![false; edits.len()] };
+        };
+        let before = ledger.spec.clone();
+        // Holds that were decided after this batch was taken step aside while it is checked.
+        let mut later = Vec::new();
+        self.change_reservations(node, |state| later = std::mem::take(&mut state.tentative));
+        later.retain(|held| edits.iter().all(|edit| edit.id() != held.id));
+
+        let mut apply = |edit: &Edit| {
+            let reservations = &mut ledger.spec.reservations;
+            let at = reservations.iter().position(|held| held.id == edit.id());
+            match (edit, at) {
+                // An earlier write got through though its answer did not, or a second leader was quicker.
+                (Edit::Reserve { reservation, .. }, Some(at)) => {
+                    return reservations[at].cards == reservation.cards && !reservations[at].is_withdrawn();
+                }
+                (Edit::Reserve { pod, reservation }, None) => {
+                    if !Picker::new(self, pod, now)
+                        .is_some_and(|picker| picker.confirms(node, &reservation.cards))
+                    {
+                        return false;
+                    }
+                    reservations.push((**reservation).clone());
+                    self.hold_reservation(node, reservation);
+                }
+                (_, None) => {}
+                (Edit::Recheck { .. }, Some(at)) => reservations[at].violation = None,
+                (_, Some(at)) if reservations[at].is_started() => return false,
+                (Edit::Withdraw { .. }, Some(at)) => {
+                    reservations[at].withdrawn_at.get_or_insert(MicroTime(now));
+                }
+                (Edit::Drop { .. }, Some(at)) => drop(reservations.remove(at)),
+            }
+            true
+        };
+        let accepted = edits.iter().map(&mut apply).collect();
+        self.change_reservations(node, |state| state.tentative.append(&mut later));
+        Write { ledger: (ledger.spec != before).then(|| ledger.sealed()), accepted }
+    }
+}

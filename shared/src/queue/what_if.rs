@@ -1,0 +1,84 @@
+//! Trying changes on a copy of the cluster: adding pods, and taking them away.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use super::groups::{GroupPlaces, group_of, place_group};
+use crate::{
+    api::Policy,
+    cluster::{Cluster, Edit, PodFacts},
+    placement::{Picker, Refusal},
+};
+
+/// Each change sees the ones before it. Clone it to try several in turn.
+#[derive(Clone)]
+pub struct WhatIf {
+    cluster: Cluster,
+    policy: Policy,
+    now: Timestamp,
+}
+
+impl AsMut<Cluster> for WhatIf {
+    fn as_mut(&mut self) -> &mut Cluster {
+        &mut self.cluster
+    }
+}
+
+impl WhatIf {
+    /// `policy` is for pods that name none.
+    pub fn new(cluster: &Cluster, policy: Policy, now: Timestamp) -> Self {
+        Self { cluster: cluster.clone(), policy, now }
+    }
+
+    pub fn cluster(&self) -> &Cluster {
+        &self.cluster
+    }
+
+    /// Reserves for a sharing pod that is proposed or waiting, and returns the node. Other pods get no refusal.
+    pub fn add(&mut self, pod: &Arc<PodFacts>) -> Result<(String, Edit), Option<Refusal>> {
+        let place = self.reserve(pod, None)?;
+        self.cluster.apply_pod(PodFacts::clone(pod));
+        Ok(place)
+    }
+
+    /// Reserves for the members of one group, by the reconciler's rule. `None` if they are in none.
+    pub fn add_group(&mut self, members: &[Arc<PodFacts>]) -> Option<GroupPlaces<Option<Refusal>>> {
+        let group = members.iter().filter_map(|pod| group_of(pod)).max_by_key(|group| group.size)?;
+        let mut trial = self.clone();
+        members.iter().for_each(|pod| trial.cluster.apply_pod(PodFacts::clone(pod)));
+        let places = place_group(&mut trial, group, 0, members, Self::reserve);
+        if places.shortfall.is_none() {
+            *self = trial;
+        }
+        Some(places)
+    }
+
+    /// Takes a pod away, and frees its memory as if its processes had ended.
+    pub fn remove(&mut self, pod: &PodFacts) {
+        let nodes = pod.id().map(|id| self.cluster.holders(id).to_vec()).unwrap_or_default();
+        self.cluster.remove_pod(&pod.uid);
+        for node in nodes.iter().chain(&pod.node) {
+            self.cluster.change_reservations(node, |state| {
+                let written = state.ledger.iter_mut().map(|ledger| &mut ledger.spec.reservations);
+                for reservations in written.chain([&mut state.tentative]) {
+                    reservations
+                        .retain(|held| held.uid().map_or(pod.id() != Some(&held.id), |uid| uid != pod.uid));
+                }
+            });
+        }
+    }
+
+    fn reserve(
+        &mut self,
+        pod: &Arc<PodFacts>,
+        policy: Option<Policy>,
+    ) -> Result<(String, Edit), Option<Refusal>> {
+        let picker = Picker::new(&self.cluster, pod, self.now).ok_or(None)?;
+        let placement =
+            policy.map_or_else(|| picker.pick(self.policy, None), |policy| picker.pick_by(policy, None));
+        let placement = placement.ok_or_else(|| picker.refusal())?;
+        let edit = self.cluster.hold(pod, &placement, self.now);
+        Ok((placement.node, edit))
+    }
+}
