@@ -70,7 +70,7 @@ impl Follower {
     }
 }
 
-/// A swap between two reads yields a key that does not match, which the next poll mends.
+/// A swap between two reads yields a key that does not match, which the next poll corrects.
 fn load(dir: &Path, host: &str) -> Result<(Pair, Vec<u8>), Error> {
     let read = |name| {
         let path = dir.join(name);

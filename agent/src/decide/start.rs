@@ -52,15 +52,17 @@ pub fn start(
     if has_nothing {
         spec.drop_if_failed(&arrival.pod.uid);
     }
-    let needs_write = spec.reservations.iter().all(|held| held.uid() != Some(&arrival.pod.uid));
+    // The kubelet asks about one pod at a time. The pods that queue for it share the first one's write.
+    // On a one-card node they must stay displaceable; see `GpuNodeSpec::start`.
+    let starts_others =
+        spec.cards.len() > 1 && spec.reservations.iter().all(|held| held.uid() != Some(&arrival.pod.uid));
     let is_bound =
         |held: &Reservation| state.pods.iter().any(|pod| !pod.is_finished && pod.id() == Some(&held.id));
     let started = spec.start(arrival, is_bound, now)?;
-    // The kubelet asks about one pod at a time. The pods that queue for it share the first one's write.
     let queued = state
         .pods
         .iter()
-        .filter(|pod| needs_write && !(pod.is_admitted || pod.is_terminating || pod.is_finished));
+        .filter(|pod| starts_others && !(pod.is_admitted || pod.is_terminating || pod.is_finished));
     for arrival in queued.filter_map(LocalPod::arrival) {
         spec.start_reserved(&arrival);
     }

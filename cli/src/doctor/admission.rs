@@ -64,7 +64,7 @@ fn diagnose(facts: &Facts, namespace: &str, message: &str) -> Option<Finding> {
     } else if failure.contains("no endpoints") || !facts.pods_of("webhook").any(crate::objects::is_ready) {
         (
             "finds no ready webhook replica",
-            format!("mend the webhook as above; if it is ready, {}", facts.reapply()),
+            format!("fix the webhook as above; if it is ready, {}", facts.reapply()),
         )
     } else {
         let fix = "let the control plane reach the webhook's port: open it in firewalls and NetworkPolicies, \

@@ -17,8 +17,10 @@ pub async fn check(cluster: &Cluster, facts: &Facts) -> Result<Vec<Finding>> {
         );
         ("vramshare-webhook-tls", "from cert-manager", fix)
     } else {
-        let fix =
-            format!("a running webhook mends this by itself; see why it does not: {}", facts.webhook_logs());
+        let fix = format!(
+            "a running webhook repairs this by itself; see why it does not: {}",
+            facts.webhook_logs()
+        );
         ("vramshare-webhook-self-issued", "self-issued", fix)
     };
     let secret = cluster.within::<Secret>(namespace).get_opt(name).await;

@@ -110,7 +110,7 @@ async fn observe(
             "pass --image with any image that has `sh` and that this namespace can pull".to_owned()
         } else {
             format!(
-                "mend any failure above, or allow more with --timeout; see: kubectl get events -n {namespace}"
+                "fix any failure above, or allow more with --timeout; see: kubectl get events -n {namespace}"
             )
         };
         return Ok(Finding::fail(format!("{} did not run: {why}", full_name(&pod)), fix));

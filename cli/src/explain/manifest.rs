@@ -242,7 +242,7 @@ mod tests {
             ("kind: Service\n---\nhello", "document 2: it is not a Kubernetes object"),
             ("a: [\n", "not valid YAML"),
             ("k\0i\0n\0d\0", "it is not UTF-8 text"),
-            (&"[".repeat(100), "nested too deeply"),
+            (&["[", "]"].map(|bracket| bracket.repeat(100)).concat(), "nested too deeply"),
             ("kind: Pod\nspec:\u{a0}\n  a: b", "line 2 has a no-break space"),
             ("apiVersion: v1\nkind: pod\nspec: {containers: []}", "its kind must be Pod"),
         ] {

@@ -59,9 +59,19 @@ fn salvage<K: Resource + DeserializeOwned + Default>(fields: &Fields) -> Decoded
         }
     }
     let mut value = Value::Object(readable);
+    let object = read_repairing(&mut value, &mut note).unwrap_or_else(|| {
+        let mut named = K::default();
+        *named.meta_mut() = read_repairing(&mut value["metadata"], &mut note).unwrap_or_default();
+        named
+    });
+    Decoded { object, problem }
+}
+
+/// `None` if the fault is in no one field.
+fn read_repairing<T: DeserializeOwned>(value: &mut Value, mut note: impl FnMut(String)) -> Option<T> {
     for repairs in 0.. {
-        let error = match serde_path_to_error::deserialize(&value) {
-            Ok(object) => return Decoded { object, problem },
+        let error = match serde_path_to_error::deserialize(&*value) {
+            Ok(read) => return Some(read),
             Err(error) => error,
         };
         note(error.to_string().replace('"', "`"));
@@ -70,13 +80,11 @@ fn salvage<K: Resource + DeserializeOwned + Default>(fields: &Fields) -> Decoded
             1 => 2,
             _ => 1,
         };
-        if !repair(&mut value, &error.path().iter().take(depth).collect::<Vec<_>>()) {
+        if !repair(value, &error.path().iter().take(depth).collect::<Vec<_>>()) {
             break;
         }
     }
-    let mut object = K::default();
-    *object.meta_mut() = ObjectMeta::deserialize(&value["metadata"]).unwrap_or_default();
-    Decoded { object, problem }
+    None
 }
 
 /// Text may be a time, and is first tried as one. Anything else is removed. False if the path leads nowhere.

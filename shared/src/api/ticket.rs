@@ -1,6 +1,6 @@
 //! The ticket: what the webhook decided about a pod, kept where nobody can change it.
 //!
-//! Annotations and labels can be edited, so they only mirror. The ticket is a variable of the pod's first GPU
+//! Annotations and labels can be edited, so they only show a copy. The ticket is a variable of the pod's first GPU
 //! container, and therefore part of the immutable spec.
 
 use std::collections::BTreeMap;

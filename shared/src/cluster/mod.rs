@@ -32,11 +32,16 @@ pub use self::{
     resources::Resources,
     volumes::{Claim, Class, Reach, Volumes},
 };
-use crate::api::{Decoded, GpuNode};
+use crate::{
+    Mib,
+    api::{Decoded, GpuNode},
+};
 
 #[doc(hidden)]
 pub type Appetite = RequestTotals;
 
+/// The policies' scores have room for no more.
+const LARGEST_CARD: Mib = Mib::new(1 << 24);
 /// Another replica is taken to be filling a node for this long after it has reserved there.
 const RIVALRY: SignedDuration = SignedDuration::from_secs(1);
 /// Keeping out of another replica's way can open one more card. With fewer GPU nodes than this, that card is worth
@@ -142,6 +147,9 @@ impl Cluster {
 
     /// A ledger that could be read only in part closes its node, and is left to the agent to repair.
     pub fn apply_decoded_ledger(&mut self, Decoded { object: mut ledger, problem }: Decoded<GpuNode>) {
+        let huge = ledger.spec.cards.iter().position(|card| card.capacity_mib > LARGEST_CARD);
+        let problem =
+            problem.or(huge.map(|at| format!("spec.cards[{at}].capacityMib: no card is that large")));
         ledger.status = None;
         ledger.metadata.managed_fields = None;
         ledger.spec.reservations.shrink_to_fit();

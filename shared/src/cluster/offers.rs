@@ -38,12 +38,13 @@ impl Offers {
     }
 
     pub fn update(&mut self, node: &NodeState) {
-        let offer = node.spec().filter(|_| node.facts.is_some()).map(|spec| Offer {
-            node: node.name.clone(),
-            rooms: SmallVec::from_slice(&node.rooms),
-            spare: node.spare(),
-            build: self.build_of(&spec.cards),
-        });
+        let offer =
+            node.spec().filter(|_| node.facts.is_some() && node.ledger_problem.is_none()).map(|spec| Offer {
+                node: node.name.clone(),
+                rooms: SmallVec::from_slice(&node.rooms),
+                spare: node.spare(),
+                build: self.build_of(&spec.cards),
+            });
         match (self.position(&node.name), offer) {
             (Ok(at), Some(offer)) => self.list[at] = offer,
             (Ok(at), None) => drop(self.list.remove(at)),

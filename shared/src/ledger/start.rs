@@ -58,6 +58,10 @@ impl GpuNodeSpec {
     /// Starts the pod's reservation, or else claims cards that have room. To make room it displaces reservations
     /// of pods that are not bound to this node, the lowest priority and then the youngest first; the reconciler
     /// places those again. On refusal nothing changes.
+    ///
+    /// On a one-card node it can also displace pods that are bound and come later in the kubelet's queue. The
+    /// scheduler's sum says that each fits in its turn, but perhaps only after a deletion that the kubelet will not see
+    /// until this call is answered.
     pub fn start(
         &mut self,
         arrival: &Arrival,
@@ -71,7 +75,8 @@ impl GpuNodeSpec {
         let is_own = |held: &Reservation| arrival.is_awaited_by(held);
         let request = &arrival.request;
         let others = || self.reservations.iter().filter(|held| !is_own(held));
-        let is_firm = |held: &&Reservation| held.is_started() || is_bound_here(held);
+        let is_firm =
+            |held: &&Reservation| held.is_started() || (self.cards.len() > 1 && is_bound_here(held));
         let firm_rooms = self.rooms_beside(others().filter(is_firm));
         let choose = |rooms: &[Room]| {
             choose_cards(&self.cards, rooms, request, |at| {
@@ -85,7 +90,9 @@ impl GpuNodeSpec {
         for &at in &positions {
             let on_card =
                 others().filter(|held| !is_firm(held) && held.cards.contains_key(&self.cards[at].uuid));
-            for victim in on_card.sorted_by_key(|held| (Reverse(held.priority), held.at.0)).rev() {
+            for victim in
+                on_card.sorted_by_key(|held| (!is_bound_here(held), Reverse(held.priority), held.at.0)).rev()
+            {
                 let left = others().filter(|held| !displaced.contains(&held.id));
                 if !fits(request.amount, self.rooms_beside(left)[at]) && !displaced.contains(&victim.id) {
                     displaced.push(victim.id.clone());

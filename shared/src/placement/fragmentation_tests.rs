@@ -7,7 +7,7 @@ use crate::{
     ledger::Room,
     placement::{Picker, Placement, host_for},
     request::{Amount, ModelPattern, Policy, Request},
-    sketch::{self, NodeSketch},
+    synthetic::{self, SyntheticNode},
 };
 
 /// Nodes of 32 cores, and the pods put on them so far.
@@ -32,21 +32,26 @@ fn cores(count: u64) -> Resources {
 impl Farm {
     fn node(mut self, name: &str, model: &str, cards: &[u64]) -> Self {
         let cards = cards.iter().map(|size| (model.to_owned(), Mib::gib(*size))).collect();
-        let node =
-            NodeSketch { name: name.into(), cpu_milli: 32_000, memory: Mib::gib(128), max_pods: 110, cards };
+        let node = SyntheticNode {
+            name: name.into(),
+            cpu_milli: 32_000,
+            memory: Mib::gib(128),
+            max_pods: 110,
+            cards,
+        };
         node.add_to(&mut self.cluster);
         self
     }
 
     fn pod(&mut self, resources: Resources, request: Option<Request>) -> PodFacts {
         self.pods += 1;
-        sketch::pod(&self.pods.to_string(), resources, request)
+        synthetic::pod(&self.pods.to_string(), resources, request)
     }
 
     fn put(&mut self, node: &str, card: usize, request: Request, resources: Resources) {
         let cards = self.cluster.node(node).unwrap().spec().unwrap().shares(&[card], request.amount);
         let pod = self.pod(resources, Some(request));
-        sketch::settle(&mut self.cluster, pod, &Placement { node: node.into(), cards });
+        synthetic::settle(&mut self.cluster, pod, &Placement { node: node.into(), cards });
     }
 
     fn put_plain(&mut self, node: &str, resources: Resources, is_daemon: bool) {
@@ -65,7 +70,7 @@ impl Farm {
         let picker = Picker::new(&self.cluster, &pod, Timestamp::UNIX_EPOCH)?;
         let placement = picker.pick(Policy::Fragmentation, None)?;
         let card = self.cluster.node(&placement.node)?.spec()?.card(placement.cards.keys().next()?)?.index;
-        sketch::settle(&mut self.cluster, pod, &placement);
+        synthetic::settle(&mut self.cluster, pod, &placement);
         Some(format!("{}/{card}", placement.node))
     }
 

@@ -19,6 +19,10 @@ fn residents(node: &NodeState) -> impl Iterator<Item = &Sharing> {
     node.bound.values().filter_map(|pod| pod.sharing.as_deref())
 }
 
+fn charged_to_residents(node: &NodeState) -> Mib {
+    residents(node).map(|pod| pod.charged).sum()
+}
+
 /// Whether it is for a running pod that the webhook never saw, and so never charged.
 fn is_adopted(node: &NodeState, held: &Reservation) -> bool {
     held.uid().and_then(|uid| node.bound.get(uid)).is_some_and(|pod| pod.sharing.is_none())
@@ -76,7 +80,9 @@ impl Pass<'_> {
     fn labels(&self, node: &NodeState, facts: &NodeFacts) -> Labels {
         // Only on a sound one-card node is the scheduler's own sum of GPU memory the whole truth, and only while
         // each pod is charged what it holds, and no force-deleted one lingers: either makes more seem free than is.
-        // Nor may an open pod take the place of one that is invited and cannot go elsewhere by itself.
+        // So does a capacity that is raised to cover the bound pods, as it is when the cache has heard of a bind
+        // before the end of the pod that made room for it. Nor may an open pod take the place of one that is invited
+        // and cannot go elsewhere by itself.
         let mut expected = node.expected.iter().filter_map(|pod| pod.sharing.as_deref());
         let is_open = !self.settings.strict
             && !self.kept_closed.contains(&node.name)
@@ -87,6 +93,7 @@ impl Pass<'_> {
             && node.spec().is_some_and(|spec| {
                 spec.agent.state == AgentState::Serving
                     && matches!(&spec.cards[..], [card] if spec.in_service(card))
+                    && charged_to_residents(node) <= self.true_capacity(node, spec)
                     && spec.reservations.iter().all(|held| {
                         is_adopted(node, held) || (!held.uncounted && self.charge_of(held) == held.total())
                     })
@@ -158,12 +165,16 @@ impl Pass<'_> {
     /// The scheduler subtracts what pods are charged, which is not always what they hold: a fraction may be on
     /// a smaller card than it was charged for, and an adopted pod is not charged at all. So the capacity is what
     /// is free plus what is charged, which normally is just the sum of the cards.
-    fn capacity(&self, node: &NodeState, spec: &GpuNodeSpec) -> Vec<(&'static str, Option<u64>)> {
+    fn true_capacity(&self, node: &NodeState, spec: &GpuNodeSpec) -> Mib {
         let free: Mib = spec.cards.iter().map(|card| spec.unbooked(card)).sum();
         let charged =
             spec.reservations.iter().filter(|held| !is_adopted(node, held)).map(|held| self.charge_of(held));
-        let bound: Mib = residents(node).map(|pod| pod.charged).sum();
-        let mut amounts = vec![(resource::GPU_MEM, Some((free + charged.sum()).max(bound).bytes()))];
+        free + charged.sum()
+    }
+
+    fn capacity(&self, node: &NodeState, spec: &GpuNodeSpec) -> Vec<(&'static str, Option<u64>)> {
+        let memory = self.true_capacity(node, spec).max(charged_to_residents(node));
+        let mut amounts = vec![(resource::GPU_MEM, Some(memory.bytes()))];
         if spec.agent.state == AgentState::Serving {
             amounts.push((resource::ALIYUN_COUNT, Some(spec.cards.len() as u64)));
             if !spec.serves_aliyun_devices() {

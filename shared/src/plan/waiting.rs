@@ -27,6 +27,7 @@ impl Pass<'_> {
             }
         }
 
+        let mut kept = Vec::new();
         for pod in &queue {
             let (Some(sharing), Some(unbound)) = (&pod.sharing, pod.unbound()) else { continue };
             let is_held = !self.cluster.holders(&sharing.id).is_empty();
@@ -40,7 +41,9 @@ impl Pass<'_> {
                 if let Some(members) = groups.remove(&key) {
                     self.serve_group(&members);
                 }
-            } else if !is_held && !unbound.gated {
+            } else if is_held && !unbound.gated {
+                kept.extend(self.keep_turn(pod, &sharing.id));
+            } else if !unbound.gated {
                 match self.reserve(pod, None) {
                     Ok((node, edit)) => self.actions.push(Action::Edit { node, edit }),
                     Err(why) => self.leave_waiting(pod, why),
@@ -53,6 +56,30 @@ impl Pass<'_> {
                 }
             }
         }
+        kept.iter().for_each(|(node, edit)| self.cluster.let_go(node, [edit]));
+    }
+
+    /// A pod that is being moved, or tried again on a node that has refused it, keeps its turn: the place that it will
+    /// get next is held for the rest of this round, and the new try is given up for it.
+    fn keep_turn(&mut self, pod: &Arc<PodFacts>, id: &str) -> Option<(String, Edit)> {
+        let setbacks = &self.planner.history.get(id)?.setbacks;
+        let has_refused = |node: &String| setbacks.get(node).is_some_and(|setback| setback.refusals > 0);
+        let is_withdrawn = |node: &&String| {
+            let mut there = self.cluster.node(node).into_iter().flat_map(|node| node.written());
+            there.any(|held| held.id == id && held.is_withdrawn())
+        };
+        let holders = self.cluster.holders(id);
+        let tried: Vec<_> = holders.iter().filter(|node| !is_withdrawn(node)).cloned().collect();
+        if !tried.iter().all(has_refused) {
+            return None;
+        }
+        let avoid = setbacks.keys().filter(|node| has_refused(node)).chain(holders).map(String::as_str);
+        let placement =
+            Picker::new(self.cluster, pod, self.now)?.avoiding(avoid).pick(self.settings.policy, None)?;
+        let withdraw = |node| Action::Edit { node, edit: Edit::Withdraw { id: id.to_owned() } };
+        self.actions.extend(tried.into_iter().map(withdraw));
+        let edit = self.cluster.hold(pod, &placement, self.now);
+        Some((placement.node, edit))
     }
 
     pub(super) fn leave_waiting(&mut self, pod: &Arc<PodFacts>, why: Condition) {

@@ -36,14 +36,14 @@ impl WhatIf {
     }
 
     /// Reserves for a sharing pod that is proposed or waiting, and returns the node. Other pods get no refusal.
-    pub fn add(&mut self, pod: &Arc<PodFacts>) -> Result<(String, Edit), Option<Refusal>> {
+    pub fn add(&mut self, pod: &Arc<PodFacts>) -> Result<(String, Edit), Option<Box<Refusal>>> {
         let place = self.reserve(pod, None)?;
         self.cluster.apply_pod(PodFacts::clone(pod));
         Ok(place)
     }
 
     /// Reserves for the members of one group, by the reconciler's rule. `None` if they are in none.
-    pub fn add_group(&mut self, members: &[Arc<PodFacts>]) -> Option<GroupPlaces<Option<Refusal>>> {
+    pub fn add_group(&mut self, members: &[Arc<PodFacts>]) -> Option<GroupPlaces<Option<Box<Refusal>>>> {
         let group = members.iter().filter_map(|pod| group_of(pod)).max_by_key(|group| group.size)?;
         let mut trial = self.clone();
         members.iter().for_each(|pod| trial.cluster.apply_pod(PodFacts::clone(pod)));
@@ -73,11 +73,11 @@ impl WhatIf {
         &mut self,
         pod: &Arc<PodFacts>,
         policy: Option<Policy>,
-    ) -> Result<(String, Edit), Option<Refusal>> {
+    ) -> Result<(String, Edit), Option<Box<Refusal>>> {
         let picker = Picker::new(&self.cluster, pod, self.now).ok_or(None)?;
         let placement =
             policy.map_or_else(|| picker.pick(self.policy, None), |policy| picker.pick_by(policy, None));
-        let placement = placement.ok_or_else(|| picker.refusal())?;
+        let placement = placement.ok_or_else(|| Box::new(picker.refusal()))?;
         let edit = self.cluster.hold(pod, &placement, self.now);
         Ok((placement.node, edit))
     }

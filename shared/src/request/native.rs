@@ -5,7 +5,7 @@ use super::{
     values::{Field, nearest},
 };
 use crate::{
-    mirror,
+    api,
     names::{PREFIX, annotation::*, label, resource},
     quantity,
     text::quote,
@@ -30,7 +30,7 @@ pub(super) fn check_keys(source: Source<'_>) -> Result<Vec<String>, Denial> {
     }
 
     let annotations = source.annotations.keys().filter(|key| !KEYS.contains(&key.as_str()));
-    let annotations = annotations.filter(|key| !mirror::KEYS.contains(&key.as_str()));
+    let annotations = annotations.filter(|key| !api::annotations::KEYS.contains(&key.as_str()));
     let labels =
         source.labels.keys().filter(|key| ![label::RESERVATION, label::ENABLED].contains(&key.as_str()));
     let keys = annotations.map(|key| ("annotation", key)).chain(labels.map(|key| ("label", key)));

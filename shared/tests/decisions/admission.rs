@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib, Settings,
-    admit::{self, Decision},
-    cluster::{Cluster, PodFacts},
+    admission::{self, Admission, Admitted, Decision, Proposal, Step},
+    cluster::{Cluster, Edit, Outcome, PodFacts},
     request::{self, Denial},
 };
 
@@ -28,13 +28,13 @@ fn vet(
     let container = json!({"name": "main", "resources": {"limits": {"vramshare.io/gpu-mem": size}}});
     let pod = pod("p", json!({"metadata": {"annotations": notes}, "spec": {"containers": [container]}}));
     let asked = request::read(&pod, Default::default())?.expect("it asks for a share");
-    admit::vet(cluster, &asked, &Settings { largest_card, ..Default::default() })
+    admission::vet(cluster, &asked, &Settings { largest_card, ..Default::default() })
 }
 
 /// Decides at `second`, holds what was decided, and says what that was.
 fn decide(cluster: &mut Cluster, id: &str, size: u64, second: i64, patch: Value) -> &'static str {
     let pod = Arc::new(PodFacts::proposed(&pod(id, patch), id, gib(size)));
-    match admit::decide(cluster, &pod, &Settings::default(), at(second), None) {
+    match admission::decide(cluster, &pod, &Settings::default(), at(second), None) {
         Ok(Decision::Reserve(placement)) => {
             cluster.hold(&pod, &placement, at(second));
             "reserve"
@@ -91,4 +91,58 @@ fn a_pod_that_names_its_node_is_booked_there_or_denied() {
     assert_eq!(decide(&mut cluster, "second", 10, 0, on("a")), "deny");
     assert_eq!(decide(&mut cluster, "third", 1, 0, on("nowhere")), "deny");
     assert_eq!(decide(&mut cluster, "free", 10, 0, json!({})), "wait");
+}
+
+/// Runs an admission to its end, with these outcomes for its writes. Also returns what it wrote.
+fn admit(
+    cluster: &mut Cluster,
+    id: &str,
+    object: Value,
+    outcomes: &[Outcome],
+) -> (Result<Admitted, Denial>, Vec<String>) {
+    let (settings, mut writes) = (Settings::default(), Vec::new());
+    let proposal = Proposal::read(object, "ns", &settings).expect("it is a pod");
+    let mut admission = Admission::new(proposal, id, false);
+    while let Step::Write { node, edit } = admission.step(cluster, &settings, at(0), None) {
+        let outcome = outcomes[writes.len()];
+        writes.push(format!(
+            "{} {}",
+            if matches!(edit, Edit::Drop { .. }) { "drop" } else { "reserve" },
+            edit.id()
+        ));
+        let written = cluster.prepare(&node, std::slice::from_ref(&edit), at(0)).ledger;
+        written
+            .into_iter()
+            .filter(|_| outcome == Outcome::Written)
+            .for_each(|ledger| cluster.apply_ledger(ledger));
+        cluster.let_go(&node, [&edit]);
+        admission.written(outcome);
+    }
+    (admission.answer(&settings), writes)
+}
+
+fn asking(size: &str, node: Option<&str>) -> Value {
+    let container = json!({"name": "main", "resources": {"limits": {"vramshare.io/gpu-mem": size}}});
+    json!({"metadata": {"name": "p"}, "spec": {"nodeName": node, "containers": [container]}})
+}
+
+#[test]
+fn a_refused_write_is_tried_again_and_an_unanswered_one_leaves_the_pod_waiting() {
+    let node = |outcomes: &[Outcome], named| {
+        admit(&mut cluster(&[16]), "id", asking("4Gi", named), outcomes).0.map(|it| it.booking.unwrap().node)
+    };
+    assert_eq!(node(&[Outcome::Refused, Outcome::Written], None), Ok(Some("a".into())));
+    assert_eq!(node(&[Outcome::Unknown], None), Ok(None));
+    assert!(node(&[Outcome::Unknown], Some("a")).unwrap_err().0.contains("ledger could not be written"));
+}
+
+#[test]
+fn a_second_review_keeps_the_reservation_unless_the_pod_has_changed() {
+    let (mut cluster, written) = (cluster(&[16]), [Outcome::Written; 2]);
+    let mut first = admit(&mut cluster, "one", asking("4Gi", None), &written).0.unwrap().object;
+    let (again, writes) = admit(&mut cluster, "two", first.clone(), &written);
+    assert_eq!((&again.unwrap().object["spec"], writes.len()), (&first["spec"], 0));
+
+    first["spec"]["containers"][0]["resources"]["requests"]["cpu"] = "1".into();
+    assert_eq!(admit(&mut cluster, "three", first, &written).1, ["drop one", "reserve three"]);
 }

@@ -1,9 +1,13 @@
 //! The decisions, one at a time, on objects built by hand.
 
 mod admission;
+mod formats;
+mod odd_objects;
 mod picking;
 mod planning;
+mod queueing;
 mod reading;
+mod released;
 mod starting;
 #[path = "../support/mod.rs"]
 mod support;

@@ -194,15 +194,15 @@ fn a_whole_card_is_held_alone() {
 #[test]
 fn several_cards_are_the_best_connected_that_fit() {
     let mut cluster = Cluster::default();
-    let mut books = ledger("n", &[16; 4]);
+    let mut stored = ledger("n", &[16; 4]);
     // NVLink joins 1 and 3; 0 and 2 share a PCIe switch.
     for (card, links) in
-        books.spec.cards.iter_mut().zip([[0, 1, 5, 1], [1, 0, 1, 12], [5, 1, 0, 1], [1, 12, 1, 0]])
+        stored.spec.cards.iter_mut().zip([[0, 1, 5, 1], [1, 0, 1, 12], [5, 1, 0, 1], [1, 12, 1, 0]])
     {
         card.links = links.into();
     }
     cluster.apply_node(&node("n", json!({})));
-    cluster.apply_ledger(books);
+    cluster.apply_ledger(stored);
     for (id, cards) in [("first", ["GPU-n1", "GPU-n3"]), ("second", ["GPU-n0", "GPU-n2"])] {
         let pod = proposed(id, Request { cards: 2, ..gib(10) }, json!({}));
         let placement = pick(&cluster, &pod).unwrap();

@@ -1,6 +1,8 @@
 //! Single passes of the reconciler. Its behaviour over time is tested in `promises`.
 
-use k8s_openapi::api::core::v1::Pod;
+use std::collections::BTreeMap;
+
+use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::MicroTime};
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib, Settings,
@@ -27,20 +29,53 @@ fn add_waiter(cluster: &mut Cluster, name: &str, request: Request, patch: Value)
     cluster.apply_pod(PodFacts::of(&serde_json::from_value::<Pod>(pod).expect("it is a pod")));
 }
 
+fn unschedulable() -> Value {
+    json!({"status": {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]}})
+}
+
+fn relabel(cluster: &mut Cluster, name: &str, changes: BTreeMap<String, Option<String>>) {
+    let mut labels = cluster.node(name).and_then(|node| node.facts.clone()).expect("it is a node").labels;
+    labels.retain(|key, _| !changes.contains_key(key));
+    labels.extend(changes.into_iter().filter_map(|(key, value)| Some((key, value?))));
+    cluster.apply_node(&node(name, json!({"metadata": {"labels": labels}})));
+}
+
+/// The labels of node `a` after one pass at `second`.
+fn labels_after_pass(cluster: &mut Cluster, second: i64) -> BTreeMap<String, String> {
+    for action in Planner::default().pass(cluster, &Settings::default(), at(second)) {
+        if let Action::PatchNode { node, labels, .. } = action {
+            relabel(cluster, &node, labels);
+        }
+    }
+    cluster.node("a").and_then(|node| node.facts.clone()).expect("it is a node").labels
+}
+
+fn held(id: &str, size: u64, is_started: bool) -> Reservation {
+    let pod = is_started.then(|| PodRef { name: id.into(), uid: id.into() });
+    Reservation { pod, ..Reservation::new(id, "ns", [("GPU-a0".into(), Mib::gib(size))].into(), at(0)) }
+}
+
+fn reserve(cluster: &mut Cluster, sizes: &[u64], held: Reservation) {
+    let mut stored = ledger("a", sizes);
+    stored.spec.reservations.push(held);
+    stored.spec.agent.registered_at = Some(MicroTime(at(0)));
+    cluster.apply_ledger(stored);
+}
+
 fn pass(cluster: &mut Cluster) -> Vec<Action> {
     Planner::default().pass(cluster, &Settings::default(), at(0))
 }
 
 /// Books a node's first card full, for a pod that is not in the index.
 fn fill(cluster: &mut Cluster, node: &str, state: AgentState) {
-    let mut books = ledger(node, &[16]);
+    let mut stored = ledger(node, &[16]);
     let held = Reservation::new("old", "ns", [(format!("GPU-{node}0"), Mib::gib(16))].into(), at(0));
-    books
+    stored
         .spec
         .reservations
         .push(Reservation { pod: Some(PodRef { name: "old".into(), uid: "old".into() }), ..held });
-    books.spec.agent.state = state;
-    cluster.apply_ledger(books);
+    stored.spec.agent.state = state;
+    cluster.apply_ledger(stored);
 }
 
 #[test]
@@ -67,7 +102,7 @@ fn a_one_card_node_closes_while_an_open_pod_could_overtake_a_more_urgent_one() {
         add_waiter(&mut cluster, "plain", gib(4), json!({}));
         add_waiter(
             &mut cluster,
-            "choosy",
+            "whole",
             Request::of(Amount::Whole),
             json!({"spec": {"priority": priority}}),
         );
@@ -92,27 +127,114 @@ fn the_ledger_goes_once_the_agent_has_been_taken_off_its_node() {
     assert_eq!(labels.map(is_deleted), [true, false, false]);
 }
 
+/// Plans and carries out a pass at `second`, and returns each reservation made as its id and node.
+fn reconcile(planner: &mut Planner, cluster: &mut Cluster, second: i64) -> Vec<(String, String)> {
+    let mut reserved = Vec::new();
+    for action in planner.pass(cluster, &Settings::default(), at(second)) {
+        let (node, edit) = match action {
+            Action::Edit { node, edit } => (node, edit),
+            Action::Verify(check) => (check.node, Edit::Drop { id: check.id }),
+            Action::PatchNode { node, labels, .. } => {
+                relabel(cluster, &node, labels);
+                continue;
+            }
+            _ => continue,
+        };
+        if matches!(edit, Edit::Reserve { .. }) {
+            reserved.push((edit.id().to_owned(), node.clone()));
+        }
+        let write = cluster.prepare(&node, std::slice::from_ref(&edit), at(second));
+        write.ledger.into_iter().for_each(|ledger| cluster.apply_ledger(ledger));
+        cluster.let_go(&node, [&edit]);
+    }
+    reserved
+}
+
 #[test]
 fn a_pod_that_every_node_but_the_last_refuses_gets_to_the_last() {
     let names: Vec<_> = (0..20).map(|n| format!("n{n:02}")).collect();
     let mut cluster = cluster(&names.iter().map(|name| (name.as_str(), &[16, 16][..])).collect::<Vec<_>>());
-    let refused = json!({"status": {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]}});
-    add_waiter(&mut cluster, "picky", gib(4), refused);
-    let (mut planner, mut tried) = (Planner::default(), Vec::new());
-    for now in (0..400).map(at) {
-        for action in planner.pass(&mut cluster, &Settings::default(), now) {
-            let (node, edit) = match action {
-                Action::Edit { node, edit } => (node, edit),
-                Action::Verify(check) => (check.node, Edit::Drop { id: check.id }),
-                _ => continue,
-            };
-            if matches!(edit, Edit::Reserve { .. }) {
-                tried.push(node.clone());
+    add_waiter(&mut cluster, "picky", gib(4), unschedulable());
+    let mut planner = Planner::default();
+    let tried = (0..600).flat_map(|second| reconcile(&mut planner, &mut cluster, second));
+    assert_eq!(tried.map(|(_, node)| node).collect::<Vec<_>>()[..21], [&names[..], &names[..1]].concat());
+}
+
+#[test]
+fn a_pod_that_is_tried_again_on_a_node_that_refuses_it_keeps_its_turn_elsewhere() {
+    let (mut cluster, mut planner) = (cluster(&[("a", &[16, 8]), ("b", &[16])]), Planner::default());
+    fill(&mut cluster, "b", AgentState::Serving);
+    add_waiter(&mut cluster, "first", gib(16), unschedulable());
+    let mut tries = (0..600).filter(|second| !reconcile(&mut planner, &mut cluster, *second).is_empty());
+    let again = tries.nth(1).expect("it is tried twice");
+
+    add_waiter(&mut cluster, "second", gib(16), json!({"spec": {"priority": -1}}));
+    cluster.apply_ledger(ledger("b", &[16]));
+    let mut reserved = (again + 1..600).flat_map(|second| reconcile(&mut planner, &mut cluster, second));
+    assert_eq!(reserved.find(|(_, node)| node == "b"), Some(("first".into(), "b".into())));
+}
+
+#[test]
+fn a_refusal_counts_from_when_this_leader_saw_the_invitation_and_again_after_an_outage() {
+    let withdrawn_at = |invited_at: i64, outage_at: Option<i64>| {
+        let (mut cluster, mut planner) = (cluster(&[("a", &[16, 16])]), Planner::default());
+        add_waiter(&mut cluster, "p", gib(4), unschedulable());
+        reserve(&mut cluster, &[16, 16], held("p", 4, false));
+        relabel(&mut cluster, "a", [("vramshare.io/invite-only".into(), Some("true".into()))].into());
+        (0..100).find(|second| {
+            if *second == invited_at {
+                relabel(&mut cluster, "a", [("invited.vramshare.io/p".into(), Some("true".into()))].into());
             }
-            let write = cluster.prepare(&node, std::slice::from_ref(&edit), now);
-            write.ledger.into_iter().for_each(|ledger| cluster.apply_ledger(ledger));
-            cluster.let_go(&node, [&edit]);
+            if Some(*second) == outage_at {
+                planner.note_outage();
+            }
+            let actions = planner.pass(&mut cluster, &Settings::default(), at(*second));
+            actions.iter().any(|action| matches!(action, Action::Edit { edit: Edit::Withdraw { .. }, .. }))
+        })
+    };
+    assert_eq!(
+        [withdrawn_at(0, None), withdrawn_at(30, None), withdrawn_at(0, Some(10))],
+        [Some(12), Some(42), Some(22)]
+    );
+}
+
+#[test]
+fn a_node_closes_while_a_bound_pod_gets_no_answer_from_its_agent() {
+    let is_closed = |is_started, second| {
+        let mut cluster = cluster(&[("a", &[16])]);
+        let bound = json!({"type": "PodScheduled", "status": "True", "lastTransitionTime": at(0)});
+        add_waiter(
+            &mut cluster,
+            "p",
+            gib(1),
+            json!({"spec": {"nodeName": "a"}, "status": {"conditions": [bound]}}),
+        );
+        reserve(&mut cluster, &[16], held("p", 1, is_started));
+        labels_after_pass(&mut cluster, second).contains_key("vramshare.io/invite-only")
+    };
+    assert_eq!([is_closed(false, 9), is_closed(false, 10), is_closed(true, 60)], [false, true, false]);
+}
+
+#[test]
+fn a_pod_on_an_open_node_is_invited_and_an_unplanned_one_is_confirmed() {
+    let invitation = |unplanned| {
+        let mut cluster = cluster(&[("a", &[16])]);
+        add_waiter(&mut cluster, "p", gib(1), json!({"spec": {"nodeName": "a"}}));
+        reserve(&mut cluster, &[16], Reservation { unplanned, ..held("p", 1, true) });
+        labels_after_pass(&mut cluster, 0).remove("invited.vramshare.io/p")
+    };
+    assert_eq!([false, true].map(invitation), [Some("true".into()), Some("bound".into())]);
+}
+
+#[test]
+fn a_node_whose_capacity_is_raised_to_cover_its_pods_is_closed_in_the_same_write() {
+    let is_closed = |charges: [u64; 2]| {
+        let mut cluster = cluster(&[("a", &[16])]);
+        for (name, size) in ["ended", "next"].into_iter().zip(charges) {
+            let pod = PodFacts::of(&admitted(name, gib(size), None, Mib::gib(size)));
+            cluster.apply_pod(PodFacts { node: Some("a".into()), ..pod });
         }
-    }
-    assert_eq!(tried[..21], [&names[..], &names[..1]].concat());
+        labels_after_pass(&mut cluster, 0).contains_key("vramshare.io/invite-only")
+    };
+    assert_eq!([[8, 8], [12, 12]].map(is_closed), [false, true]);
 }

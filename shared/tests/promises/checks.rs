@@ -7,9 +7,10 @@ use vramshare_shared::{
     cluster::{NodeFacts, PodFacts},
     ledger::Reservation,
     names::{annotation, label},
+    queue::group_of,
 };
 
-use crate::world::{NODES, World, affinity_matches, scheduler_allows};
+use crate::world::{GROUP_SIZE, NODES, World, affinity_matches, is_protected, scheduler_allows};
 
 macro_rules! promise {
     ($holds:expr, $($broken:tt)+) => {
@@ -43,6 +44,7 @@ pub fn always(world: &World) -> Result<(), String> {
     if !world.compare_and_swap {
         return Ok(());
     }
+    world.broken.clone().map_or(Ok(()), Err)?;
     for (node, ledger) in &world.ledgers.objects {
         let booked = fill(node, ledger.spec.reservations.iter());
         promise!(
@@ -51,7 +53,10 @@ pub fn always(world: &World) -> Result<(), String> {
         );
         for held in running_on(world, node) {
             promise!(
-                ledger.spec.reservations.contains(held),
+                ledger
+                    .spec
+                    .reservation(&held.id)
+                    .is_some_and(|it| (&it.cards, &it.pod) == (&held.cards, &held.pod)),
                 "{} runs on {node} without its reservation",
                 held.id
             );
@@ -60,22 +65,60 @@ pub fn always(world: &World) -> Result<(), String> {
     Ok(())
 }
 
-fn fits_somewhere(world: &World, pod: &PodFacts) -> bool {
+/// How many pods like this one would fit. Only those that take one card are ever counted past 1.
+fn places_for(world: &World, pod: &PodFacts) -> u64 {
     let request = &pod.sharing.as_ref().unwrap().request;
-    world.nodes.objects.iter().any(|(name, node)| {
+    let open = world
+        .nodes
+        .objects
+        .iter()
+        .filter(|(name, node)| !NodeFacts::of(node).cordoned && scheduler_allows(pod, name));
+    let on_node = |name: &str| {
         let cards = fill(name, running_on(world, name)).into_iter();
-        let fitting = cards.filter(|(size, used)| *used + request.amount.on(*size) <= *size).count();
-        !NodeFacts::of(node).cordoned && scheduler_allows(&pod.name, name) && fitting >= request.cards.into()
-    })
+        let copies =
+            cards.map(|(size, used)| (size - used).get() / request.amount.on(size).get()).filter(|n| *n > 0);
+        if request.cards == 1 { copies.sum() } else { copies.count() as u64 / u64::from(request.cards) }
+    };
+    open.map(|(name, _)| on_node(name)).sum()
+}
+
+/// How many places a waiting pod needs: one, or one for each member of a group that has not started. `None` while
+/// members are missing.
+fn places_needed(pods: &[PodFacts], pod: &PodFacts) -> Option<u64> {
+    let members =
+        pods.iter().filter(|other| group_of(pod).is_some() && group_of(other) == group_of(pod)).collect_vec();
+    match members.is_empty() || members.iter().any(|member| member.node.is_some()) {
+        true => Some(1),
+        false => (members.len() == GROUP_SIZE).then_some(GROUP_SIZE as u64),
+    }
+}
+
+/// No pod that has started since `before` took a place that a waiting pod of higher priority could have had.
+pub fn nobody_was_overtaken(world: &World, before: &[String]) -> Result<(), String> {
+    let pods = world.facts().into_iter().filter(|pod| group_of(pod).is_none()).collect_vec();
+    let request = |pod: &PodFacts| pod.sharing.as_ref().unwrap().request.clone();
+    for started in pods.iter().filter(|pod| pod.node.is_some() && !before.contains(&pod.name)) {
+        let (node, theirs) = (started.node.as_ref().unwrap(), request(started));
+        let overtaken =
+            pods.iter().filter(|pod| pod.node.is_none() && pod.priority > started.priority).find(|pod| {
+                let own = request(pod);
+                let is_no_larger =
+                    own == theirs || (own.is_plain() && theirs.is_plain() && own.amount <= theirs.amount);
+                is_no_larger && scheduler_allows(pod, node)
+            });
+        promise!(overtaken.is_none(), "{} overtook {:?}", started.name, overtaken.map(|pod| &pod.name));
+    }
+    Ok(())
 }
 
 pub fn at_rest(world: &World) -> Result<(), String> {
-    for pod in world.facts() {
+    let pods = world.facts();
+    for pod in &pods {
         let (name, sharing) = (&pod.name, pod.sharing.as_ref().unwrap());
         let Some((node, held)) = world.running.get(name) else {
             promise!(pod.node.is_none(), "{name} is bound and does not run");
             promise!(
-                sharing.request.group.is_some() || !fits_somewhere(world, &pod),
+                places_needed(&pods, pod).is_none_or(|needed| places_for(world, pod) < needed),
                 "{name} fits and does not run"
             );
             promise!(
@@ -84,15 +127,19 @@ pub fn at_rest(world: &World) -> Result<(), String> {
             );
             continue;
         };
+        promise!(!world.greedy.contains(name) || is_protected(name), "{name} stays outside its share");
         let noted = world.pods.objects[name].annotations().get(annotation::GPU_UUID);
         promise!(
             noted == Some(&held.cards.keys().join(",")),
             "{name} has {:?} and is said to have {noted:?}",
             held.cards
         );
-        let matches = affinity_matches(sharing, node, &NodeFacts::of(&world.nodes.objects[node]));
+        let matches =
+            affinity_matches(&world.pods.objects[name], node, &NodeFacts::of(&world.nodes.objects[node]));
         promise!(matches, "a restart of the kubelet would kill {name}: none of its terms matches {node}");
     }
+    let stopping = world.running.keys().find(|name| !world.pods.objects.contains_key(*name));
+    promise!(stopping.is_none(), "{stopping:?} is deleted and still runs");
     let idle = world
         .ledgers
         .objects

@@ -1,28 +1,21 @@
 //! One webhook replica: the real decisions, with each request to the API server as a step of its own.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, VecDeque};
 
 use k8s_openapi::{api::core::v1::PodCondition, apimachinery::pkg::api::resource::Quantity};
-use serde_json::json;
+use serde_json::Value;
 use vramshare_shared::{
-    admit::{self, Decision},
-    cluster::{Cluster, Edit, PodFacts, Write, version},
-    ledger::Shares,
-    mirror, names,
-    plan::{Action, Planner, PodPatch},
-    request::Request,
+    admission::{Admission, Proposal, Step},
+    api::annotations,
+    cluster::{Cluster, Edit, Outcome, PodFacts, Write, version},
+    names,
+    plan::{Action, Planner, PodPatch, eviction_stands},
 };
 
-use crate::{
-    support::{admitted, pod},
-    world::World,
-};
+use crate::world::World;
 
-/// Each edit, with whether an admission waits for it.
-type Batch = Vec<(Edit, bool)>;
+/// Each edit, with the admission that waits for it.
+type Batch = Vec<(Edit, Option<Admission>)>;
 
 #[derive(Default)]
 pub struct Replica {
@@ -82,22 +75,24 @@ impl Replica {
         replica
     }
 
-    pub fn admit(&mut self, world: &mut World, id: &str, request: Request) {
-        let proposed = pod(id, json!({"metadata": {"labels": {"app": id}, "namespace": "ns"}}));
-        let pod = Arc::new(PodFacts::proposed(&proposed, id, request));
-        match admit::decide(&self.cluster, &pod, &world.settings, world.now, None).unwrap() {
-            Decision::Reserve(placement) => {
-                let edit = self.cluster.hold(&pod, &placement, world.now);
-                self.queued.entry(placement.node).or_default().push((edit, true));
-            }
-            Decision::Wait(_) | Decision::Defer => self.answer(world, &pod, None),
-        }
+    /// The pod's name is also its UID and its reservation id.
+    pub fn admit(&mut self, world: &mut World, id: &str, pod: Value) {
+        let proposal = Proposal::read(pod, "ns", &world.settings).unwrap();
+        self.carry_on(world, Admission::new(proposal, id, false));
     }
 
-    fn answer(&self, world: &mut World, pod: &PodFacts, place: Option<(&str, &Shares)>) {
-        let request = pod.sharing.as_ref().unwrap().request.clone();
-        let charge = admit::charge(&self.cluster, &request, place.map(|(_, cards)| cards), &world.settings);
-        world.arriving.push(admitted(&pod.name, request, place.map(|(node, _)| node.to_owned()), charge));
+    fn carry_on(&mut self, world: &mut World, mut admission: Admission) {
+        match admission.step(&mut self.cluster, &world.settings, world.now, None) {
+            Step::ReadLedger { .. } => unreachable!("no pod comes with a ticket"),
+            Step::Write { node, edit } => self.queued.entry(node).or_default().push((edit, Some(admission))),
+            // A request is denied while the only ledger that could serve it is lost.
+            Step::Answer => {
+                let admitted = admission.answer(&world.settings).ok();
+                world
+                    .arriving
+                    .extend(admitted.map(|admitted| serde_json::from_value(admitted.object).unwrap()));
+            }
+        }
     }
 
     /// Sends the queued edits of each node that has no write in flight.
@@ -126,14 +121,14 @@ impl Replica {
             }
         }
         self.cluster.let_go(&node, batch.iter().map(|(edit, _)| edit));
-        for ((edit, is_admission), accepted) in batch.iter().zip(write.accepted) {
-            if let (Edit::Reserve { pod, reservation }, true) = (edit, is_admission) {
-                self.answer(
-                    world,
-                    pod,
-                    (accepted && fate == Fate::Answered).then_some((&node, &reservation.cards)),
-                );
-            }
+        for ((_, admission), accepted) in batch.into_iter().zip(write.accepted) {
+            let Some(mut admission) = admission else { continue };
+            admission.written(match (fate, accepted) {
+                (Fate::Answered, true) => Outcome::Written,
+                (Fate::Answered, false) => Outcome::Refused,
+                _ => Outcome::Unknown,
+            });
+            self.carry_on(world, admission);
         }
     }
 
@@ -147,9 +142,12 @@ impl Replica {
     /// Plans a pass. What the last one left undone is lost, but for the oldest few, which may now be stale.
     pub fn plan(&mut self, world: &World) {
         self.actions.truncate(3);
-        for action in self.planner.pass(&mut self.cluster, &world.settings, world.now) {
+        for action in self.planner.pass(&mut self.cluster.snapshot(), &world.settings, world.now) {
+            if let Action::Edit { node, edit: Edit::Reserve { reservation, .. } } = &action {
+                self.cluster.hold_reservation(node, reservation);
+            }
             match action {
-                Action::Edit { node, edit } => self.queued.entry(node).or_default().push((edit, false)),
+                Action::Edit { node, edit } => self.queued.entry(node).or_default().push((edit, None)),
                 action => self.actions.push_back(action),
             }
         }
@@ -164,7 +162,7 @@ impl Replica {
             Some(Action::Verify(check)) => {
                 let live = world.pods.objects.get(&check.id).map(PodFacts::of);
                 if check.may_drop(live.as_ref()) {
-                    self.queued.entry(check.node).or_default().push((Edit::Drop { id: check.id }, false));
+                    self.queued.entry(check.node).or_default().push((Edit::Drop { id: check.id }, None));
                 }
             }
             Some(Action::RefreshLedger { node }) => self.refresh(world, &node),
@@ -180,10 +178,17 @@ impl Replica {
                     }
                 });
             }
+            Some(Action::Evict { pod, .. })
+                if eviction_stands(&self.cluster, &world.settings, world.now, &pod) =>
+            {
+                world.evict(&pod.name);
+            }
+            Some(Action::PatchPod(PodPatch { pod, mirror: Some(_), .. }))
+                if pod.node.is_none() && world.pods.version(&pod.name) != Some(pod.version) => {}
             Some(Action::PatchPod(PodPatch { pod, mirror, condition, .. })) => {
                 world.pods.change(&pod.name, |live| {
                     if let Some(mirror) = mirror {
-                        mirror::KEYS.iter().for_each(|key| {
+                        annotations::KEYS.iter().for_each(|key| {
                             set(&mut live.metadata.annotations, key, mirror.get(key).cloned())
                         });
                         set(

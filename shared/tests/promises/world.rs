@@ -1,7 +1,8 @@
-//! Everything around the replicas: users, the scheduler, the kubelets and their agents, and time.
+//! Everything around the replicas: users, the scheduler, and time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
 use k8s_openapi::{
     api::core::v1::{Node, Pod, PodCondition},
     apimachinery::pkg::apis::meta::v1::Time,
@@ -9,22 +10,31 @@ use k8s_openapi::{
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IteratorRandom};
 use serde_json::json;
 use vramshare_shared::{
-    Fraction, Mib, Settings, SignedDuration, Timestamp,
-    cluster::{NodeFacts, PodFacts, Sharing},
-    ledger::{Arrival, GpuNode, PodRef, Reservation},
-    names::label,
-    request::{Amount, Group, Request},
+    Mib, Settings, SignedDuration, Timestamp,
+    cluster::{NodeFacts, PodFacts, term_matches},
+    ledger::{GpuNode, Reservation},
+    queue::group_of,
     text::digest,
 };
 
 use crate::{
     api::Store,
     replica::{Fate, Replica},
-    support::{at, gib, ledger, node},
+    support::{at, ledger, node},
 };
 
+pub const GROUP_SIZE: usize = 3;
 pub const NODES: [(&str, &[u64]); 4] =
     [("one", &[16]), ("solo", &[24]), ("pair", &[16, 16]), ("odd", &[8, 16, 24])];
+
+/// What a run has exercised.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub pods_run: usize,
+    pub refused: usize,
+    pub evicted: usize,
+    pub members_run: usize,
+}
 
 pub struct World {
     pub compare_and_swap: bool,
@@ -37,37 +47,53 @@ pub struct World {
     pub arriving: Vec<Pod>,
     /// The truth: by pod, its node and what its containers were given. It is also the agents' record.
     pub running: BTreeMap<String, (String, Reservation)>,
-    pub pods_run: usize,
+    /// The running pods that use more than their share, and those that ever did.
+    pub greedy: BTreeSet<String>,
+    pub once_greedy: BTreeSet<String>,
+    /// The groups of which all members have held a reservation at one time.
+    pub whole_groups: BTreeSet<String>,
+    pub tally: Tally,
+    /// A promise that was seen to break in the middle of a step.
+    pub broken: Option<String>,
     replicas: Vec<Replica>,
     random: StdRng,
     created: usize,
 }
 
-/// Whether one of a pod's three terms matches a node.
-pub fn affinity_matches(pod: &Sharing, name: &str, node: &NodeFacts) -> bool {
-    let has = |key: &str| node.labels.contains_key(key);
-    (pod.steering.pin.as_deref() == Some(name) && !has(&label::revoked(&pod.id)))
-        || has(&label::invited(&pod.id))
-        || (pod.steering.open && !has(label::INVITE_ONLY))
+pub fn affinity_matches(pod: &Pod, name: &str, node: &NodeFacts) -> bool {
+    let nodes = pod.spec.as_ref().and_then(|spec| spec.affinity.as_ref()?.node_affinity.as_ref()).unwrap();
+    let terms =
+        &nodes.required_during_scheduling_ignored_during_execution.as_ref().unwrap().node_selector_terms;
+    terms.iter().any(|term| term_matches(term, name, &node.labels))
 }
 
 /// A scheduling rule that the picker does not know: some pods cannot run on one of the nodes.
-pub fn scheduler_allows(pod: &str, node: &str) -> bool {
-    NODES.get(digest([pod]) as usize % 11).is_none_or(|(barred, _)| *barred != node)
+pub fn scheduler_allows(pod: &PodFacts, node: &str) -> bool {
+    group_of(pod).is_some()
+        || NODES.get(digest([&*pod.name]) as usize % 11).is_none_or(|(barred, _)| *barred != node)
+}
+
+/// Whether a disruption budget forbids the pod's eviction.
+pub fn is_protected(pod: &str) -> bool {
+    pod.ends_with(['0', '3', '6'])
 }
 
 impl World {
     pub fn new(seed: u64, compare_and_swap: bool) -> Self {
         let mut world = Self {
             compare_and_swap,
-            settings: Settings { strict: seed.is_multiple_of(4), ..Default::default() },
+            settings: Settings { strict: seed.is_multiple_of(4), evict: true, ..Default::default() },
             now: at(0),
             ledgers: Store::default(),
             nodes: Store::default(),
             pods: Store::default(),
             arriving: Vec::new(),
             running: BTreeMap::new(),
-            pods_run: 0,
+            greedy: BTreeSet::new(),
+            once_greedy: BTreeSet::new(),
+            whole_groups: BTreeSet::new(),
+            tally: Tally::default(),
+            broken: None,
             replicas: Vec::new(),
             random: StdRng::seed_from_u64(seed),
             created: 0,
@@ -89,6 +115,7 @@ impl World {
         let mut replica = std::mem::take(&mut self.replicas[which]);
         step(&mut replica, self);
         self.replicas[which] = replica;
+        self.note_whole_groups();
     }
 
     pub fn step_at_random(&mut self) {
@@ -109,8 +136,9 @@ impl World {
             540..690 => self.with_replica(which, |replica, world| replica.act(world)),
             690..740 => self.arrive(fate != Fate::Lost),
             740..840 => self.schedule(&pod),
-            840..870 => self.run_node(node),
-            870..880 => self.start_ahead(node),
+            840..865 => self.run_node(node, kind != 0),
+            865..873 => self.start_ahead(node),
+            873..880 => self.change_usage(),
             880..905 => self.pods.delete(&pod),
             905..985 => self.now += SignedDuration::from_millis(self.random.random_range(0..2000)),
             985..993 => self.cordon(node, kind == 0),
@@ -121,21 +149,57 @@ impl World {
     }
 
     fn create(&mut self, which: usize) {
-        let size = self.random.random_range(1..=12);
-        let half = Amount::Fraction(Fraction::from_millionths(500_000).unwrap());
-        let group = Some(Group { name: format!("g{}", self.created), size: 3 });
-        let (request, count) = match self.random.random_range(0..12) {
-            0 => (Request::of(half), 1),
-            1 => (Request::of(Amount::Whole), 1),
-            2 => (Request { cards: 2, ..gib(size) }, 1),
-            3 => (Request { group, ..gib(size) }, 3),
-            _ => (gib(size), 1),
+        let size = json!({"vramshare.io/gpu-mem": format!("{}Gi", self.random.random_range(1..=12))});
+        let group = json!({"vramshare.io/group": format!("g{}", self.created), "vramshare.io/group-size": GROUP_SIZE.to_string()});
+        let (annotations, limits, count) = match self.random.random_range(0..12) {
+            0 => (json!({"vramshare.io/fraction": "0.5"}), json!({}), 1),
+            1 => (json!({"vramshare.io/fraction": "1"}), json!({}), 1),
+            2 => (json!({"vramshare.io/cards": "2"}), size, 1),
+            3 | 4 => (group, size, GROUP_SIZE),
+            _ => (json!({}), size, 1),
         };
+        let priority = [0, 0, 100, 1000][self.random.random_range(0..4)];
         for _ in 0..count {
             self.created += 1;
             let id = format!("p{:03}", self.created);
-            self.with_replica(which, |replica, world| replica.admit(world, &id, request.clone()));
+            let metadata = json!({"name": id, "uid": id, "namespace": "ns", "labels": {"app": id}, "annotations": annotations});
+            let spec = json!({"priority": priority, "containers": [{"name": "main", "resources": {"limits": limits}}]});
+            self.with_replica(which, |replica, world| {
+                replica.admit(world, &id, json!({"metadata": metadata, "spec": spec}))
+            });
         }
+    }
+
+    /// A running pod leaves its share, or returns to it.
+    pub fn change_usage(&mut self) {
+        if let Some(pod) =
+            self.running.keys().choose(&mut self.random).filter(|pod| !self.greedy.remove(*pod))
+        {
+            self.greedy.insert(pod.to_owned());
+            self.once_greedy.insert(pod.to_owned());
+        }
+    }
+
+    pub fn evict(&mut self, pod: &str) {
+        if !self.once_greedy.contains(pod) {
+            self.broken = Some(format!("{pod} was evicted, and never left its share"));
+        }
+        if !is_protected(pod) && self.pods.objects.contains_key(pod) {
+            self.pods.delete(pod);
+            self.tally.evicted += 1;
+        }
+    }
+
+    fn note_whole_groups(&mut self) {
+        let ledgers = self.ledgers.objects.values().flat_map(|ledger| &ledger.spec.reservations);
+        let pods = ledgers
+            .filter(|held| !held.is_withdrawn())
+            .unique_by(|held| &held.id)
+            .filter_map(|held| self.pods.objects.get(&held.id));
+        let groups =
+            pods.filter_map(|pod| pod.metadata.annotations.as_ref()?.get("vramshare.io/group")).counts();
+        self.whole_groups
+            .extend(groups.into_iter().filter(|(_, held)| *held == GROUP_SIZE).map(|(name, _)| name.clone()));
     }
 
     /// One admitted pod is stored, or its create fails.
@@ -156,18 +220,17 @@ impl World {
         let Some(pod) = self.pods.objects.get(name).map(PodFacts::of).filter(|pod| pod.node.is_none()) else {
             return;
         };
-        let (sharing, pods) = (pod.sharing.as_ref().unwrap(), self.facts());
+        let charge = |pod: &PodFacts| pod.sharing.as_ref().unwrap().charged;
         let fits = |(name, node): &(&String, &Node)| {
             let node = NodeFacts::of(node);
-            let bound = pods.iter().filter(|other| other.node.as_ref() == Some(name));
-            let charged: Mib = bound.map(|other| other.sharing.as_ref().unwrap().charged).sum();
-            affinity_matches(sharing, name, &node)
+            let charged = || self.bound_to(name).iter().chain([&pod]).map(charge).sum::<Mib>();
+            affinity_matches(&self.pods.objects[&pod.name], name, &node)
                 && !node.cordoned
-                && scheduler_allows(&pod.name, name)
-                && node.published[0][1] >= Some((charged + sharing.charged).bytes())
+                && scheduler_allows(&pod, name)
+                && node.published[0][1] >= Some(charged().bytes())
         };
-        let chosen =
-            self.nodes.objects.iter().filter(fits).choose(&mut self.random).map(|(name, _)| name.clone());
+        let fitting = self.nodes.objects.iter().filter(fits).map(|(name, _)| name.clone()).collect_vec();
+        let chosen = fitting.into_iter().choose(&mut self.random);
         let refusal = PodCondition {
             type_: "PodScheduled".into(),
             reason: Some("Unschedulable".into()),
@@ -179,44 +242,6 @@ impl World {
             None if pod.unbound().unwrap().unschedulable.is_some() => {}
             None => live.status.get_or_insert_default().conditions.get_or_insert_default().push(refusal),
         });
-    }
-
-    /// The agent starts the reservations of pods that the kubelet has not got to.
-    fn start_ahead(&mut self, node: &str) {
-        for pod in self.facts().iter().filter(|pod| pod.node.as_deref() == Some(node)) {
-            self.ledgers.change(node, |ledger| ledger.spec.start_reserved(&arrival(pod)).is_some());
-        }
-    }
-
-    /// The node stops deleted pods, restores a lost ledger, and admits the pods bound to it.
-    fn run_node(&mut self, node: &str) {
-        if !self.ledgers.objects.contains_key(node) {
-            let mut restored = ledger(node, NODES.iter().find(|(name, _)| *name == node).unwrap().1);
-            let started = self.running.values().filter(|(on, _)| on == node);
-            restored.spec.reservations = started.map(|(_, held)| held.clone()).collect();
-            self.ledgers.put(restored);
-        }
-        self.running.retain(|pod, (on, _)| on != node || self.pods.objects.contains_key(pod));
-        self.ledgers.change(node, |ledger| {
-            ledger
-                .spec
-                .reservations
-                .retain(|held| held.uid().is_none_or(|uid| self.pods.objects.contains_key(uid)));
-        });
-
-        let here: Vec<_> = self.facts().into_iter().filter(|pod| pod.node.as_deref() == Some(node)).collect();
-        for pod in here.iter().filter(|pod| !self.running.contains_key(&pod.name)).collect::<Vec<_>>() {
-            let arrival = arrival(pod);
-            let is_bound = |held: &Reservation| here.iter().any(|pod| pod.name == held.id);
-            match self.ledgers.change(node, |ledger| ledger.spec.start(&arrival, is_bound, self.now)).unwrap()
-            {
-                Ok(started) => {
-                    self.running.insert(pod.name.clone(), (node.to_owned(), started.reservation));
-                    self.pods_run += 1;
-                }
-                Err(_) => self.pods.delete(&pod.name),
-            }
-        }
     }
 
     /// A second in which nothing goes wrong, with one leader.
@@ -238,39 +263,34 @@ impl World {
         while !self.arriving.is_empty() {
             self.arrive(true);
         }
-        NODES.iter().for_each(|(node, _)| self.run_node(node));
-        let unbound =
-            self.pods.objects.iter().filter(|(_, pod)| pod.spec.as_ref().unwrap().node_name.is_none());
-        unbound.map(|(name, _)| name.clone()).collect::<Vec<_>>().iter().for_each(|pod| self.schedule(pod));
+        NODES.iter().for_each(|(node, _)| self.run_node(node, true));
+        let unbound = self.pods.objects.values().filter(|pod| pod.spec.as_ref().unwrap().node_name.is_none());
+        for pod in unbound.map(PodFacts::of).sorted_by_key(PodFacts::queue_key) {
+            self.schedule(&pod.name);
+        }
     }
 
-    /// Runs calm rounds until `goal` holds, for ten minutes at most.
+    /// Runs calm rounds until `goal` holds twice in a row, for ten minutes at most. In the second round the replicas
+    /// have seen all that the first one did.
     pub fn settle(
         &mut self,
         always: fn(&Self) -> Result<(), String>,
         goal: fn(&Self) -> Result<(), String>,
     ) -> Result<(), String> {
+        let mut held_before = false;
         for _ in 0..600 {
             self.calm_round();
             always(self)?;
-            if goal(self).is_ok() {
+            let holds = goal(self).is_ok();
+            if holds && held_before {
                 break;
             }
+            held_before = holds;
         }
         goal(self)
     }
 
     pub fn delete_all_pods(&mut self) {
         self.pods.objects.keys().cloned().collect::<Vec<_>>().iter().for_each(|pod| self.pods.delete(pod));
-    }
-}
-
-fn arrival(pod: &PodFacts) -> Arrival {
-    Arrival {
-        id: Some(pod.name.clone()),
-        namespace: pod.namespace.clone(),
-        pod: PodRef { name: pod.name.clone(), uid: pod.uid.clone() },
-        request: pod.sharing.as_ref().unwrap().request.clone(),
-        hint: Vec::new(),
     }
 }

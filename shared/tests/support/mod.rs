@@ -2,13 +2,15 @@
 
 #![allow(dead_code, clippy::unwrap_used, reason = "each test program uses some of these")]
 
+pub mod odd;
+
 use k8s_openapi::api::core::v1::{Node, Pod};
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib, Timestamp,
+    api::ticket::{Steering, Ticket},
     ledger::{Agent, AgentState, Card, GpuNode, GpuNodeSpec},
     request::{Amount, Request},
-    ticket::{Steering, Ticket},
 };
 
 pub fn at(second: i64) -> Timestamp {
@@ -78,4 +80,10 @@ pub fn admitted(name: &str, request: Request, pin: Option<String>, charge: Mib) 
         "resources": {"limits": {"vramshare.io/gpu-mem": charge.quantity()}},
     });
     pod(name, json!({"spec": {"containers": [container]}}))
+}
+
+/// An object as commit e1b1850 stored it.
+pub fn fixture(name: &str) -> Value {
+    let file = format!("{}/../tests/fixtures/e1b1850/{name}.json", env!("CARGO_MANIFEST_DIR"));
+    serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap()
 }
