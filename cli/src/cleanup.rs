@@ -29,7 +29,7 @@ use vramshare_shared::{
 };
 
 use crate::{
-    connection::{self, Cluster, list},
+    connection::{self, Cluster, get, list, list_named},
     install,
     objects::{asks_for, capacity, full_name, is_aliyun_plugin, is_finished, node_of},
     terminal::{say, some_of},
@@ -72,12 +72,12 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
             Plan::Strip { labels, resources } => remover.strip(&name, &labels, &resources).await?,
         }
     }
-    remover.delete(cluster.within::<Lease>(namespace), install::NAME).await?;
+    remover.delete(cluster.within::<Decoded<Lease>>(namespace), install::NAME).await?;
     for name in SECRETS {
-        remover.delete(cluster.within::<Secret>(namespace), name).await?;
+        remover.delete(cluster.within::<Decoded<Secret>>(namespace), name).await?;
     }
     if kept == 0 {
-        remover.delete(cluster.all::<CustomResourceDefinition>(), install::CRD).await?;
+        remover.delete(cluster.all::<Decoded<CustomResourceDefinition>>(), install::CRD).await?;
     }
 
     let stranded = by_node.get(&None).into_iter().flatten().filter(|pod| is_ours(pod));
@@ -96,17 +96,16 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
 }
 
 async fn refuse_while_installed(cluster: &Cluster, namespace: &str) -> Result<()> {
-    let configuration = cluster.all::<MutatingWebhookConfiguration>().get_opt(install::NAME).await;
+    let configuration = get(&cluster.all::<MutatingWebhookConfiguration>(), install::NAME).await;
     let configuration = configuration.context("cannot look for the webhook configuration")?;
-    let named = |name: &str| ListParams::default().fields(&format!("metadata.name={name}"));
-    let webhooks = cluster.all::<Deployment>().list(&named(install::WEBHOOK)).await;
+    let webhooks = list_named::<Deployment>(cluster, install::WEBHOOK).await;
     let webhooks = webhooks.context("cannot look for the webhook")?;
-    let agents = cluster.all::<DaemonSet>().list(&named(install::AGENT)).await;
+    let agents = list_named::<DaemonSet>(cluster, install::AGENT).await;
     let agents = agents.context("cannot look for the agents")?;
     let found = (configuration.as_ref())
         .map(|found| install::namespace_of(found).unwrap_or(namespace).to_owned())
-        .or_else(|| webhooks.items.first()?.namespace())
-        .or_else(|| agents.items.first()?.namespace());
+        .or_else(|| webhooks.first()?.namespace())
+        .or_else(|| agents.first()?.namespace());
     if let Some(namespace) = found {
         bail!("vramshare is still installed; first run `helm uninstall vramshare -n {namespace}`");
     }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use k8s_openapi::NamespaceResourceScope;
 use kube::{
     Api, Client, Config, Resource,
-    api::ListParams,
+    api::{GetParams, ListParams},
     config::{KubeConfigOptions, Kubeconfig},
     core::{ObjectList, Request},
 };
@@ -115,6 +115,20 @@ impl Cluster {
     {
         Api::namespaced(self.client.clone(), namespace)
     }
+}
+
+/// `None` if there is no such object. A field that cannot be read is left out.
+pub async fn get<K: Listed>(api: &Api<K>, name: &str) -> kube::Result<Option<K>> {
+    let request = Request::new(api.resource_url()).get(name, &GetParams::default());
+    match api.clone().into_client().request::<Decoded<K>>(request.map_err(kube::Error::BuildRequest)?).await {
+        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
+        read => read.map(|read| Some(read.object)),
+    }
+}
+
+/// The objects of this name, in any namespace.
+pub async fn list_named<K: Listed>(cluster: &Cluster, name: &str) -> kube::Result<Vec<K>> {
+    list(&cluster.all(), ListParams::default().fields(&format!("metadata.name={name}")), |_| true).await
 }
 
 /// Lists page by page and drops what `keep` refuses, so that a large cluster's pods need not fit in memory. A field that

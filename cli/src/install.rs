@@ -7,7 +7,7 @@ use k8s_openapi::api::{
 use kube::ResourceExt;
 use vramshare_shared::names::label;
 
-use crate::connection::Cluster;
+use crate::connection::{Cluster, get};
 
 pub const DEFAULT_NAMESPACE: &str = "vramshare-system";
 /// The MutatingWebhookConfiguration and the Lease.
@@ -25,7 +25,7 @@ pub fn namespace_of(configuration: &MutatingWebhookConfiguration) -> Option<&str
 
 /// Where vramshare runs. For a user who may not read the webhook configuration, the usual place.
 pub async fn find_namespace(cluster: &Cluster) -> String {
-    let configuration = cluster.all::<MutatingWebhookConfiguration>().get(NAME).await.ok();
+    let configuration = get(&cluster.all(), NAME).await.ok().flatten();
     configuration.as_ref().and_then(namespace_of).unwrap_or(DEFAULT_NAMESPACE).to_owned()
 }
 

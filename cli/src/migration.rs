@@ -17,7 +17,7 @@ use vramshare_shared::{
 };
 
 use crate::{
-    connection::{self, list, parse_name},
+    connection::{self, list, list_named, parse_name},
     install,
     objects::{
         asks_for, capacity, containers, full_name, is_aliyun_extender, is_aliyun_plugin, is_finished, limit,
@@ -71,8 +71,8 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
             && (asks_for(pod, resource::ALIYUN_MEM) || is_aliyun_plugin(pod) || is_aliyun_extender(pod))
     };
     let pods = list(&cluster.all(), ListParams::default(), matters).await.context("cannot list pods")?;
-    let named = ListParams::default().fields(&format!("metadata.name={}", install::AGENT));
-    let agents = cluster.all::<DaemonSet>().list(&named).await.context("cannot look for the agents")?;
+    let agents =
+        list_named::<DaemonSet>(&cluster, install::AGENT).await.context("cannot look for the agents")?;
     let labelled = ListParams::default().labels(&format!("{}=true", label::ENABLED));
     let opted_in = list(&cluster.all::<Namespace>(), labelled, |_| true).await;
     let opted_in: Vec<_> =
@@ -83,7 +83,7 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
     };
 
     let mut preview = Preview::default();
-    let unit = preview_cluster(&mut preview, agents.items.first(), &pods, &opted_in);
+    let unit = preview_cluster(&mut preview, agents.first(), &pods, &opted_in);
     let by_node = pods.iter().into_group_map_by(|pod| node_of(pod));
     for node in &nodes {
         let ledger = ledgers.iter().find(|ledger| ledger.metadata.name == node.metadata.name);

@@ -101,7 +101,7 @@ agent:
   stateDir: /var/lib/vramshare
   hostNetwork: false
   httpPort: 8080
-  # Confine each agent to its own node's ledger, on Kubernetes 1.30 and later.
+  # Confine each agent to its own node's ledger and to our annotations on that node's pods, on Kubernetes 1.30 and later.
   confine: true
   # How many agents an upgrade replaces at once.
   maxUnavailable: 10%

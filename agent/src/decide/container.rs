@@ -9,7 +9,7 @@ use vramshare_shared::{Mib, api::Amount};
 use super::identify::has_devices;
 use crate::{
     proto::pod_resources::PodResources,
-    state::{ContainerState, GpuContainer, LocalPod, Served},
+    state::{GpuContainer, LocalPod, Served},
 };
 
 /// Only for ranking fractions against sizes.
@@ -32,25 +32,23 @@ pub fn find<'a>(
         .containers(served)
         .enumerate()
         .filter(|(_, container)| container.devices == devices || !any_asks_so);
-    let (_, likeliest) = alike.clone().min_by_key(|(at, container)| {
+    let (_, likeliest) = alike.min_by_key(|(at, container)| {
         // The kubelet admits containers in order, and does not list init containers.
         let has_had_its_turn = !pod.is_admitted && container.is_init && *at < answered;
-        (has_devices(listed, container) || has_had_its_turn, container.state)
+        // Later it asks in any order. Where nothing tells them apart, the smallest share harms no neighbour.
+        let size = share_of(pod, container).filter(|_| pod.is_admitted).map(|share| share.on(ANY_CARD));
+        (has_devices(listed, container) || has_had_its_turn, container.state, size)
     })?;
-    if likeliest.state != ContainerState::Running {
-        return Some(likeliest);
-    }
-    // The status is behind. The smallest share harms no neighbour.
-    let lacking = alike.map(|(_, container)| container).filter(|it| it.state == ContainerState::Running);
-    lacking.min_by_key(|it| (has_devices(listed, it), share_of(pod, it).map(|share| share.on(ANY_CARD))))
+    Some(likeliest)
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{ContainerState::*, *};
+    use super::*;
     use crate::{
         decide::testing::{gib, pod},
         proto::pod_resources::{ContainerResources, container_resources::Devices},
+        state::ContainerState::{self, *},
     };
 
     /// A pod of the containers `init` (2 GiB), `large` (8) and `small` (1), of which the kubelet lists `holding`.
@@ -105,6 +103,7 @@ mod tests {
         let restarted = |states| asked([1; 3], Some(states), &[], 1, 3);
         assert_eq!(restarted([Done, Running, ToStart]), "small");
         assert_eq!(restarted([Done, ToStart, Running]), "large");
+        assert_eq!(restarted([Done, ToStart, ToStart]), "small", "it could be either");
         assert_eq!(
             asked([2, 1, 1], Some([Done, Running, Running]), &[], 1, 3),
             "small",

@@ -53,8 +53,10 @@ fn has_calls_left(pod: &LocalPod, served: Served, answers: &Answers) -> bool {
 
 pub fn find(listing: &Listing, served: Served, answers: impl Fn(&str) -> Answers) -> Finding<'_> {
     let known = listing.iter().filter_map(|(listed, pod)| Some((listed, pod.as_ref()?)));
+    // The first release also marked admitted pods as refused.
+    let is_refused = |pod: &LocalPod| !pod.is_admitted && answers(&pod.uid).refused;
     let possible: Vec<_> =
-        known.filter(|(listed, pod)| could_be(listed, pod, served) && !answers(&pod.uid).refused).collect();
+        known.filter(|(listed, pod)| could_be(listed, pod, served) && !is_refused(pod)).collect();
     let mut new: Vec<_> = possible
         .iter()
         .map(|(_, pod)| *pod)
@@ -141,6 +143,12 @@ mod tests {
     fn answers(uid: &str) -> Answers {
         let calls = uid.starts_with("served").then_some(("share".into(), 1)).into_iter().collect();
         Answers { calls, refused: uid == "refused", ..Default::default() }
+    }
+
+    #[test]
+    fn a_running_pod_that_the_first_release_marked_as_refused_is_served_again() {
+        let listing = vec![entry("refused", false, |pod| pod.is_admitted = true)];
+        assert_eq!(find(&listing, Served::Share, answers), Finding::UnlessRejected("refused"));
     }
 
     #[test]

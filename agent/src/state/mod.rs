@@ -21,9 +21,11 @@ use vramshare_shared::{
 
 #[cfg(test)]
 pub use self::local_pod::Arrived;
+#[cfg(test)]
+pub use self::local_pod::ContainerState;
 pub use self::{
     card_choice::CardChoice,
-    local_pod::{ContainerState, GpuContainer, LocalPod, Served, Wants},
+    local_pod::{GpuContainer, LocalPod, Served, Wants},
     pods::{Pods, Standing},
     record::{Answers, FatalXid, Record},
     survey::{LOST, Reading, Sighting, Survey},

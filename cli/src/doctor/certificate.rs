@@ -7,7 +7,10 @@ use vramshare_shared::text::count;
 use x509_parser::pem::Pem;
 
 use super::{facts::Facts, finding::Finding};
-use crate::{connection::Cluster, install::WEBHOOK};
+use crate::{
+    connection::{Cluster, get},
+    install::WEBHOOK,
+};
 
 pub async fn check(cluster: &Cluster, facts: &Facts) -> Result<Vec<Finding>> {
     let namespace = &facts.namespace;
@@ -23,7 +26,7 @@ pub async fn check(cluster: &Cluster, facts: &Facts) -> Result<Vec<Finding>> {
         );
         ("vramshare-webhook-self-issued", "self-issued", fix)
     };
-    let secret = cluster.within::<Secret>(namespace).get_opt(name).await;
+    let secret = get(&cluster.within::<Secret>(namespace), name).await;
     let secret = secret.context("cannot read the certificate's Secret")?;
     let chain = secret.and_then(|secret| secret.data?.remove("tls.crt")).unwrap_or_default();
     let Some((from, until)) = validity(&chain.0) else {

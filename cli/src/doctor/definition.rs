@@ -11,7 +11,11 @@ use kube::Resource;
 use vramshare_shared::ledger::GpuNode;
 
 use super::finding::Finding;
-use crate::{connection::Cluster, install::CRD, terminal::some_of};
+use crate::{
+    connection::{Cluster, get},
+    install::CRD,
+    terminal::some_of,
+};
 
 const OLDEST_MINOR: u32 = 29;
 const APPLY: &str = "helm show crds CHART | kubectl apply --server-side --force-conflicts -f -";
@@ -28,7 +32,7 @@ pub fn check_version(version: &Info) -> Finding {
 }
 
 pub async fn check(cluster: &Cluster) -> Result<Vec<Finding>> {
-    let installed = cluster.all().get_opt(CRD).await.context("cannot read the CRD")?;
+    let installed = get(&cluster.all(), CRD).await.context("cannot read the CRD")?;
     Ok(vec![judge(installed.as_ref())])
 }
 

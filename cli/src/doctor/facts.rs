@@ -16,7 +16,7 @@ use vramshare_shared::{
 };
 
 use crate::{
-    connection::{Cluster, list},
+    connection::{Cluster, get, list, list_named},
     install,
     objects::is_finished,
 };
@@ -38,23 +38,18 @@ pub struct Facts {
 impl Facts {
     pub async fn read(cluster: &Cluster) -> Result<Self> {
         let version = cluster.client.apiserver_version().await.context("cannot reach the cluster")?;
-        let configuration = cluster.all::<MutatingWebhookConfiguration>().get_opt(install::NAME).await;
+        let configuration = get(&cluster.all(), install::NAME).await;
         let configuration = configuration.context("cannot read the webhook configuration")?;
         let namespace = match configuration.as_ref().and_then(install::namespace_of) {
             Some(namespace) => namespace.to_owned(),
             None => {
-                let named = ListParams::default().fields(&format!("metadata.name={}", install::WEBHOOK));
-                let found = cluster.all::<Deployment>().list(&named).await;
+                let found = list_named::<Deployment>(cluster, install::WEBHOOK).await;
                 let found = found.context("cannot look for the webhook")?;
-                found
-                    .items
-                    .first()
-                    .and_then(ResourceExt::namespace)
-                    .unwrap_or(install::DEFAULT_NAMESPACE.into())
+                found.first().and_then(ResourceExt::namespace).unwrap_or(install::DEFAULT_NAMESPACE.into())
             }
         };
-        let webhook = cluster.within(&namespace).get_opt(install::WEBHOOK).await;
-        let agents = cluster.within(&namespace).get_opt(install::AGENT).await;
+        let webhook = get(&cluster.within(&namespace), install::WEBHOOK).await;
+        let agents = get(&cluster.within(&namespace), install::AGENT).await;
         let ours = ListParams::default().labels(install::OUR_PODS);
         let own_pods = list(&cluster.within(&namespace), ours, |pod: &Pod| !is_finished(pod)).await;
         let nodes = list(&cluster.all(), ListParams::default(), |_| true).await;

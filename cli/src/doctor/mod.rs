@@ -16,7 +16,7 @@ mod rights;
 mod rivals;
 mod test_pod;
 
-use std::{process::ExitCode, time::Duration};
+use std::process::ExitCode;
 
 use anyhow::Result;
 
@@ -24,27 +24,14 @@ use self::{
     facts::Facts,
     finding::{Finding, Report},
 };
-use crate::connection::{self, parse_name, parse_timeout};
+use crate::connection;
 
 #[derive(clap::Args)]
 #[command(after_help = "Test pods go to the namespace given with -n, or else to one that has opted in.\n\
                         With -A, the dry run is made in every such namespace. Exits with 1 if a check fails.")]
 pub struct Args {
-    /// Also start a small sharing pod, check the card inside it, and delete it
-    #[arg(long)]
-    run_pod: bool,
-
-    /// The test pod's image, which needs `sh` [default: vramshare's own]
-    #[arg(long, requires = "run_pod")]
-    image: Option<String>,
-
-    /// Run the test pod on this node
-    #[arg(long, requires = "run_pod", value_parser = parse_name)]
-    node: Option<String>,
-
-    /// How long the test pod may take
-    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_timeout)]
-    timeout: Duration,
+    #[command(flatten)]
+    test_pod: test_pod::Options,
 }
 
 pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> {
@@ -82,8 +69,8 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
             report.add("rivals", Err(error));
         }
     }
-    if args.run_pod {
-        let outcome = test_pod::check(&cluster, &facts, &namespace, &args).await;
+    if args.test_pod.run_pod {
+        let outcome = test_pod::check(&cluster, &facts, &namespace, &args.test_pod).await;
         // It was asked for by name, so not getting to run it is a failure.
         let finding = outcome.unwrap_or_else(|error| {
             Finding::fail(

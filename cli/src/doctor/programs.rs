@@ -10,7 +10,7 @@ use vramshare_shared::{
 
 use super::{facts::Facts, finding::Finding};
 use crate::{
-    connection::{Cluster, list},
+    connection::{Cluster, get, list},
     install::{AGENT, WEBHOOK, wants_agent},
     objects::{is_node_ready, is_ready, node_of},
 };
@@ -20,7 +20,7 @@ pub async fn check_webhook(cluster: &Cluster, facts: &Facts) -> Result<Vec<Findi
         return Ok(vec![Finding::fail(format!("the Deployment {WEBHOOK} is missing"), facts.reapply())]);
     };
     // The dry run can miss this, since the API server keeps the connections that it has.
-    let service = cluster.within::<Service>(&facts.namespace).get_opt(WEBHOOK).await;
+    let service = get(&cluster.within::<Service>(&facts.namespace), WEBHOOK).await;
     if service.context("cannot read the webhook's Service")?.is_none() {
         return Ok(vec![Finding::fail(format!("the Service {WEBHOOK} is missing"), facts.reapply())]);
     }

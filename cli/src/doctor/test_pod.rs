@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, anyhow, bail};
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::Pod;
@@ -16,11 +18,31 @@ use vramshare_shared::{
     names::{CONDITION, annotation, env, resource},
 };
 
-use super::{Args, facts::Facts, finding::Finding, namespaces::opt_in, programs};
+use super::{facts::Facts, finding::Finding, namespaces::opt_in, programs};
 use crate::{
-    connection::Cluster,
+    connection::{Cluster, get, parse_name, parse_timeout},
     objects::{full_name, is_finished, node_of},
 };
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Options {
+    /// Also start a small sharing pod, check the card inside it, and delete it
+    #[arg(long)]
+    pub run_pod: bool,
+
+    /// The test pod's image, which needs `sh` [default: vramshare's own]
+    #[arg(long, requires = "run_pod")]
+    image: Option<String>,
+
+    /// Run the test pod on this node
+    #[arg(long, requires = "run_pod", value_parser = parse_name)]
+    node: Option<String>,
+
+    /// How long the test pod may take
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_timeout)]
+    timeout: Duration,
+}
 
 /// Shell built-ins only, apart from nvidia-smi, which the runtime brings. The report leaves as the
 /// termination message, which needs neither the right to read logs nor a route to the kubelet.
@@ -60,7 +82,7 @@ pub fn manifest(facts: &Facts, image: Option<&str>, node: Option<&str>) -> Resul
     Ok(serde_json::from_value(pod)?)
 }
 
-pub async fn check(cluster: &Cluster, facts: &Facts, namespace: &str, args: &Args) -> Result<Finding> {
+pub async fn check(cluster: &Cluster, facts: &Facts, namespace: &str, args: &Options) -> Result<Finding> {
     if !facts.has_opted_in(namespace) {
         return Ok(Finding::fail(format!("{namespace} has not opted in"), opt_in(namespace)));
     }
@@ -87,7 +109,7 @@ async fn observe(
     facts: &Facts,
     namespace: &str,
     name: &str,
-    args: &Args,
+    args: &Options,
 ) -> Result<Finding> {
     let pods = cluster.within::<Pod>(namespace);
     let is_over = |pod: Option<&Pod>| pod.is_none_or(|pod| is_finished(pod) || cannot_pull(pod));
@@ -124,7 +146,8 @@ async fn observe(
             fix,
         ));
     }
-    let ledger = cluster.all::<GpuNode>().get(node).await.context("cannot read the node's ledger")?;
+    let ledger = get(&cluster.all::<GpuNode>(), node).await.context("cannot read the node's ledger")?;
+    let ledger = ledger.with_context(|| format!("node {node} has no ledger"))?;
     let booked = pod.annotations().get(annotation::GPU_UUID).map(String::as_str);
     let handover = facts.agent_flag("handover").unwrap_or("env");
     Ok(judge(&report, booked, &ledger.spec.cards, node, handover))

@@ -13,7 +13,7 @@ use crate::{
     Mib, Settings, Unit,
     api::{
         affinity::append,
-        annotations::Annotations,
+        annotations::{self, Annotations},
         ticket::{Replacement, Steering, Ticket, VERSION},
     },
     names::{aliyun, env, label, resource},
@@ -21,8 +21,6 @@ use crate::{
     text::quote,
 };
 
-/// The API server's limit on an object's annotations, keys included.
-const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 /// Bounds what one pod takes of a node's `vramshare.io/share`.
 const MAX_SHARE_NUMBER: usize = 8;
 
@@ -100,10 +98,7 @@ pub(super) fn apply(
 
 /// Returns a warning where they do not fit, since adding them would make the pod invalid.
 fn annotate(object: &mut Value, pod: &Pod, annotations: Annotations) -> Option<String> {
-    let own: usize =
-        pod.metadata.annotations.iter().flatten().map(|(key, value)| key.len() + value.len()).sum();
-    let ours: usize = annotations.iter().map(|(key, value)| key.len() + value.len()).sum();
-    if ours > 0 && own + ours > MAX_ANNOTATION_BYTES {
+    if annotations::size(&annotations) > annotations::room(&pod.metadata) {
         return Some(
             "the pod's annotations are at the limit of 256 KiB, so they will not show its card".into(),
         );

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::{gpu_node::Card, reservation::Reservation};
 use crate::{
@@ -63,4 +64,14 @@ pub fn fingerprint<'a>(annotation: impl Fn(&'static str) -> Option<&'a String>, 
 /// A merge patch of a pod's `annotations` that leaves it with these of ours, and no others.
 pub fn patch(annotations: &Annotations) -> serde_json::Value {
     KEYS.iter().map(|key| (*key, serde_json::json!(annotations.get(key)))).collect()
+}
+
+/// In bytes, as the API server counts them against its limit.
+pub fn size<K: AsRef<str>>(annotations: &BTreeMap<K, String>) -> usize {
+    annotations.iter().map(|(key, value)| key.as_ref().len() + value.len()).sum()
+}
+
+/// How many more bytes of annotations the API server lets an object have.
+pub fn room(metadata: &ObjectMeta) -> usize {
+    (256_usize << 10).saturating_sub(metadata.annotations.as_ref().map_or(0, size))
 }

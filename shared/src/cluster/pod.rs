@@ -23,6 +23,9 @@ use crate::{
     text::digest,
 };
 
+/// Enough for the annotations that name a node and its only card.
+const LOCATION_BYTES: usize = 1024;
+
 /// Resource versions of one kind are increasing integers. They let the answer to a write enter the index at once,
 /// without the watch then setting it back.
 pub fn version(meta: &ObjectMeta) -> u64 {
@@ -77,7 +80,7 @@ pub struct Sharing {
     /// Its `vramshare.io/gpu-mem`, which is what the scheduler counts.
     pub charged: Mib,
     pub condition: Option<Condition>,
-    /// Whether its annotations name another node than the one it is bound to.
+    /// Whether its annotations name another node than the one it is bound to, and have room to be corrected.
     pub misplaced: bool,
     /// Dropped once the pod is bound.
     pub unbound: Option<Box<Unbound>>,
@@ -206,7 +209,9 @@ impl PodFacts {
                 reason: condition.reason.clone().unwrap_or_default(),
                 message: condition.message.clone().unwrap_or_default(),
             }),
-            misplaced: facts.node.is_some() && annotated(annotation::RESERVED_NODE) != facts.node.as_ref(),
+            misplaced: facts.node.is_some()
+                && annotated(annotation::RESERVED_NODE) != facts.node.as_ref()
+                && annotations::room(&pod.metadata) >= LOCATION_BYTES,
             unbound,
         }));
         facts

@@ -175,6 +175,19 @@ fn a_pod_that_is_tried_again_on_a_node_that_refuses_it_keeps_its_turn_elsewhere(
 }
 
 #[test]
+fn a_finished_pods_annotations_are_corrected_unless_they_are_full() {
+    let is_patched = |bytes: usize| {
+        let mut cluster = cluster(&[("a", &[16])]);
+        let metadata = json!({"annotations": {"own": "x".repeat(bytes)}});
+        let finished =
+            json!({"metadata": metadata, "spec": {"nodeName": "a"}, "status": {"phase": "Failed"}});
+        add_waiter(&mut cluster, "p", gib(4), finished);
+        pass(&mut cluster).iter().any(|action| matches!(action, Action::PatchPod(_)))
+    };
+    assert_eq!([10, (256 << 10) - 3].map(is_patched), [true, false]);
+}
+
+#[test]
 fn a_refusal_counts_from_when_this_leader_saw_the_invitation_and_again_after_an_outage() {
     let withdrawn_at = |invited_at: i64, outage_at: Option<i64>| {
         let (mut cluster, mut planner) = (cluster(&[("a", &[16, 16])]), Planner::default());

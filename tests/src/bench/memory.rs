@@ -9,9 +9,9 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::PostParams;
 use kube::core::PartialObjectMeta;
+use vramshare_shared::api::ticket::{self, Ticket};
 use vramshare_shared::ledger::{PodRef, Reservation};
 use vramshare_shared::request::Amount;
-use vramshare_shared::ticket::{self, Ticket};
 use vramshare_shared::{Mib, Unit, api::annotations};
 
 use super::fleet::{self, CARDS};

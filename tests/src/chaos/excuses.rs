@@ -121,7 +121,7 @@ impl<'a> Excuses<'a> {
             || message.contains("vramshare: the pod needs");
 
         let (fault, excuse) = if !runs.is_empty() && runs.iter().all(|run| run.finished) {
-            (killed(&[Fault::Kubelet]), Excuse::AlreadyFinished)
+            (killed(&[Fault::Kubelet]).filter(|_| !message.contains("vramshare: ")), Excuse::AlreadyFinished)
         } else if *had_started && !runs.is_empty() {
             (killed(&[Fault::Kubelet]).filter(|_| has_init && has_no_plugin), Excuse::InitContainer)
         } else if reason == "StartError" {

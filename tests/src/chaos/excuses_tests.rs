@@ -80,6 +80,14 @@ fn a_kubelet_restart_excuses_a_running_pod_only_for_its_init_container() {
 }
 
 #[test]
+fn the_agents_own_refusal_of_a_finished_pod_is_never_excused() {
+    let mut scene = Scene::default().ran(gib(1), "a1", 0, 10);
+    scene.runs[0].finished = true;
+    let refusal = ("UnexpectedAdmissionError", "vramshare: the pod needs 1 GiB");
+    assert_eq!(excused(&scene, refusal, &[fault(Fault::Kubelet, "a", 29)], &[], 1), [false]);
+}
+
+#[test]
 fn a_wrong_card_is_excused_only_if_the_pod_was_deleted_before_the_container_started() {
     let is_excused = |devices: &str, deleted_at: i64| {
         let mut scene = Scene::default().ran(gib(1), "a0", 1000, 1100);

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use super::faults::Fault;
 
-/// On average, for each kill of an agent, a kubelet or the API server.
-const FAILURES_PER_KILL: usize = 2;
+/// What one kill may cost, so that a short run is not decided by a single unlucky one.
+const SPARE_FAILURES: usize = 5;
 /// How many findings of one kind are spelt out.
 const SHOWN: usize = 10;
 
@@ -55,10 +55,11 @@ impl Report {
             && self.failed.len() <= self.failure_budget()
     }
 
-    /// Over a whole run, fewer pods may fail than the budgets for single faults add up to.
+    /// Over a whole run, about one pod may fail for each kill of an agent, a kubelet or the API server.
     fn failure_budget(&self) -> usize {
-        let kills = [Fault::Agent, Fault::Kubelet, Fault::ApiServer];
-        kills.iter().filter_map(|kind| self.faults.get(&kind.to_string())).sum::<usize>() * FAILURES_PER_KILL
+        let kinds = [Fault::Agent, Fault::Kubelet, Fault::ApiServer];
+        let kills: usize = kinds.iter().filter_map(|kind| self.faults.get(&kind.to_string())).sum();
+        if kills == 0 { 0 } else { kills + SPARE_FAILURES }
     }
 }
 
