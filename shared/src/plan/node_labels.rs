@@ -19,8 +19,11 @@ fn residents(node: &NodeState) -> impl Iterator<Item = &Sharing> {
     node.bound.values().filter_map(|pod| pod.sharing.as_deref())
 }
 
-fn charged_to_residents(node: &NodeState) -> Mib {
-    residents(node).map(|pod| pod.charged).sum()
+/// The kubelet checks its pods against the capacity whenever it restarts, so the capacity does not fall below their
+/// charges. Nor does it rise for them: the cache can hear of a bind before the end of the pod that made room for it.
+fn least_capacity(node: &NodeState) -> Mib {
+    let charged: Mib = residents(node).map(|pod| pod.charged).sum();
+    charged.min(node.facts.as_ref().map_or(Mib::ZERO, NodeFacts::gpu_mem))
 }
 
 /// Whether it is for a running pod that the webhook never saw, and so never charged.
@@ -80,9 +83,8 @@ impl Pass<'_> {
     fn labels(&self, node: &NodeState, facts: &NodeFacts) -> Labels {
         // Only on a sound one-card node is the scheduler's own sum of GPU memory the whole truth, and only while
         // each pod is charged what it holds, and no force-deleted one lingers: either makes more seem free than is.
-        // So does a capacity that is raised to cover the bound pods, as it is when the cache has heard of a bind
-        // before the end of the pod that made room for it. Nor may an open pod take the place of one that is invited
-        // and cannot go elsewhere by itself.
+        // So does a capacity that is kept up for the bound pods. Nor may an open pod take the place of one that is
+        // invited and cannot go elsewhere by itself.
         let mut expected = node.expected.iter().filter_map(|pod| pod.sharing.as_deref());
         let is_open = !self.settings.strict
             && !self.kept_closed.contains(&node.name)
@@ -93,7 +95,7 @@ impl Pass<'_> {
             && node.spec().is_some_and(|spec| {
                 spec.agent.state == AgentState::Serving
                     && matches!(&spec.cards[..], [card] if spec.in_service(card))
-                    && charged_to_residents(node) <= self.true_capacity(node, spec)
+                    && least_capacity(node) <= self.true_capacity(node, spec)
                     && spec.reservations.iter().all(|held| {
                         is_adopted(node, held) || (!held.uncounted && self.charge_of(held) == held.total())
                     })
@@ -113,10 +115,12 @@ impl Pass<'_> {
         for id in self.revoked.get(&node.name).into_iter().flatten() {
             set(label::revoked(id));
         }
-        for held in
-            node.written().iter().filter(|held| !held.is_withdrawn() && !self.held_back.contains(&held.id))
-        {
+        for held in node.written().iter().filter(|held| !held.is_withdrawn()) {
             let invitation = label::invited(&held.id);
+            // The pod may have followed it already. Only a withdrawal makes the agent wait for the label's return.
+            if self.held_back.contains(&held.id) && !facts.labels.contains_key(&invitation) {
+                continue;
+            }
             let is_invited = match self.cluster.pods().presence(&held.id) {
                 Presence::Present(pod) => {
                     pod.node.is_none() && pod.sharing.as_deref().is_some_and(needs_invitation)
@@ -173,7 +177,7 @@ impl Pass<'_> {
     }
 
     fn capacity(&self, node: &NodeState, spec: &GpuNodeSpec) -> Vec<(&'static str, Option<u64>)> {
-        let memory = self.true_capacity(node, spec).max(charged_to_residents(node));
+        let memory = self.true_capacity(node, spec).max(least_capacity(node));
         let mut amounts = vec![(resource::GPU_MEM, Some(memory.bytes()))];
         if spec.agent.state == AgentState::Serving {
             amounts.push((resource::ALIYUN_COUNT, Some(spec.cards.len() as u64)));

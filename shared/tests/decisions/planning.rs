@@ -240,14 +240,42 @@ fn a_pod_on_an_open_node_is_invited_and_an_unplanned_one_is_confirmed() {
 }
 
 #[test]
-fn a_node_whose_capacity_is_raised_to_cover_its_pods_is_closed_in_the_same_write() {
-    let is_closed = |charges: [u64; 2]| {
+fn bound_pods_keep_a_nodes_capacity_up_and_the_node_closed_but_never_raise_it() {
+    // The capacity, and whether the node is closed. Its card has 16, and its two pods are charged 12 each.
+    let after_pass = |published: &str| {
         let mut cluster = cluster(&[("a", &[16])]);
-        for (name, size) in ["ended", "next"].into_iter().zip(charges) {
-            let pod = PodFacts::of(&admitted(name, gib(size), None, Mib::gib(size)));
+        let amount = json!({"vramshare.io/gpu-mem": published});
+        cluster.apply_node(&node("a", json!({"status": {"capacity": amount, "allocatable": amount}})));
+        for name in ["ended", "next"] {
+            let pod = PodFacts::of(&admitted(name, gib(12), None, Mib::gib(12)));
             cluster.apply_pod(PodFacts { node: Some("a".into()), ..pod });
         }
-        labels_after_pass(&mut cluster, 0).contains_key("vramshare.io/invite-only")
+        let patch = pass(&mut cluster).into_iter().find_map(|action| match action {
+            Action::PatchNode { labels, resources, .. } => Some((labels, resources)),
+            _ => None,
+        });
+        let (labels, mut resources) = patch.expect("the pods are invited");
+        let capacity = resources.remove("vramshare.io/gpu-mem").flatten().unwrap_or(published.into());
+        (capacity, labels.contains_key("vramshare.io/invite-only"))
     };
-    assert_eq!([[8, 8], [12, 12]].map(is_closed), [false, true]);
+    assert_eq!(
+        ["1Gi", "16Gi", "32Gi"].map(after_pass),
+        [("16Gi".into(), false), ("16Gi".into(), false), ("24Gi".into(), true)]
+    );
+}
+
+#[test]
+fn a_member_keeps_its_invitation_when_another_loses_its_place() {
+    let is_invited = |was_invited: bool| {
+        let mut cluster = cluster(&[("a", &[16, 16])]);
+        for name in ["placed", "displaced"] {
+            let member = Request { group: Some(Group { name: "g".into(), size: 2 }), ..gib(4) };
+            add_waiter(&mut cluster, name, member, json!({}));
+        }
+        reserve(&mut cluster, &[16, 16], held("placed", 4, false));
+        let invitation = "invited.vramshare.io/placed";
+        relabel(&mut cluster, "a", [(invitation.into(), was_invited.then(|| "true".into()))].into());
+        labels_after_pass(&mut cluster, 10).contains_key(invitation)
+    };
+    assert_eq!([false, true].map(is_invited), [false, true]);
 }

@@ -46,6 +46,9 @@ impl Performer {
                     "metadata": {"resourceVersion": version.to_string(), "labels": labels},
                     "status": {"capacity": resources, "allocatable": resources},
                 });
+                if !resources.is_empty() {
+                    info!(node, ?resources, "publishing a node's capacity");
+                }
                 self.patch_node(&node, patch).await?;
             }
             Action::PatchPod(patch) => self.patch_pod(patch).await?,
