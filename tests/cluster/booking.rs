@@ -1,12 +1,15 @@
 //! Bursts, races and failed creates: the ledgers stay exact.
 
-use anyhow::{Result, ensure};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
 use kube::{ResourceExt, api::PostParams};
 use serde_json::json;
 use vramshare_dev::{
-    Cluster, ClusterSpec, Component, IDLE, NodeSpec, OLDEST_KUBERNETES, PodExt, Signal, TestPod, bench::fleet,
+    Cluster, ClusterSpec, Component, IDLE, NodeSpec, OLDEST_KUBERNETES, PodExt, Signal, TestPod,
+    bench::fleet, wait::PATIENCE,
 };
 
 use crate::sharing::{
@@ -165,7 +168,13 @@ async fn memory_is_held_until_a_slow_pod_has_stopped_even_if_it_is_force_deleted
 
 #[tokio::test]
 async fn two_hundred_creates_and_deletes_with_reused_names_leave_nothing() -> Result<()> {
-    let cluster = ClusterSpec::standard().shared().await?;
+    // The kubelet starts even the deleted pods, and with more workers it falls minutes behind on two cores. The slow
+    // tier has ten.
+    reuse_names(ClusterSpec::standard().shared().await?, 3, PATIENCE).await
+}
+
+/// Ten names are each used twenty times, `at_once` of them side by side. Every pod that runs must have its own card.
+pub async fn reuse_names(cluster: Cluster, at_once: usize, patience: Duration) -> Result<()> {
     let namespace = cluster.namespace().await?;
     let restarts = async || {
         let pods = [cluster.product_pods("webhook").await?, cluster.product_pods("agent").await?].concat();
@@ -182,8 +191,17 @@ async fn two_hundred_creates_and_deletes_with_reused_names_leave_nothing() -> Re
             namespace.create(&sized(&name, 1 + worker % 3)).await?;
             // Pods are deleted as they are admitted, once bound, and while running.
             match (round + worker) % 10 {
-                0 => drop(namespace.wait_for_phase(&name, "Running").await?),
-                1..4 => drop(namespace.wait_for_pod(&name, "be bound", |pod| pod.node().is_some()).await?),
+                0 => {
+                    let runs = async || {
+                        Some(namespace.pod(&name).await?).filter(Pod::is_running).context("it does not")
+                    };
+                    let pod = cluster.wait_within(&format!("{name} to run"), patience, runs).await?;
+                    check_cards(&cluster, &namespace, &[pod]).await?;
+                }
+                1..4 => {
+                    let is_bound = async || namespace.pod(&name).await?.node().map(drop).context("it is not");
+                    cluster.wait_within(&format!("{name} to be bound"), patience, is_bound).await?;
+                }
                 _ => {}
             }
             if round % 5 == 0 {
@@ -192,15 +210,16 @@ async fn two_hundred_creates_and_deletes_with_reused_names_leave_nothing() -> Re
                     ensure!(namespace.api::<Pod>().get_opt(&name).await?.is_none(), "it is there");
                     Ok(())
                 };
-                cluster.wait_for("the pod to go", gone).await?;
+                cluster.wait_within("the pod to go", patience, gone).await?;
             } else {
                 namespace.force_delete(&name).await?;
             }
         }
         anyhow::Ok(())
     };
-    // The kubelet starts even the deleted pods. With more workers at once it falls minutes behind on two cores.
-    stream::iter(0..10).map(churn).buffer_unordered(3).try_collect::<()>().await?;
+    stream::iter(0..10).map(churn).buffer_unordered(at_once).try_collect::<()>().await?;
+    let is_empty = async || cluster.reservations().await?.is_empty().then_some(()).context("it is not");
+    cluster.wait_within("the ledger to empty", patience, is_empty).await?;
     wait_for_clean_ledgers(&cluster).await?;
     assert_eq!(restarts().await?, before);
     Ok(())
@@ -226,7 +245,7 @@ async fn creates_that_fail_after_admission_and_dry_runs_leave_room_for_others() 
     let retry_forever = async {
         loop {
             denial(&noisy, &sized("again", 16)).await?;
-            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+            tokio::time::sleep(Duration::from_millis(100)).await;
         }
     };
     let fill_the_cluster = async {

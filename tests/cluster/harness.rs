@@ -22,6 +22,8 @@ async fn a_bare_cluster_survives_restarts_and_leaves_nothing_behind() -> Result<
     added.machine.write("/data/word", "from the node")?;
     assert_eq!(namespace.exec("second", "main", "cat /data/word").await?, "from the node");
     assert_eq!(cluster.container_pid(&namespace.pod("first").await?, "main")?, pid);
+    let server = ["config", "view", "-o", "jsonpath={.clusters[0].cluster.server}"];
+    assert_eq!(cluster.kubectl(&server).await?, "https://127.0.0.1");
     assert_eq!(cluster.control_plane().shell("ip route show default").await?, "");
 
     let machines = [cluster.control_plane(), cluster.node("a").machine, added.machine];

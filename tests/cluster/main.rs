@@ -1,15 +1,20 @@
-//! Tests against a real Kubernetes, one module for each topic.
+//! Tests against a real Kubernetes, one module for each topic. The modules `slow` and `peers` are the other two tiers.
 
 mod asking;
 mod booking;
 mod chaos;
+mod hardware;
 mod harness;
 mod install;
 mod moving;
 mod nvml_sim;
+mod odd_objects;
 mod operating;
+mod peers;
 mod repairs;
 mod restarts;
 mod reviews;
 mod sharing;
+mod slow;
 mod spellings;
+mod stuck_nodes;

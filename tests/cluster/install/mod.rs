@@ -8,5 +8,5 @@ mod default_install;
 mod doctor;
 mod handover;
 mod lifecycle;
-mod support;
+pub mod support;
 mod takeover;

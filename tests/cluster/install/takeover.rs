@@ -90,7 +90,7 @@ async fn a_node_moves_off_aliyuns_plugin_and_back_with_no_pod_restarted() -> Res
     wait_for_aliyun_units(&cluster).await?;
     let back = legacy.run(&TestPod::new("back").aliyun(1)).await?;
     assert_eq!(cluster.container_env(&back, "main").await?["NVIDIA_VISIBLE_DEVICES"], "from-aliyun");
-    // Aliyun's extender rebuilds its books from this annotation.
+    // Aliyun's extender rebuilds its bookings from this annotation.
     assert_eq!(kube::ResourceExt::annotations(&opted_in.pod("reserved").await?)[INDEX], "1");
     assert_eq!(kube::ResourceExt::annotations(&legacy.pod("adopted").await?)[INDEX], "0");
     assert_undisturbed(&cluster, &opted_in, &reserved).await?;

@@ -24,6 +24,31 @@ impl Site {
         Ok(())
     }
 
+    /// Turns eviction on while a disruption budget forbids it, and takes the budget away after the first try.
+    async fn evict_against_a_budget(&self) -> Result<()> {
+        let refusals = async || {
+            let metrics = self.cluster.kubectl(&["get", "--raw=/metrics"]).await?;
+            let labels = ["subresource=\"eviction\"", "code=\"429\""];
+            anyhow::Ok(metric(&metrics, "apiserver_request_total", &labels).unwrap_or_default())
+        };
+        let before = refusals().await?;
+        let every_pod = "--selector=vramshare.io/reservation";
+        self.namespace.kubectl(&["create", "pdb", "all", every_pod, "--min-available=9"]).await?;
+        self.set_policy("evict").await?;
+        let subject = format!("eviction of {}/", self.namespace.name);
+        let has_failed = async || {
+            ensure!(
+                self.cluster.product_logs().into_iter().any(|(_, log)| log.contains(&subject)),
+                "none has"
+            );
+            Ok(())
+        };
+        self.cluster.wait_for("an eviction to fail", has_failed).await?;
+        let requests = refusals().await? - before;
+        assert!((1.0..=3.0).contains(&requests), "the first try took {requests} requests");
+        self.namespace.kubectl(&["delete", "pdb", "all"]).await.map(drop)
+    }
+
     async fn wait_for_eviction(&self, name: &str) -> Result<()> {
         self.namespace.wait_for_event(name, "EvictedForGpuMemory").await?;
         let is_gone = async || {
@@ -99,7 +124,7 @@ async fn a_pod_on_the_wrong_card_is_evicted_and_pods_with_no_reading_are_not() -
         1.0
     );
     assert_says(&site.cli("status").await?, "/stray: 0 MiB booked, 512 MiB used: not its card");
-    site.set_policy("evict").await?;
+    site.evict_against_a_budget().await?;
     site.wait_for_eviction("stray").await?;
     for name in ["unlisted", "unmeasured"] {
         site.assert_untouched(name).await?;
