@@ -123,7 +123,7 @@ impl Allocator {
     }
 
     /// The kubelet checks the pod's affinity and resources next. The node's labels or capacity may have changed just as
-    /// the pod was bound, and the reconciler makes room for a bound pod as soon as it sees it.
+    /// the pod was bound. The reconciler invites a bound pod, and raises the capacity once it sees its reservation.
     async fn wait_until_let_in(
         &self,
         pod: &LocalPod,

@@ -93,7 +93,8 @@ pub fn is_let_in(state: &State, node: &str, pod: &LocalPod) -> bool {
     };
     // The kubelet does not count the pods that queue behind this one.
     let started = state.spec().into_iter().flat_map(|spec| &spec.reservations).filter_map(Reservation::uid);
-    let is_counted = |it: &LocalPod| it.is_admitted || started.clone().any(|uid| uid == it.uid);
+    let is_counted =
+        |it: &LocalPod| it.is_admitted || started.clone().chain([&*pod.uid]).any(|uid| uid == it.uid);
     let counted = state.pods.iter().filter(|it| !it.is_finished && is_counted(it));
     let charged: Mib = counted.flat_map(|pod| &pod.wants).map(|wants| wants.charged).sum();
     wants.steering.matches(id, node, &state.facts.labels) && charged <= state.facts.gpu_mem()

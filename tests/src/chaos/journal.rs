@@ -72,9 +72,10 @@ pub async fn end_strays(cluster: &Cluster, ended: &[String]) {
             let Some(pid) = process.file_name().and_then(|name| name.to_str()?.parse().ok()) else {
                 continue;
             };
-            let variables = fs::read_to_string(process.join("environ")).unwrap_or_default();
-            let uid = variables.split('\0').find_map(|variable| variable.strip_prefix("POD_UID="));
-            if uid.is_some_and(|uid| ended.iter().any(|ended| ended == uid)) {
+            // One that never got past `runc init` has its pod's mounts, but not its variables.
+            let mounts = fs::read_to_string(process.join("mountinfo")).unwrap_or_default();
+            let log = mounts.lines().find(|line| line.contains(" /dev/termination-log "));
+            if log.is_some_and(|log| ended.iter().any(|uid| log.contains(uid))) {
                 node.machine.signal(pid, Signal::SIGKILL).await.ok();
             }
         }
