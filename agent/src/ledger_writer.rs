@@ -4,7 +4,11 @@ use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
 use jiff::{SignedDuration, Timestamp};
-use kube::{Api, Client, api::PostParams};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api, Client,
+    api::{ListParams, PostParams},
+};
 use tokio::{
     sync::Mutex,
     task::spawn_blocking,
@@ -27,7 +31,7 @@ use crate::{
     },
     metrics::Counters,
     options::Options,
-    state::{PluginState, Served, SharedState, State},
+    state::{LocalPod, PluginState, Served, SharedState, State},
 };
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -134,12 +138,19 @@ impl LedgerWriter {
         let has_nothing = !is_admitted && answered == 0 && arrival.id.is_some();
         let mut failure = StartError::Ledger(anyhow::anyhow!("the API server did not answer in time"));
         let tries = async {
+            let mut has_listed = false;
             loop {
                 let pause = match self
                     .write(|spec, state| start::start(spec, state, arrival, has_nothing, Timestamp::now()))
                     .await
                 {
                     Ok((Ok(held), _)) => return Some(held),
+                    // After an outage the watch can be behind the scheduler, which has seen a pod end.
+                    Ok((Err(shortfall), false)) if !has_listed => {
+                        failure = StartError::NoRoom(shortfall);
+                        has_listed = self.refresh_pods().await.is_ok();
+                        if has_listed { Duration::ZERO } else { backoff.fail() }
+                    }
                     Ok((Err(shortfall), is_ending)) => {
                         failure = StartError::NoRoom(shortfall);
                         let patience = if is_ending { WAIT_FOR_ENDING } else { WAIT_FOR_ROOM };
@@ -285,6 +296,17 @@ impl LedgerWriter {
             record.cordoned = spec.cordoned;
             self.state.read(|state| record.answers.retain(|uid, _| state.pods.is_remembered(uid)));
         });
+    }
+
+    async fn refresh_pods(&self) -> anyhow::Result<()> {
+        let before: Vec<_> = self.state.read(|state| state.pods.iter().cloned().collect());
+        let pods = Api::<Decoded<Pod>>::all(self.api.clone().into_client());
+        let live =
+            timeout(REQUEST_TIMEOUT, pods.list(&ListParams::default().fields(&self.options.own_pods())))
+                .await??;
+        let live = live.iter().map(|pod| LocalPod::of(&pod.object, self.options.aliyun_unit)).collect();
+        self.state.update(|state| state.pods.catch_up(before, live, Instant::now().into_std()));
+        Ok(())
     }
 
     async fn refresh(&self) -> anyhow::Result<()> {

@@ -7,7 +7,8 @@ image:
   # For example [{name: my-registry}].
   pullSecrets: []
 
-# auto: the scheduler may choose freely among one-card nodes. strict: every reservation is followed exactly.
+# auto: the scheduler may choose freely among one-card nodes, and the webhook checks each bind.
+# strict: every reservation is followed exactly.
 placement: auto
 # How a card is chosen: fragmentation, pack or spread.
 policy: fragmentation

@@ -106,6 +106,29 @@ async fn a_running_pods_annotation_does_not_wait_for_a_leader() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_pod_is_not_bound_to_an_open_node_while_a_force_deleted_pod_runs_on_there() -> Result<()> {
+    let cluster = ClusterSpec::new([NodeSpec::new("a").cards(1, "Tesla T4", 16384)]).start().await?;
+    let namespace = cluster.namespace().await?;
+    namespace.run(&sized("lingers", 12)).await?;
+    namespace.create(&sized("next", 12)).await?;
+    namespace.wait_for_pod("next", "say why it waits", |pod| waits(pod, "12 GiB")).await?;
+    // With no kubelet to stop it and no agent to report it, the node stays open.
+    cluster.signal_agent("a", Signal::SIGSTOP).await?;
+    cluster.kill(Component::Kubelet("a")).await?;
+    namespace.force_delete("lingers").await?;
+    let is_denied = |pod: &Pod| {
+        let message = pod.condition("PodScheduled").and_then(|it| it.message.as_deref());
+        pod.node().is_some() || message.is_some_and(|it| it.contains("its GPU memory is not free yet"))
+    };
+    let pod = namespace.wait_for_pod("next", "be denied its bind", is_denied).await?;
+    assert_eq!(pod.node(), None);
+
+    cluster.signal_agent("a", Signal::SIGCONT).await?;
+    cluster.revive(Component::Kubelet("a")).await?;
+    check_cards(&cluster, &namespace, &[namespace.wait_for_phase("next", "Running").await?]).await.map(drop)
+}
+
+#[tokio::test]
 async fn a_new_agent_keeps_a_whole_card_and_a_failed_one_closed_and_reports_its_state_folder() -> Result<()> {
     let cluster = one_node().set("headroom=2Gi").start().await?;
     let (namespace, node) = (cluster.namespace().await?, cluster.node("a"));

@@ -31,7 +31,6 @@ const KINDS: usize = 7;
 pub struct Cache {
     cluster: Mutex<Cluster>,
     changed: Notify,
-    rejected: Notify,
     kinds_synced: watch::Sender<usize>,
     was_interrupted: AtomicBool,
 }
@@ -43,12 +42,7 @@ impl Cache {
 
     /// Changes the index and wakes the reconciler.
     pub fn update<T>(&self, update: impl FnOnce(&mut Cluster) -> T) -> T {
-        let mut cluster = self.cluster.lock();
-        let rejections = cluster.rejections();
-        let result = update(&mut cluster);
-        if cluster.rejections() > rejections {
-            self.rejected.notify_one();
-        }
+        let result = self.update_quietly(update);
         self.changed.notify_one();
         result
     }
@@ -59,11 +53,6 @@ impl Cache {
 
     pub async fn changed(&self) {
         self.changed.notified().await;
-    }
-
-    /// Returns once a kubelet has rejected a sharing pod.
-    pub async fn rejected(&self) {
-        self.rejected.notified().await;
     }
 
     /// Returns once every kind has been listed.

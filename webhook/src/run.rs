@@ -79,7 +79,6 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     no_retries.default_retry = false;
     let reconciler =
         Reconciler::new(no_retries.try_into()?, cache, ledgers, options.settings(), metrics, &identity);
-    tasks.spawn(reconciler.close_resting_nodes());
     lifecycle.serve(certificates);
     info!(address = %options.listen, "serving admission");
     tokio::select! {

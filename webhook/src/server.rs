@@ -85,6 +85,9 @@ pub async fn serve_admission(
     type Shared = State<Arc<Reviewer>>;
     let mutate =
         async |State(reviewer): Shared, review: Review| Json(reviewer.mutate(&review).await.answer(&review));
+    let check_binding = async |State(reviewer): Shared, review: Review| {
+        Json(reviewer.check_binding(&review).await.answer(&review))
+    };
     let judge = |judge: fn(&Reviewer, &Review) -> Verdict| {
         post(async move |State(reviewer): Shared, review: Review| {
             Json(judge(&reviewer, &review).answer(&review))
@@ -100,6 +103,7 @@ pub async fn serve_admission(
     };
     let routes = Router::new()
         .route("/mutate", post(mutate))
+        .route("/bindings", post(check_binding))
         .route("/scheduler", judge(Reviewer::rename_scheduler))
         .route("/guard", judge(Reviewer::guard))
         .route("/workloads", judge(Reviewer::preview))

@@ -110,6 +110,16 @@ impl Pods {
         self.deleted.insert(pod.uid.clone(), Deleted { pod, at, is_queued });
     }
 
+    /// Takes in a live list beside the watch. Only a pod that was known `before` the read can be missing from it.
+    pub fn catch_up(&mut self, before: Vec<LocalPod>, live: Vec<LocalPod>, now: Instant) {
+        for old in before {
+            if self.by_uid.contains_key(&old.uid) && live.iter().all(|pod| pod.uid != old.uid) {
+                self.remove(old, now);
+            }
+        }
+        live.into_iter().for_each(|pod| self.observe(pod));
+    }
+
     pub fn replace(&mut self, listed: Vec<LocalPod>) {
         self.by_uid.retain(|uid, _| listed.iter().any(|pod| pod.uid == *uid));
         listed.into_iter().for_each(|pod| self.observe(pod));
@@ -130,6 +140,18 @@ mod tests {
             arrived,
             ..Default::default()
         }
+    }
+
+    #[test]
+    fn a_live_list_ends_the_pods_that_it_lacks_but_not_one_that_came_after_it() {
+        let mut pods = Pods::default();
+        let before = vec![pod("gone", 1), pod("finished", 2)];
+        before.iter().chain([&pod("new", 9)]).for_each(|pod| pods.observe(pod.clone()));
+        pods.catch_up(before, vec![LocalPod { is_finished: true, ..pod("finished", 3) }], Instant::now());
+        assert_eq!(
+            ["gone", "finished", "new"].map(|uid| pods.standing(uid)),
+            [Standing::Vanished, Standing::Finished, Standing::Live]
+        );
     }
 
     #[test]

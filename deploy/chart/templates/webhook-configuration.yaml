@@ -97,3 +97,22 @@ webhooks:
     matchConditions:
       - name: names-a-legacy-scheduler
         expression: has(object.spec.schedulerName) && object.spec.schedulerName in {{ toJson $legacy }}
+  {{- if ne .Values.placement "strict" }}
+  # On an open node the scheduler can choose wrongly, and the kubelet would then fail the pod for good. A Binding does
+  # not say whether its pod shares, so this hook sees them all, and fails open.
+  - name: bindings.vramshare.io
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service:
+        name: vramshare-webhook
+        namespace: {{ .Release.Namespace }}
+        path: /bindings
+    namespaceSelector:
+      matchExpressions:
+        - {key: vramshare.io/enabled, operator: In, values: ["true"]}
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods/binding]}
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    sideEffects: None
+  {{- end }}

@@ -61,7 +61,6 @@ pub struct Cluster {
     repelling: BTreeSet<String>,
     /// Nodes that have changed since the reconciler last looked.
     touched: BTreeSet<String>,
-    rejections: u64,
     /// The labels of each namespace.
     pub namespaces: CopyOnWrite<BTreeMap<String, Labels>>,
     pub volumes: CopyOnWrite<Volumes>,
@@ -119,11 +118,6 @@ impl Cluster {
         self.repelling.iter().filter_map(|name| self.node(name))
     }
 
-    /// Rises whenever a kubelet is seen to have rejected a sharing pod.
-    pub fn rejections(&self) -> u64 {
-        self.rejections
-    }
-
     pub fn take_touched(&mut self) -> BTreeSet<String> {
         std::mem::take(&mut self.touched)
     }
@@ -175,7 +169,6 @@ impl Cluster {
             (pod.end, &pod.node, pod.id(), pod.terminating)
         {
             self.change(node, |state| state.rejected_at = state.rejected_at.max(Some(at)));
-            self.rejections += 1;
         }
         let uid = pod.uid.clone();
         self.replace_pod(&uid, Some(pod));

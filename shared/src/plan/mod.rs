@@ -20,7 +20,6 @@ use jiff::Timestamp;
 pub use self::{
     action::{Action, Notice, PodPatch, Verification},
     eviction::eviction_stands,
-    node_labels::close_resting_nodes,
 };
 use crate::{
     Settings,

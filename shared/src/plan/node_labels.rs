@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::{Action, Pass, action::label_changes, repair_ledger::EXPIRY};
 use crate::{
     Mib,
-    cluster::{Cluster, Labels, NodeFacts, NodeState, PUBLISHED, Presence, Sharing},
+    cluster::{Labels, NodeFacts, NodeState, PUBLISHED, Presence, Sharing},
     ledger::{AgentState, GpuNodeSpec, Reservation},
     names::{label, node_label_value, resource},
 };
@@ -29,30 +29,6 @@ fn least_capacity(node: &NodeState) -> Mib {
 /// Whether it is for a running pod that the webhook never saw, and so never charged.
 fn is_adopted(node: &NodeState, held: &Reservation) -> bool {
     held.uid().and_then(|uid| node.bound.get(uid)).is_some_and(|pod| pod.sharing.is_none())
-}
-
-fn needs_invitation(pod: &Sharing, node: &NodeState) -> bool {
-    pod.steering.invited && pod.steering.pin.as_ref() != Some(&node.name)
-}
-
-/// Closes the open nodes whose kubelet has just rejected a pod. Each rejection frees room, so the scheduler would send
-/// every waiting pod to fail there in turn. This only adds labels, so any replica may do it without leading.
-pub fn close_resting_nodes(cluster: &Cluster, now: Timestamp) -> Vec<Action> {
-    let close = |node: &NodeState| {
-        let facts = node.facts.as_ref().filter(|facts| !facts.labels.contains_key(label::INVITE_ONLY))?;
-        let invitations = residents(node).filter(|pod| needs_invitation(pod, node));
-        let keys = invitations.map(|pod| label::invited(&pod.id)).chain([label::INVITE_ONLY.to_owned()]);
-        Some(Action::PatchNode {
-            node: node.name.clone(),
-            version: facts.version,
-            labels: keys
-                .filter(|key| !facts.labels.contains_key(key))
-                .map(|key| (key, Some("true".into())))
-                .collect(),
-            resources: BTreeMap::new(),
-        })
-    };
-    cluster.nodes().filter(|node| node.ledger.is_some() && node.is_cooling(now)).filter_map(close).collect()
 }
 
 impl Pass<'_> {
@@ -130,7 +106,8 @@ impl Pass<'_> {
             set(label::INVITE_ONLY.into());
         }
 
-        let needs_invitation = |pod: &Sharing| needs_invitation(pod, node);
+        let needs_invitation =
+            |pod: &Sharing| pod.steering.invited && pod.steering.pin.as_ref() != Some(&node.name);
         // Even on an open node: it may close just as the kubelet checks the pod.
         for pod in residents(node).filter(|pod| needs_invitation(pod)) {
             set(label::invited(&pod.id));

@@ -1,6 +1,7 @@
 //! The decisions, one at a time, on objects built by hand.
 
 mod admission;
+mod binding;
 mod formats;
 mod odd_objects;
 mod picking;

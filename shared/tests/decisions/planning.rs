@@ -8,7 +8,7 @@ use vramshare_shared::{
     Mib, Settings,
     cluster::{Cluster, Edit, PodFacts},
     ledger::{AgentState, PodRef, Reservation},
-    plan::{Action, Planner, close_resting_nodes},
+    plan::{Action, Planner},
     request::{Amount, Group, Policy, Request},
 };
 
@@ -278,21 +278,4 @@ fn a_member_keeps_its_invitation_when_another_loses_its_place() {
         labels_after_pass(&mut cluster, 10).contains_key(invitation)
     };
     assert_eq!([false, true].map(is_invited), [false, true]);
-}
-
-#[test]
-fn a_rejection_closes_an_open_node_without_a_pass_and_invites_the_pods_that_run_there() {
-    let mut cluster = cluster(&[("a", &[16]), ("b", &[16])]);
-    add_waiter(&mut cluster, "runs", gib(4), json!({"spec": {"nodeName": "a"}}));
-    let status = json!({"phase": "Failed", "reason": "UnexpectedAdmissionError", "startTime": at(0)});
-    add_waiter(&mut cluster, "rejected", gib(4), json!({"spec": {"nodeName": "a"}, "status": status}));
-    assert_eq!(cluster.rejections(), 1);
-    assert!(close_resting_nodes(&cluster, at(60)).is_empty(), "the rest is over");
-
-    let [Action::PatchNode { node, labels, .. }] = &close_resting_nodes(&cluster, at(1))[..] else {
-        panic!("one node is closed")
-    };
-    assert_eq!(labels.keys().collect::<Vec<_>>(), ["invited.vramshare.io/runs", "vramshare.io/invite-only"]);
-    relabel(&mut cluster, node, labels.clone());
-    assert!(close_resting_nodes(&cluster, at(1)).is_empty());
 }

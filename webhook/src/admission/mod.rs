@@ -6,11 +6,13 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{info, instrument};
 use vramshare_shared::{
     Settings,
-    admission::{Admission, Admitted, Proposal, Step, deny_if_sharing, replace_legacy_scheduler},
+    admission::{
+        Admission, Admitted, Proposal, Step, deny_binding, deny_if_sharing, replace_legacy_scheduler,
+    },
     api::ticket,
     cluster::{Edit, Outcome},
     request::Denial,
@@ -24,6 +26,9 @@ use crate::{cache::Cache, ledger_writer::LedgerWriter, metrics::Metrics};
 const DEADLINE: Duration = Duration::from_secs(5);
 /// For each of the two requests that a second look at a pod may need.
 const SECOND_LOOK: Duration = Duration::from_secs(2);
+/// The API server waits 2 s for the answer about a bind.
+const BIND_PATIENCE: Duration = Duration::from_secs(1);
+const BIND_POLL: Duration = Duration::from_millis(25);
 
 pub struct Reviewer {
     pub cache: Arc<Cache>,
@@ -96,6 +101,24 @@ impl Reviewer {
                 Step::Answer => return admission.answer(&self.settings),
             }
         }
+    }
+
+    /// A denial costs the pod the scheduler's backoff, and most causes pass within moments, so it waits for that first.
+    #[instrument(name = "review", skip_all, fields(uid = ?shorten(&review.uid, 36)))]
+    pub async fn check_binding(&self, review: &Review) -> Verdict {
+        let text = |path| review.object.pointer(path).and_then(Value::as_str).unwrap_or_default();
+        let (uid, node, deadline) =
+            (text("/metadata/uid"), text("/target/name"), Instant::now() + BIND_PATIENCE);
+        while let Some(denial) = self.cache.read(|cluster| deny_binding(cluster, uid, node, Timestamp::now()))
+        {
+            if Instant::now() >= deadline {
+                let (namespace, pod) = (shorten(&review.namespace, 63), shorten(review.name(), 253));
+                info!(?namespace, ?pod, %denial, "denied a bind");
+                return Verdict::Deny(denial);
+            }
+            sleep(BIND_POLL).await;
+        }
+        Verdict::warn(Vec::new())
     }
 
     /// For pods that ask for no share, and name a scheduler that vramshare replaces.

@@ -16,12 +16,12 @@ use tokio::{
     task::spawn_blocking,
     time::{Instant, sleep, timeout},
 };
-use tracing::{info, info_span, warn};
+use tracing::{info, info_span};
 use vramshare_runtime::events::Events;
 use vramshare_shared::{
     Settings,
     cluster::{Cluster, Edit},
-    plan::{Action, Planner, close_resting_nodes},
+    plan::{Action, Planner},
 };
 
 pub use self::election::Election;
@@ -34,9 +34,6 @@ const TICK: Duration = Duration::from_millis(500);
 const MIN_PAUSE: Duration = Duration::from_millis(10);
 /// The pause after a pass is this many times as long, which leaves the CPU to admission.
 const PAUSE_PER_PASS: u32 = 20;
-/// A write that loses a race brings the node's new version. The leader's next pass closes whatever is left.
-const CLOSING_TRIES: usize = 3;
-const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Reconciler {
     performer: Arc<Performer>,
@@ -92,25 +89,6 @@ impl Reconciler {
             let pause = MIN_PAUSE.max(took * PAUSE_PER_PASS).min(TICK);
             sleep(pause).await;
             timeout(TICK - pause, cache.changed()).await.ok();
-        }
-    }
-
-    /// Every replica runs this, with no pause: pods fail every few milliseconds until the node is closed.
-    pub fn close_resting_nodes(&self) -> impl Future<Output = ()> + use<> {
-        let performer = self.performer.clone();
-        async move {
-            loop {
-                performer.cache.rejected().await;
-                for _ in 0..CLOSING_TRIES {
-                    for action in
-                        performer.cache.read(|cluster| close_resting_nodes(cluster, Timestamp::now()))
-                    {
-                        if let Ok(Err(error)) = timeout(CLOSING_TIMEOUT, performer.perform(action)).await {
-                            warn!(%error, "cannot close a node whose kubelet rejects pods");
-                        }
-                    }
-                }
-            }
         }
     }
 

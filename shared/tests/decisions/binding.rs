@@ -1,0 +1,58 @@
+//! The last look before a bind.
+
+use serde_json::{Value, json};
+use vramshare_shared::{
+    Mib,
+    admission::deny_binding,
+    cluster::{Cluster, PodFacts},
+    ledger::{PodRef, Reservation},
+};
+
+use crate::support::{admitted, at, gib, ledger, merge, node};
+
+fn pod(name: &str, size: u64, patch: Value) -> PodFacts {
+    let mut pod = json!(admitted(name, gib(size), None, Mib::gib(size)));
+    merge(&mut pod, patch);
+    PodFacts::of(&serde_json::from_value(pod).expect("it is a pod"))
+}
+
+/// An open node with one card of 16 GiB, on which `runs` holds 8 and `reserved` 4. `small` and `large` wait.
+fn cluster() -> Cluster {
+    let (mut cluster, mut stored) = (Cluster::default(), ledger("a", &[16]));
+    let held = |id, size| Reservation::new(id, "ns", [("GPU-a0".into(), Mib::gib(size))].into(), at(0));
+    let started = Some(PodRef { name: "runs".into(), uid: "runs".into() });
+    stored.spec.reservations = vec![Reservation { pod: started, ..held("runs", 8) }, held("reserved", 4)];
+    cluster.apply_node(&node("a", json!({})));
+    cluster.apply_ledger(stored);
+    cluster.apply_pod(pod("runs", 8, json!({"spec": {"nodeName": "a"}})));
+    for (name, size) in [("reserved", 4), ("small", 8), ("large", 12)] {
+        cluster.apply_pod(pod(name, size, json!({})));
+    }
+    cluster
+}
+
+fn are_denied(cluster: &Cluster) -> [bool; 4] {
+    ["reserved", "small", "large", "unknown"].map(|uid| deny_binding(cluster, uid, "a", at(1)).is_some())
+}
+
+#[test]
+fn a_pod_may_take_a_reserved_place_on_an_open_node_but_not_a_started_one() {
+    assert_eq!(are_denied(&cluster()), [false, false, true, false]);
+}
+
+#[test]
+fn while_a_deleted_pod_holds_memory_or_the_node_is_closed_only_reserved_pods_are_bound() {
+    let (mut deleted, mut closed) = (cluster(), cluster());
+    deleted.remove_pod("runs");
+    closed.apply_node(&node("a", json!({"metadata": {"labels": {"vramshare.io/invite-only": "true"}}})));
+    assert_eq!([&deleted, &closed].map(are_denied), [[false, true, true, false]; 2]);
+}
+
+#[test]
+fn no_sharing_pod_is_bound_where_the_kubelet_has_no_agent_or_has_just_rejected_one() {
+    let (mut dead, mut resting) = (cluster(), cluster());
+    dead.apply_node(&node("a", json!({"status": {"allocatable": {"vramshare.io/share": "0"}}})));
+    let status = json!({"phase": "Failed", "reason": "UnexpectedAdmissionError", "startTime": at(0)});
+    resting.apply_pod(pod("rejected", 1, json!({"spec": {"nodeName": "a"}, "status": status})));
+    assert_eq!([&dead, &resting].map(are_denied), [[true, true, true, false]; 2]);
+}
