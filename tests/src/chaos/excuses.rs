@@ -102,7 +102,7 @@ impl<'a> Excuses<'a> {
 
     fn cause(
         &self,
-        Failed { seen, pod, had_started }: &Failed,
+        Failed { seen, pod, had_started, bound }: &Failed,
         reason: &str,
         message: &str,
     ) -> Option<(usize, Excuse)> {
@@ -129,8 +129,7 @@ impl<'a> Excuses<'a> {
         } else if has_no_plugin {
             (killed(&[Fault::Agent, Fault::Kubelet]), Excuse::NoPlugin)
         } else {
-            let bound = pod.condition("PodScheduled").and_then(|it| it.last_transition_time.as_ref());
-            let scheduler = bound.and_then(|bound| self.outage_unnoticed(None, bound.0));
+            let scheduler = bound.and_then(|bound| self.outage_unnoticed(None, bound));
             let outage = scheduler.or_else(|| self.outage_unnoticed(pod.node(), *seen));
             (outage.filter(|_| is_turned_away), Excuse::StaleCache)
         };

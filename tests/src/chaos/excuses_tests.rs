@@ -22,10 +22,8 @@ fn excused(
 ) -> Vec<bool> {
     let mut pod = scene.pods[0].clone();
     pod.spec.get_or_insert_default().node_name = Some("a".into());
-    let bound = json!({"type": "PodScheduled", "status": "True", "lastTransitionTime": at(30)});
-    pod.status =
-        serde_json::from_value(json!({"reason": reason, "message": message, "conditions": [bound]})).unwrap();
-    let failed = Failed { seen: at(30), pod, had_started: !scene.runs.is_empty() };
+    pod.status = serde_json::from_value(json!({"reason": reason, "message": message})).unwrap();
+    let failed = Failed { seen: at(30), pod, had_started: !scene.runs.is_empty(), bound: Some(at(30)) };
     scene.judge(|evidence| {
         let mut excuses = Excuses::new(evidence, faults, relists.to_vec());
         (0..times).map(|_| excuses.failed_pod(&failed).excuse.is_some()).collect()

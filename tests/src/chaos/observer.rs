@@ -32,10 +32,17 @@ pub struct Failed {
     pub pod: Pod,
     /// Whether the kubelet had reported it as started.
     pub had_started: bool,
+    /// When it was bound. A kubelet that rejects a pod can erase that from its status.
+    pub bound: Option<Timestamp>,
 }
 
 pub fn order_of(pod: &Pod) -> Option<usize> {
     pod.labels().get(ORDER_LABEL)?.parse().ok()
+}
+
+fn bound_at(pod: &Pod) -> Option<Timestamp> {
+    let scheduled = pod.condition("PodScheduled").filter(|condition| condition.status == "True")?;
+    Some(scheduled.last_transition_time.as_ref()?.0)
 }
 
 impl Observer {
@@ -97,8 +104,10 @@ impl Pods {
         let uid = pod.uid().unwrap_or_default();
         pod.metadata.managed_fields = None;
         if pod.phase() == "Failed" && pod.metadata.deletion_timestamp.is_none() {
-            let had_started = self.live.get(&uid).is_some_and(|before| before.phase() != "Pending");
-            let failed = || Failed { seen: Timestamp::now(), pod: pod.clone(), had_started };
+            let before = self.live.get(&uid);
+            let had_started = before.is_some_and(|before| before.phase() != "Pending");
+            let bound = before.and_then(bound_at).or_else(|| bound_at(&pod));
+            let failed = || Failed { seen: Timestamp::now(), pod: pod.clone(), had_started, bound };
             self.failed.entry(uid.clone()).or_insert_with(failed);
         }
         self.live.insert(uid.clone(), pod);
