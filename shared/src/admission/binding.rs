@@ -1,15 +1,17 @@
 //! The last look before a sharing pod is bound. A pod that the kubelet rejects is Failed for good, while one whose
 //! bind is denied is simply tried again.
 //!
-//! The scheduler can be wrong about a node in two ways. After an outage of the API server its copy of the Node can be a
-//! minute old. And on an open node it counts a force-deleted pod's memory as free while that pod still runs.
+//! The scheduler can be wrong about a node in several ways. It does not know that a kubelet is down. After an outage of
+//! the API server its copy of the Node can be a minute old. And on a one-card node it counts as free the memory of a
+//! force-deleted pod that still runs, and the capacity that was added for a fraction that has since been displaced.
 
 use jiff::Timestamp;
 
 use crate::{
-    api::Reservation,
-    cluster::{Cluster, Presence},
+    api::{AgentState, GpuNodeSpec, Reservation},
+    cluster::{Cluster, NodeState, Presence, Sharing},
     ledger::fits,
+    names::label,
     placement::Reason,
     request::Denial,
 };
@@ -18,19 +20,29 @@ use crate::{
 pub fn deny_binding(cluster: &Cluster, uid: &str, node: &str, now: Timestamp) -> Option<Denial> {
     let (sharing, node) = (cluster.pods().get(uid)?.sharing.as_ref()?, cluster.node(node)?);
     let (facts, spec) = (node.facts.as_ref()?, node.spec()?);
-    let started = spec.reservations.iter().filter(|held| held.is_started());
-    let has_ended = |held: &Reservation| matches!(cluster.pods().presence(&held.id), Presence::Departed);
-    let has_room =
-        || spec.rooms_beside(started.clone()).iter().any(|room| fits(sharing.request.amount, *room));
+    let is_reserved = |pod: &Sharing| spec.reservation(&pod.id).is_some();
+    let is_ending = |held: &Reservation| {
+        held.is_started() && matches!(cluster.pods().presence(&held.id), Presence::Departed)
+    };
+    // An agent that is stopping, or about to register other cards, still serves the pods that are on their way.
+    let is_draining = spec.agent.registered_at.is_some()
+        && matches!(spec.agent.state, AgentState::Starting | AgentState::Stopped);
+    let is_awaited = spec.reservation(&sharing.id).is_some_and(|held| !held.is_withdrawn());
     let cause = if !facts.has_plugin {
         Reason::NoAgent.to_string()
+    } else if spec.agent.state != AgentState::Serving && !(is_draining && is_awaited) {
+        Reason::Agent(spec.agent.state).to_string()
     } else if node.is_cooling(now) {
         Reason::Cooling.to_string()
-    } else if spec.reservation(&sharing.id).is_some() {
-        return None;
-    } else if !sharing.steering.matches(&sharing.id, &node.name, &facts.labels) {
-        "it is closed to the pod".into()
-    } else if started.clone().any(has_ended) || !has_room() {
+    } else if is_reserved(sharing) {
+        // Only a pod that came with no reservation can take this one's place.
+        if queued(node, spec).all(is_reserved) || has_room(node, spec, sharing) {
+            return None;
+        }
+        "another pod has taken its GPU memory".into()
+    } else if !sharing.steering.open || facts.labels.contains_key(label::INVITE_ONLY) {
+        "the pod has no reservation there".into()
+    } else if spec.reservations.iter().any(is_ending) || !has_room(node, spec, sharing) {
         "its GPU memory is not free yet".into()
     } else {
         return None;
@@ -39,4 +51,21 @@ pub fn deny_binding(cluster: &Cluster, uid: &str, node: &str, now: Timestamp) ->
         "node {} cannot start the pod now: {cause}; the scheduler will try again",
         node.name
     )))
+}
+
+/// The sharing pods that are bound to the node, and that its agent has yet to start.
+fn queued<'a>(node: &'a NodeState, spec: &GpuNodeSpec) -> impl Iterator<Item = &'a Sharing> {
+    let is_started = |uid: &str| spec.reservations.iter().any(|held| held.uid() == Some(uid));
+    node.bound.values().filter(move |pod| !is_started(&pod.uid)).filter_map(|pod| pod.sharing.as_deref())
+}
+
+/// Whether a card has room beside the pods that come first. Those that are queued count only where their card is known.
+fn has_room(node: &NodeState, spec: &GpuNodeSpec, pod: &Sharing) -> bool {
+    let mut rooms = spec.rooms_beside(spec.reservations.iter().filter(|held| held.is_started()));
+    if let [room] = &mut rooms[..] {
+        for ahead in queued(node, spec) {
+            (room.free, room.idle) = (room.free - ahead.request.amount.on(room.capacity), false);
+        }
+    }
+    rooms.into_iter().any(|room| fits(pod.request.amount, room))
 }

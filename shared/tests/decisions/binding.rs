@@ -1,11 +1,12 @@
 //! The last look before a bind.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib,
     admission::deny_binding,
     cluster::{Cluster, PodFacts},
-    ledger::{PodRef, Reservation},
+    ledger::{AgentState, PodRef, Reservation},
 };
 
 use crate::support::{admitted, at, gib, ledger, merge, node};
@@ -55,4 +56,39 @@ fn no_sharing_pod_is_bound_where_the_kubelet_has_no_agent_or_has_just_rejected_o
     let status = json!({"phase": "Failed", "reason": "UnexpectedAdmissionError", "startTime": at(0)});
     resting.apply_pod(pod("rejected", 1, json!({"spec": {"nodeName": "a"}, "status": status})));
     assert_eq!([&dead, &resting].map(are_denied), [[true, true, true, false]; 2]);
+}
+
+#[test]
+fn pods_that_are_bound_and_not_yet_started_count_even_against_a_reservation() {
+    let after_a_bind_of = |size| {
+        let mut cluster = cluster();
+        cluster.apply_pod(pod("ahead", size, json!({"spec": {"nodeName": "a"}})));
+        are_denied(&cluster)
+    };
+    assert_eq!(after_a_bind_of(4), [false, true, true, false]);
+    assert_eq!(after_a_bind_of(6), [true, true, true, false]);
+}
+
+#[test]
+fn an_agent_that_has_lost_its_kubelet_gets_no_pod_and_one_that_drains_gets_only_its_reserved_ones() {
+    let denied = |state, is_registered: bool| {
+        let mut cluster = cluster();
+        let mut stored = cluster.node("a").and_then(|node| node.ledger.clone()).unwrap();
+        stored.spec.agent.state = state;
+        stored.spec.agent.registered_at = is_registered.then(|| MicroTime(at(0)));
+        cluster.apply_ledger(stored);
+        are_denied(&cluster)
+    };
+    for state in [AgentState::Starting, AgentState::Stopped] {
+        assert_eq!(denied(state, false), [true, true, true, false]);
+        assert_eq!(denied(state, true), [false, true, true, false]);
+    }
+}
+
+#[test]
+fn an_invitation_that_has_outlived_its_reservation_lets_no_pod_in() {
+    let labels = json!({"vramshare.io/invite-only": "true", "invited.vramshare.io/small": "true"});
+    let mut cluster = cluster();
+    cluster.apply_node(&node("a", json!({"metadata": {"labels": labels}})));
+    assert_eq!(are_denied(&cluster), [false, true, true, false]);
 }
