@@ -133,7 +133,7 @@ impl LedgerWriter {
         is_admitted: bool,
         deadline: Instant,
     ) -> Result<Reservation, StartError> {
-        let (began, mut backoff) = (Instant::now(), Backoff::new(POLL, Duration::from_secs(3)));
+        let (mut began, mut backoff) = (Instant::now(), Backoff::new(POLL, Duration::from_secs(3)));
         let answered = self.record.read(|record| record.answers_to(&arrival.pod.uid).count(Served::Share));
         let has_nothing = !is_admitted && answered == 0 && arrival.id.is_some();
         let mut failure = StartError::Ledger(anyhow::anyhow!("the API server did not answer in time"));
@@ -149,6 +149,7 @@ impl LedgerWriter {
                     Ok((Err(shortfall), false)) if !has_listed => {
                         failure = StartError::NoRoom(shortfall);
                         has_listed = self.refresh_pods().await.is_ok();
+                        began = Instant::now();
                         if has_listed { Duration::ZERO } else { backoff.fail() }
                     }
                     Ok((Err(shortfall), is_ending)) => {

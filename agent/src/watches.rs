@@ -65,7 +65,10 @@ async fn watch<K>(
                 state.listed[slot] |= matches!(event, Event::InitDone);
                 apply(state, event);
             }
-            Err(Interrupted) => state.pods.kubelet_relists(Instant::now() + KUBELET_RELIST),
+            Err(Interrupted) => {
+                state.pods.kubelet_relists(Instant::now() + KUBELET_RELIST);
+                state.kubelet_lag.note_failure(Instant::now());
+            }
         });
     };
     vramshare_runtime::watch(client, Some(fields), 25, receive).await;

@@ -30,8 +30,6 @@ const DEADLINE: Duration = Duration::from_secs(30);
 const SETTLING: Duration = Duration::from_secs(3);
 /// Long enough for the reconciler's leadership to pass to the other replica.
 const LETTING_IN: Duration = Duration::from_secs(15);
-/// The kubelet has a watch of its own on the Node.
-const KUBELET_LAG: Duration = Duration::from_millis(100);
 
 pub struct Allocator {
     pub options: Arc<Options>,
@@ -138,8 +136,8 @@ impl Allocator {
         }
         let let_in = self.state.until(|state| start::is_let_in(state, node, pod));
         timeout_at(deadline.min(began + LETTING_IN), let_in).await.ok();
-        if let Some(at) = self.state.read(|state| state.steered_at) {
-            sleep_until((at + KUBELET_LAG).into()).await;
+        if let Some(at) = self.state.read(|state| state.kubelet_lag.caught_up_at()) {
+            sleep_until(deadline.min(at.into())).await;
         }
     }
 }

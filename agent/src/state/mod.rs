@@ -1,6 +1,7 @@
 //! What the agent knows of its node. It is plain data: nothing here makes a request or reads a clock.
 
 mod card_choice;
+mod kubelet_lag;
 mod local_pod;
 mod pods;
 mod record;
@@ -25,6 +26,7 @@ pub use self::local_pod::Arrived;
 pub use self::local_pod::ContainerState;
 pub use self::{
     card_choice::CardChoice,
+    kubelet_lag::KubeletLag,
     local_pod::{GpuContainer, LocalPod, Served, Wants},
     pods::{Pods, Standing},
     record::{Answers, FatalXid, Record},
@@ -38,8 +40,7 @@ pub struct State {
     /// `None` while the Node object does not exist.
     pub choice: Option<CardChoice>,
     pub facts: NodeFacts,
-    /// When the Node's labels or capacity last changed.
-    pub steered_at: Option<Instant>,
+    pub kubelet_lag: KubeletLag,
     pub ledger: Option<GpuNode>,
     /// Whether the stored ledger has fields that could not be read, and so must be written again.
     pub ledger_is_damaged: bool,
@@ -90,7 +91,7 @@ impl State {
         self.choice = node.map(|node| CardChoice::of(node.annotations()));
         let facts = node.map(NodeFacts::of).unwrap_or_default();
         if (&facts.labels, facts.gpu_mem()) != (&self.facts.labels, self.facts.gpu_mem()) {
-            self.steered_at = Some(now);
+            self.kubelet_lag.note_steering(now);
         }
         self.facts = facts;
     }
