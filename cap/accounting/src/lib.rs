@@ -1,0 +1,28 @@
+//! The memory cap's accounting. It makes no system call, and knows nothing of the driver's structs.
+//!
+//! A container's [`Limits`] and its pod's [`Usage`] table are files that the agent provides. Each process has an
+//! [`Account`] in that table. Taking memory yields a [`Memory`], which stays charged until its last clone is dropped,
+//! and [`Objects`] keeps those clones wherever the driver keeps a reference.
+
+#![no_std]
+
+extern crate alloc;
+
+mod account;
+mod limits;
+mod objects;
+pub mod usage;
+
+pub use self::{
+    account::{Account, Memory, Refused, View},
+    limits::{CardLimit, Limits, Uuid},
+    objects::{Freed, Handle, Objects},
+    usage::{SlotLocks, Usage},
+};
+
+/// The files of one folder. The library looks for the others beside itself.
+pub mod file {
+    pub const LIBRARY: &str = "libvramshare_preload.so";
+    pub const LIMITS: &str = "limits";
+    pub const USAGE: &str = "usage";
+}

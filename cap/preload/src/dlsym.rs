@@ -1,0 +1,62 @@
+//! Handing out our CUDA functions to programs that look the driver's up by name. The driver always answers first, and
+//! only an address that is one of its hooked functions is replaced.
+
+use core::{
+    arch::naked_asm,
+    ffi::{CStr, c_char, c_int, c_void},
+    ptr,
+};
+
+use crate::{cuda, loader::Lazy};
+
+type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
+
+static DLSYM: Lazy<Dlsym> = Lazy::new(c"dlsym");
+static DLOPEN: Lazy<unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void> = Lazy::new(c"dlopen");
+
+/// One of libcuda's own functions. The library is loaded if need be, and stays.
+pub fn in_libcuda(name: &CStr) -> Option<*mut c_void> {
+    // SAFETY: both get C strings, and a handle that is open.
+    unsafe {
+        let library = DLOPEN.next()?(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY);
+        (!library.is_null()).then_some(DLSYM.next()?).map(|dlsym| dlsym(library, name.as_ptr()))
+    }
+}
+
+/// `RTLD_NEXT` and `RTLD_DEFAULT` depend on who calls, so this jumps to the function that [`choose`] gives, and leaves
+/// the return address as it is.
+#[unsafe(naked)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    #[cfg(target_arch = "x86_64")]
+    naked_asm!(
+        "push rdi; push rsi; push rax",
+        "call {choose}",
+        "pop rsi; pop rsi; pop rdi",
+        "jmp rax",
+        choose = sym choose,
+    );
+    #[cfg(target_arch = "aarch64")]
+    naked_asm!(
+        "stp x29, x30, [sp, #-32]!; stp x0, x1, [sp, #16]",
+        "bl {choose}",
+        "mov x16, x0; ldp x0, x1, [sp, #16]; ldp x29, x30, [sp], #32",
+        "br x16",
+        choose = sym choose,
+    );
+}
+
+/// A search that is not in one library finds our exported functions by itself.
+unsafe extern "C" fn choose(handle: *mut c_void, name: *const c_char) -> Dlsym {
+    let is_in_a_library = handle != libc::RTLD_NEXT && handle != libc::RTLD_DEFAULT;
+    // SAFETY: the caller passes a C string.
+    let is_hooked = is_in_a_library && !name.is_null() && cuda::is_hooked(unsafe { CStr::from_ptr(name) });
+    DLSYM.next().filter(|_| !is_hooked).unwrap_or(find_and_replace)
+}
+
+unsafe extern "C" fn find_and_replace(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    // The driver is searched first, so that `dlerror` tells of the caller's own search.
+    let replace = cuda::replacements();
+    // SAFETY: these are the caller's own arguments.
+    DLSYM.next().map_or(ptr::null_mut(), |dlsym| replace(unsafe { dlsym(handle, name) }))
+}

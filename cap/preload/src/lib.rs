@@ -1,0 +1,91 @@
+//! The library that `/etc/ld.so.preload` loads into every process of a capped container.
+//!
+//! It hooks `ioctl`, where every CUDA, Vulkan and video allocation reaches the driver, so it needs no list of
+//! allocators. Only managed memory passes by, and is caught at CUDA's own functions.
+//!
+//! It must never break a program. So it has no constructor, thread or open descriptor, needs only glibc 2.17, and passes
+//! on what is not the driver's untouched. `cargo preload` builds it.
+
+#![no_std]
+#![expect(unsafe_code, reason = "it stands in for functions of the C library")]
+
+extern crate alloc;
+// Only the profile `preload` aborts on a panic. Any other build is for checking, and needs std to unwind.
+#[cfg(panic = "unwind")]
+extern crate std;
+
+mod cuda;
+mod descriptors;
+mod dlsym;
+mod files;
+mod heap;
+mod loader;
+
+mod params;
+mod process;
+mod resource_manager;
+mod system;
+mod unified_memory;
+
+use core::ffi::{c_char, c_int, c_ulong, c_void};
+
+use self::{descriptors::Role, loader::Lazy, params::Params};
+
+/// One call of `ioctl`.
+#[derive(Clone, Copy)]
+struct Call {
+    descriptor: c_int,
+    request: c_ulong,
+    argument: *mut c_void,
+}
+
+impl Call {
+    fn forward(self) -> c_int {
+        static IOCTL: Lazy<unsafe extern "C" fn(c_int, c_ulong, ...) -> c_int> = Lazy::new(c"ioctl");
+        let Self { descriptor, request, argument } = self;
+        // SAFETY: these are the caller's own arguments, or a struct of ours that fits the request.
+        unsafe {
+            match IOCTL.next() {
+                Some(ioctl) => ioctl(descriptor, request, argument),
+                None => libc::syscall(libc::SYS_ioctl, descriptor, request, argument) as c_int,
+            }
+        }
+    }
+}
+
+/// On x86-64 and arm64 Linux a variadic pointer is passed as a named one is.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+    // SAFETY: the caller passes the struct that its request names. It is read only for the driver's requests.
+    let (call, params) = (Call { descriptor, request, argument }, unsafe { Params::new(argument) });
+    if resource_manager::is_request(request) {
+        resource_manager::intercept(call, params)
+    } else if unified_memory::is_request(call) {
+        unified_memory::intercept(call, params)
+    } else {
+        call.forward()
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn close(descriptor: c_int) -> c_int {
+    static CLOSE: Lazy<unsafe extern "C" fn(c_int) -> c_int> = Lazy::new(c"close");
+    // A child of vfork closes its own descriptors in its parent's memory.
+    if descriptors::role(descriptor) != Role::None && process::is_owner() {
+        descriptors::set_role(descriptor, Role::None);
+        process::with(|process| process.objects.close(descriptor));
+    }
+    // SAFETY: it is the caller's own call.
+    unsafe {
+        match CLOSE.next() {
+            Some(close) => close(descriptor),
+            None => libc::syscall(libc::SYS_close, descriptor) as c_int,
+        }
+    }
+}
+
+/// AddressSanitizer otherwise ends any program in which a preloaded library comes before its own.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}

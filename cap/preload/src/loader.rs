@@ -1,0 +1,125 @@
+//! Finding the functions that ours stand in for, in the loader's list of objects.
+//!
+//! `dlsym` cannot do it. It is one of those functions, it may allocate, and before glibc 2.34 it is in a library that an
+//! image need not have. The list is read with no lock: the search ends at the C library, and so before any object that
+//! could be unloaded.
+
+use core::{
+    ffi::{CStr, c_char, c_int, c_void},
+    iter,
+    marker::PhantomData,
+    mem, ptr,
+    sync::atomic::{AtomicPtr, Ordering::Relaxed},
+};
+
+const DT_STRTAB: i64 = 5;
+const DT_SYMTAB: i64 = 6;
+const DT_GNU_HASH: i64 = 0x6fff_fef5;
+const STT_FUNC: u8 = 2;
+
+/// The starts of `struct r_debug` and `struct link_map`, as `<link.h>` has them.
+#[repr(C)]
+struct Debug {
+    _version: c_int,
+    first: Option<&'static Object>,
+}
+
+#[repr(C)]
+struct Object {
+    base: usize,
+    path: *const c_char,
+    dynamic: *const Tag,
+    next: Option<&'static Object>,
+}
+
+#[repr(C)]
+struct Tag {
+    kind: i64,
+    value: usize,
+}
+
+unsafe extern "C" {
+    static _r_debug: Debug;
+    static _DYNAMIC: Tag;
+}
+
+/// This library, then the objects that were loaded after it.
+fn objects() -> impl Iterator<Item = &'static Object> {
+    // SAFETY: the loader fills it in before any code runs.
+    let all = iter::successors(unsafe { _r_debug.first }, |object| object.next);
+    all.skip_while(|object| !ptr::eq(object.dynamic, &raw const _DYNAMIC))
+}
+
+/// The path by which this library was loaded.
+pub fn own_path() -> Option<&'static CStr> {
+    // SAFETY: it is the loader's string, and this library is never unloaded.
+    objects().next().map(|object| unsafe { CStr::from_ptr(object.path) })
+}
+
+impl Object {
+    /// # Safety
+    /// The object is loaded.
+    unsafe fn table<T>(&self, kind: i64) -> Option<*const T> {
+        let tags = (0..).map(|at| unsafe { &*self.dynamic.add(at) });
+        let address = tags.take_while(|tag| tag.kind != 0).find(|tag| tag.kind == kind)?.value;
+        // The loader makes these absolute only where it can write to them.
+        Some(ptr::with_exposed_provenance(if address < self.base { address + self.base } else { address }))
+    }
+
+    /// # Safety
+    /// The object is loaded.
+    unsafe fn function(&self, name: &CStr) -> Option<*mut c_void> {
+        let hash =
+            name.to_bytes().iter().fold(5381u32, |sum, byte| sum.wrapping_mul(33).wrapping_add(*byte as u32));
+        unsafe {
+            let table = self.table::<u32>(DT_GNU_HASH)?;
+            let (symbols, names) =
+                (self.table::<libc::Elf64_Sym>(DT_SYMTAB)?, self.table::<c_char>(DT_STRTAB)?);
+            let [bucket_count, first_hashed, filter_words] =
+                table.cast::<[u32; 3]>().read().map(|n| n as usize);
+            let buckets = table.add(4 + 2 * filter_words);
+            let first = *buckets.add((hash as usize).checked_rem(bucket_count)?) as usize;
+            for at in (first >= first_hashed.max(1)).then_some(first..)? {
+                let symbol = &*symbols.add(at);
+                let is_function = symbol.st_info & 0xf == STT_FUNC && symbol.st_shndx != 0;
+                if is_function && CStr::from_ptr(names.add(symbol.st_name as usize)) == name {
+                    return Some(ptr::with_exposed_provenance_mut(self.base + symbol.st_value as usize));
+                }
+                // The lowest bit ends a chain.
+                if *buckets.add(bucket_count + at - first_hashed) & 1 == 1 {
+                    break;
+                }
+            }
+        }
+        None
+    }
+}
+
+/// A function of the type `F` that is looked up once it is needed.
+pub struct Lazy<F> {
+    pub name: &'static CStr,
+    address: AtomicPtr<c_void>,
+    function: PhantomData<F>,
+}
+
+impl<F: Copy> Lazy<F> {
+    pub const fn new(name: &'static CStr) -> Self {
+        Self { name, address: AtomicPtr::new(ptr::null_mut()), function: PhantomData }
+    }
+
+    /// The definition that the program would have got without this library.
+    pub fn next(&self) -> Option<F> {
+        // SAFETY: see the module's comment.
+        self.get_or(|name| objects().skip(1).find_map(|object| unsafe { object.function(name) }))
+    }
+
+    pub fn get_or(&self, find: impl FnOnce(&CStr) -> Option<*mut c_void>) -> Option<F> {
+        let mut address = self.address.load(Relaxed);
+        if address.is_null() {
+            address = find(self.name).filter(|found| !found.is_null())?;
+            self.address.store(address, Relaxed);
+        }
+        // SAFETY: each `Lazy` is declared with its function's C type.
+        Some(unsafe { mem::transmute_copy(&address) })
+    }
+}

@@ -1,0 +1,123 @@
+//! System calls. They are made directly, since the C library's wrappers are cancellation points, may be
+//! hooked by others, and have newer symbol versions than an old image has.
+
+use core::{
+    ffi::{CStr, c_int, c_long, c_short},
+    mem,
+    ptr::{self, NonNull},
+};
+
+/// Makes a system call, and leaves `errno` as it was.
+macro_rules! syscall {
+    ($name:ident $(, $argument:expr)*) => {{
+        let _errno = Errno::keep();
+        // SAFETY: each use passes what the call's manual page asks for.
+        let result = unsafe { libc::syscall(libc::$name $(, $argument)*) };
+        (result >= 0).then_some(result)
+    }};
+}
+
+/// Puts `errno` back when it is dropped.
+pub struct Errno(c_int);
+
+impl Errno {
+    pub fn keep() -> Self {
+        // SAFETY: it is this thread's own.
+        Self(unsafe { *libc::__errno_location() })
+    }
+}
+
+impl Drop for Errno {
+    fn drop(&mut self) {
+        // SAFETY: as above.
+        unsafe { *libc::__errno_location() = self.0 }
+    }
+}
+
+pub fn pid() -> c_long {
+    syscall!(SYS_getpid).unwrap_or(1)
+}
+
+/// Unlike a yield, it also lets a thread of lower priority run.
+pub fn pause() {
+    syscall!(SYS_nanosleep, &libc::timespec { tv_sec: 0, tv_nsec: 1000 }, 0usize);
+}
+
+/// Holds this thread's signals back until it is dropped.
+pub struct BlockedSignals(u64);
+
+impl BlockedSignals {
+    pub fn all() -> Self {
+        let mut before = 0u64;
+        syscall!(SYS_rt_sigprocmask, libc::SIG_BLOCK, &u64::MAX, &mut before, 8usize);
+        Self(before)
+    }
+}
+
+impl Drop for BlockedSignals {
+    fn drop(&mut self) {
+        syscall!(SYS_rt_sigprocmask, libc::SIG_SETMASK, &self.0, 0usize, 8usize);
+    }
+}
+
+pub struct File(c_long);
+
+impl File {
+    pub fn open(path: &CStr, access: c_int) -> Option<Self> {
+        syscall!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), access | libc::O_CLOEXEC).map(Self)
+    }
+
+    pub fn size(&self) -> Option<usize> {
+        syscall!(SYS_lseek, self.0, 0usize, libc::SEEK_END).map(|size| size as usize)
+    }
+
+    pub fn read<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+        let length = syscall!(SYS_pread64, self.0, buffer.as_mut_ptr(), buffer.len(), 0usize)?;
+        buffer.get(..length as usize)
+    }
+
+    /// The mapping is never undone. It keeps the file open, and so keeps its locks.
+    pub fn map(&self, length: usize, protection: c_int) -> Option<NonNull<u8>> {
+        map(length, protection, libc::MAP_SHARED, self.0)
+    }
+
+    /// Sets the open file's lock on one byte, without waiting.
+    pub fn lock(&self, byte: usize, kind: c_int) -> bool {
+        // SAFETY: `flock` is plain data.
+        let empty = unsafe { mem::zeroed() };
+        let lock = libc::flock { l_type: kind as c_short, l_start: byte as i64, l_len: 1, ..empty };
+        syscall!(SYS_fcntl, self.0, libc::F_OFD_SETLK, &lock).is_some()
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        syscall!(SYS_close, self.0);
+    }
+}
+
+pub fn new_pages(length: usize) -> Option<NonNull<u8>> {
+    map(length, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)
+}
+
+fn map(length: usize, protection: c_int, flags: c_int, descriptor: c_long) -> Option<NonNull<u8>> {
+    let address = syscall!(
+        SYS_mmap,
+        0usize,
+        length,
+        c_long::from(protection),
+        c_long::from(flags),
+        descriptor,
+        0usize
+    )?;
+    NonNull::new(ptr::with_exposed_provenance_mut(address as usize))
+}
+
+#[cfg(panic = "abort")]
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    const MESSAGE: &str = "vramshare: the memory cap has run out of host memory, or has a bug\n";
+    syscall!(SYS_write, 2, MESSAGE.as_ptr(), MESSAGE.len());
+    // SAFETY: it takes no arguments.
+    unsafe { libc::abort() }
+}
