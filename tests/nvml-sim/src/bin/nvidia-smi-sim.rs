@@ -1,19 +1,22 @@
-//! A stand-in for `nvidia-smi --query-gpu` and `--query-compute-apps`, as CSV with no header and no units. It reads the
-//! driver from its own folder, and refuses any other argument, so a script that would change a setting fails.
+//! A stand-in for `nvidia-smi --query-gpu` and `--query-compute-apps`, as CSV with no header and no units. With no argument
+//! it shows each card's memory. It reads the driver from its own folder, and refuses any other argument, so a script that
+//! would change a setting fails.
 
 use std::process::ExitCode;
 
-use nvml_sim::{Card, Driver};
+use driver_sim::{Card, Driver, client::Client, trap};
 
 fn of_card(driver: &Driver, index: usize, card: &Card, field: &str) -> Option<String> {
+    let [total, heap, free] = Client::sizes_of(card).ok()?.map(|bytes| bytes >> 20);
     Some(match field {
         "index" => index.to_string(),
         "uuid" => card.uuid.clone(),
         "name" => card.model.clone(),
         "driver_version" => driver.version.clone(),
-        "memory.total" => card.mib.to_string(),
-        "memory.reserved" => card.reserved_mib.to_string(),
-        "memory.used" => (card.processes.iter().map(|process| process.bytes).sum::<u64>() >> 20).to_string(),
+        "memory.total" => total.to_string(),
+        "memory.reserved" => (total - heap).to_string(),
+        "memory.used" => (heap - free).to_string(),
+        "memory.free" => free.to_string(),
         "mig.mode.current" => if card.mig { "Enabled" } else { "[N/A]" }.into(),
         "ecc.errors.uncorrected.volatile.total" => card.uncorrected_ecc_errors.to_string(),
         _ => return None,
@@ -21,7 +24,14 @@ fn of_card(driver: &Driver, index: usize, card: &Card, field: &str) -> Option<St
 }
 
 fn rows(driver: &Driver, arguments: &[String]) -> Option<Vec<String>> {
-    let [query, format] = arguments else { return None };
+    let [query, format] = arguments else {
+        let row = |(index, card): (usize, &Card)| {
+            let [used, total] =
+                ["memory.used", "memory.total"].map(|field| of_card(driver, index, card, field));
+            Some(format!("{index}  {}  {}MiB / {}MiB", card.model, used?, total?))
+        };
+        return arguments.is_empty().then(|| driver.cards.iter().enumerate().map(row).collect())?;
+    };
     match query.split_once('=').filter(|_| format == "--format=csv,noheader,nounits")? {
         ("--query-gpu", fields) => {
             let row = |(index, card)| {
@@ -44,7 +54,9 @@ fn rows(driver: &Driver, arguments: &[String]) -> Option<Vec<String>> {
 
 fn main() -> std::io::Result<ExitCode> {
     let (program, arguments) = (std::env::current_exe()?, std::env::args().skip(1).collect::<Vec<_>>());
-    let driver = Driver::load_with_cuda(program.parent().unwrap_or(&program))?;
+    let folder = program.parent().unwrap_or(&program);
+    trap::install(folder)?;
+    let driver = Driver::load_with_cuda(folder)?;
     let Some(rows) = rows(&driver, &arguments) else {
         println!("the simulator does not take {arguments:?}");
         return Ok(ExitCode::from(2));

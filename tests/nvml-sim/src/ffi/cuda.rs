@@ -1,84 +1,105 @@
-//! The part of CUDA's driver interface that takes memory, on the first card. NVML then lists the process.
+//! The part of CUDA's driver interface that takes memory. A process has one current card, and a context is memory.
 
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
-use std::fs;
+
+use driver_sim::abi::status::NO_MEMORY;
 
 use super::*;
-use crate::Process;
-use crate::state::CUDA_FOLDER;
 
+const INVALID_VALUE: c_uint = 1;
 const OUT_OF_MEMORY: c_uint = 2;
 const NO_DEVICE: c_uint = 100;
+const INVALID_CONTEXT: c_uint = 201;
+const UNKNOWN: c_uint = 999;
 const CONTEXT_BYTES: u64 = 300 << 20;
 
-static HELD: Mutex<u64> = Mutex::new(0);
+/// By ordinal. A context's address is its ordinal, plus one.
+static CONTEXTS: Mutex<BTreeMap<c_int, Client>> = Mutex::new(BTreeMap::new());
+static CURRENT: AtomicUsize = AtomicUsize::new(0);
 
-fn with_first_card(function: &str, call: impl FnOnce(&Card) -> Outcome) -> c_uint {
-    status(|| call(enter(function, None)?.cards.first().ok_or(NO_DEVICE)?))
-}
-
-fn free_bytes(card: &Card) -> u64 {
-    (card.mib.saturating_sub(card.reserved_mib) << 20)
-        .saturating_sub(card.processes.iter().map(|it| it.bytes).sum())
-}
-
-fn take(card: &Card, bytes: u64) -> Outcome {
-    if bytes > free_bytes(card) {
-        return Err(OUT_OF_MEMORY);
+fn cards(function: &str) -> Outcome<Vec<Card>> {
+    let mut cards = enter(function, None)?.cards;
+    if let Ok(wanted) = std::env::var("CUDA_VISIBLE_DEVICES") {
+        cards.retain(|card| wanted.split(',').any(|uuid| uuid == card.uuid));
     }
-    let (mut held, pid, folder) = (lock(&HELD), std::process::id(), FOLDER.as_ref().ok_or(NO_DEVICE)?);
-    *held += bytes;
-    let (draft, process) =
-        (folder.join(format!("{pid}.new")), Process { bytes: *held, ..Process::new(pid, 0) });
-    fs::create_dir_all(folder.join(CUDA_FOLDER))
-        .and_then(|()| fs::write(&draft, serde_json::json!(process).to_string()))
-        .and_then(|()| fs::rename(&draft, folder.join(CUDA_FOLDER).join(pid.to_string())))
-        .map_err(|_| NO_DEVICE)
+    if cards.is_empty() || !has_kernel() { Err(NO_DEVICE) } else { Ok(cards) }
+}
+
+fn with_device(function: &str, ordinal: c_int, call: impl FnOnce(&Card) -> Outcome) -> c_uint {
+    status(|| call(cards(function)?.get(ordinal as usize).ok_or(INVALID_VALUE)?))
+}
+
+fn with_context(function: &str, call: impl FnOnce(&Client) -> Outcome) -> c_uint {
+    let ordinal = CURRENT.load(Ordering::SeqCst) as c_int - 1;
+    status(|| cards(function).and_then(|_| call(lock(&CONTEXTS).get(&ordinal).ok_or(INVALID_CONTEXT)?)))
+}
+
+fn error(status: u32) -> c_uint {
+    if status == NO_MEMORY { OUT_OF_MEMORY } else { UNKNOWN }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(_flags: c_uint) -> c_uint {
-    with_first_card("cuInit", |_| Ok(()))
+    status(|| cards("cuInit").map(drop))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetCount(count: Out<c_int>) -> c_uint {
+    status(|| put(count, cards("cuDeviceGetCount")?.len() as c_int))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGet(device: Out<c_int>, ordinal: c_int) -> c_uint {
-    with_first_card("cuDeviceGet", |_| if ordinal == 0 { put(device, 0) } else { Err(NO_DEVICE) })
+    with_device("cuDeviceGet", ordinal, |_| put(device, ordinal))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuDeviceGetUuid(uuid: Out<[u8; 16]>, _device: c_int) -> c_uint {
-    with_first_card("cuDeviceGetUuid", |card| {
-        let digits = card.uuid.trim_start_matches("GPU-").replace('-', "");
-        put(uuid, u128::from_str_radix(&digits, 16).map_err(|_| NO_DEVICE)?.to_be_bytes())
+extern "C" fn cuDeviceGetUuid(uuid: Out<[u8; 16]>, device: c_int) -> c_uint {
+    with_device("cuDeviceGetUuid", device, |card| put(uuid, card.binary_uuid()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceTotalMem_v2(total: Out<usize>, device: c_int) -> c_uint {
+    with_device("cuDeviceTotalMem", device, |card| {
+        put(total, Client::sizes_of(card).map_err(error)?[1] as usize)
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuDevicePrimaryCtxRetain(context: Out<*mut c_void>, _device: c_int) -> c_uint {
-    with_first_card("cuDevicePrimaryCtxRetain", |card| {
-        take(card, CONTEXT_BYTES)?;
-        put(context, ptr::dangling_mut())
+extern "C" fn cuDevicePrimaryCtxRetain(context: Out<*mut c_void>, device: c_int) -> c_uint {
+    with_device("cuDevicePrimaryCtxRetain", device, |card| {
+        let mut contexts = lock(&CONTEXTS);
+        if let std::collections::btree_map::Entry::Vacant(place) = contexts.entry(device) {
+            let client = Client::open(card).map_err(error)?;
+            client.take(CONTEXT_BYTES).map_err(error)?;
+            place.insert(client);
+        }
+        put(context, ptr::without_provenance_mut(device as usize + 1))
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuCtxSetCurrent(_context: *mut c_void) -> c_uint {
-    with_first_card("cuCtxSetCurrent", |_| Ok(()))
+extern "C" fn cuCtxSetCurrent(context: *mut c_void) -> c_uint {
+    CURRENT.store(context.addr(), Ordering::SeqCst);
+    SUCCESS
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) -> c_uint {
-    with_first_card("cuMemGetInfo", |card| {
-        put(free, free_bytes(card) as usize)?;
-        put(total, (card.mib.saturating_sub(card.reserved_mib) << 20) as usize)
+    with_context("cuMemGetInfo", |client| {
+        let [_, heap, left] = client.sizes().map_err(error)?;
+        put(free, left as usize).and(put(total, heap as usize))
     })
 }
 
+/// The address is the driver's handle.
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAlloc_v2(address: Out<u64>, bytes: usize) -> c_uint {
-    with_first_card("cuMemAlloc", |card| {
-        take(card, bytes as u64)?;
-        put(address, 1 << 40)
-    })
+    with_context("cuMemAlloc", |client| put(address, client.take(bytes as u64).map_err(error)?.into()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemFree_v2(address: u64) -> c_uint {
+    with_context("cuMemFree", |client| client.free(address as u32).map_err(|_| INVALID_VALUE))
 }

@@ -41,11 +41,13 @@ extern "C" fn nvmlDeviceGetIndex(device: nvmlDevice_t, index: Out<c_uint>) -> nv
 }
 
 fn memory_of(card: &Card) -> nvmlMemory_v2_t {
-    let (total, reserved) = (card.mib << 20, card.reserved_mib << 20);
-    let usable = total.saturating_sub(reserved);
-    let used = card.processes.iter().map(|process| process.bytes).sum::<u64>().min(usable);
+    let [total, usable, free] =
+        has_kernel().then(|| Client::sizes_of(card).ok()).flatten().unwrap_or_else(|| {
+            let usable = card.mib.saturating_sub(card.reserved_mib) << 20;
+            [card.mib << 20, usable, usable.saturating_sub(card.processes.iter().map(|it| it.bytes).sum())]
+        });
     let version = size_of::<nvmlMemory_v2_t>() as c_uint | 2 << 24;
-    nvmlMemory_v2_t { version, total, reserved, used, free: usable - used }
+    nvmlMemory_v2_t { version, total, reserved: total - usable, used: usable - free, free }
 }
 
 /// The first version counts the driver's reserved memory as used.

@@ -16,6 +16,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{mem, ptr, thread};
 
+use driver_sim::{client::Client, trap};
 use nvml_wrapper_sys::bindings::{
     nvmlDevice_t, nvmlReturn_enum_NVML_ERROR_DRIVER_NOT_LOADED as DRIVER_NOT_LOADED,
     nvmlReturn_enum_NVML_ERROR_GPU_IS_LOST as GPU_IS_LOST,
@@ -49,8 +50,15 @@ static FOLDER: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
         }
         CStr::from_ptr(info.dli_fname)
     };
-    Path::new(OsStr::from_bytes(library.to_bytes())).parent().map(Path::to_owned)
+    Path::new(OsStr::from_bytes(library.to_bytes())).canonicalize().ok()?.parent().map(Path::to_owned)
 });
+
+/// Whether requests reach the simulated kernel driver. It is for the whole process, so NVML alone leaves it out.
+fn has_kernel() -> bool {
+    FOLDER
+        .as_ref()
+        .is_some_and(|folder| folder.join("libcuda.so.1").exists() && trap::install(folder).is_ok())
+}
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -73,6 +81,8 @@ fn card_of(driver: &Driver, handle: nvmlDevice_t) -> Outcome<&Card> {
 
 /// The current state, once the faults set for `function` let the call through.
 fn enter(function: &str, device: Option<nvmlDevice_t>) -> Outcome<Driver> {
+    // Loading it keeps the table of holdings open. Closing that would drop this process's lock on it.
+    has_kernel();
     loop {
         let driver = FOLDER.as_deref().and_then(|folder| Driver::load_with_cuda(folder).ok());
         let driver = driver.filter(|driver| driver.loaded).ok_or(DRIVER_NOT_LOADED)?;

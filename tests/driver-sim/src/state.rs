@@ -6,11 +6,13 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
+use crate::{holdings, kernel};
+
 /// The name of the file, beside the library, that holds a [`Driver`] as JSON.
 pub const STATE_FILE: &str = "nvml-sim.json";
 
-/// The folder, beside the library, in which each CUDA process keeps its own [`Process`].
-pub(crate) const CUDA_FOLDER: &str = "cuda";
+/// Where the stand-in for NVIDIA's runtime mounts the driver's folder in a container.
+pub const INJECTED: &str = "/run/nvidia-sim";
 
 /// One machine's driver.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,6 +20,9 @@ pub struct Driver {
     /// When false, every call answers "driver not loaded".
     pub loaded: bool,
     pub version: String,
+    /// What each process costs a card beyond the sizes in its requests.
+    #[serde(default)]
+    pub overhead_mib: u64,
     /// A card's position here is its NVML index.
     pub cards: Vec<Card>,
     /// Faults of all cards, by NVML function without its version suffix, such as `nvmlDeviceGetMemoryInfo`.
@@ -85,7 +90,7 @@ pub enum Fault {
 
 impl Driver {
     pub fn new(cards: Vec<Card>) -> Self {
-        Self { loaded: true, version: "570.86.15".into(), cards, faults: BTreeMap::new() }
+        Self { loaded: true, version: "570.86.15".into(), overhead_mib: 0, cards, faults: BTreeMap::new() }
     }
 
     /// Reads the state of the library in `folder`.
@@ -93,23 +98,35 @@ impl Driver {
         Ok(serde_json::from_slice(&fs::read(folder.join(STATE_FILE))?)?)
     }
 
-    /// As [`Self::load`], with what the live CUDA processes hold of the first card.
+    /// As [`Self::load`], with the cards that this process can see, and what live processes hold of them.
     pub fn load_with_cuda(folder: &Path) -> io::Result<Self> {
-        let mut driver = Self::load(folder)?;
-        for file in fs::read_dir(folder.join(CUDA_FOLDER)).into_iter().flatten().flatten() {
-            let process: Process = serde_json::from_slice(&fs::read(file.path())?)?;
-            // A zombie has no command line.
-            let is_alive =
-                fs::read(format!("/proc/{}/cmdline", process.pid)).is_ok_and(|line| !line.is_empty());
-            if let Some(card) = driver.cards.first_mut().filter(|_| is_alive) {
-                card.processes.push(process);
+        let mut driver = Self::load(folder)?.visible();
+        for (pid, record) in kernel::holdings(folder) {
+            for card in &mut driver.cards {
+                let bytes = record.get(card.minor as usize).filter(|bytes| **bytes > 0);
+                card.processes.extend(bytes.map(|bytes| Process { bytes: *bytes, ..Process::new(pid, 0) }));
             }
         }
         Ok(driver)
     }
 
+    /// A container that has some of the cards' device files sees only those cards.
+    pub(crate) fn visible(mut self) -> Self {
+        let has_file = |card: &Card| Path::new(&format!("/dev/nvidia{}", card.minor)).exists();
+        if Path::new(INJECTED).exists() && self.cards.iter().any(has_file) {
+            self.cards.retain(has_file);
+        }
+        self
+    }
+
+    /// The version's first number.
+    pub fn release(&self) -> u32 {
+        self.version.split('.').next().and_then(|number| number.parse().ok()).unwrap_or(0)
+    }
+
     /// Replaces the state of the library in `folder` in one step, so that no call sees half a file.
     pub fn save(&self, folder: &Path) -> io::Result<()> {
+        holdings::create(folder)?;
         let draft = folder.join(format!("{STATE_FILE}.new"));
         fs::write(&draft, serde_json::to_vec_pretty(self)?)?;
         fs::rename(draft, folder.join(STATE_FILE))
@@ -136,6 +153,21 @@ impl Card {
             mig: false,
             faults: BTreeMap::new(),
         }
+    }
+
+    /// The kernel driver's name for it.
+    pub fn id(&self) -> u32 {
+        u32::from(self.pci_bus) << 8
+    }
+
+    /// It differs from the minor number and the index, as it can on a real machine.
+    pub fn device_instance(&self) -> u32 {
+        self.minor ^ 1
+    }
+
+    pub fn binary_uuid(&self) -> [u8; 16] {
+        let digits = self.uuid.trim_start_matches("GPU-").replace('-', "");
+        u128::from_str_radix(&digits, 16).unwrap_or_default().to_be_bytes()
     }
 }
 
