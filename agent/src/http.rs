@@ -4,6 +4,7 @@ use axum::{Json, routing::get};
 use jiff::Timestamp;
 use tokio::net::TcpListener;
 use vramshare_runtime::probes;
+use vramshare_shared::usage::NodeUsage;
 
 use crate::{
     metrics::{self, Counters},
@@ -15,6 +16,10 @@ pub async fn serve(listener: TcpListener, node: String, state: SharedState, coun
     // A node without a driver is no reason to hold up a rollout; its ledger says what is wrong.
     let unready = move || (!probed.read(State::is_synced)).then_some("waiting for the API server");
     let scrape = move || metrics::render(&node, &scraped, &counters);
-    let usage = async move || Json(state.read(|state| state.usage.report(Timestamp::now())));
+    let report = |state: &State| NodeUsage {
+        capped: state.cap.pods.iter().map(|(uid, refusals)| (uid.clone(), refusals.count)).collect(),
+        ..state.usage.report(Timestamp::now())
+    };
+    let usage = async move || Json(state.read(report));
     axum::serve(listener, probes::routes(unready, scrape).route("/usage", get(usage))).await.ok();
 }

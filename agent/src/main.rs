@@ -5,6 +5,7 @@
 
 mod allocate;
 mod annotations;
+mod cap;
 mod decide;
 mod device_plugin;
 mod host;

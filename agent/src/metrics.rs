@@ -8,7 +8,7 @@ use prometheus_client::{
 };
 use vramshare_shared::ledger::{AgentState, ViolationKind};
 
-use crate::state::SharedState;
+use crate::{decide::cap, state::SharedState};
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -48,8 +48,26 @@ pub fn render(node: &str, state: &SharedState, counters: &Counters) -> String {
         gauge("pod_used_bytes", "Memory that a pod uses on a card; absent without a fresh reading");
     let violation =
         gauge("pod_violation", "1 while a pod is outside its share for longer than the grace period");
+    let proved = gauge(
+        "memory_cap_proved",
+        "Whether the memory cap holds on this node; absent while nobody is to be capped",
+    );
+    let refused_allocations = Family::<Labels, Counter>::default();
+    registry.register(
+        "pod_refused_allocations",
+        "Allocations that the memory cap has refused; absent for an uncapped pod",
+        refused_allocations.clone(),
+    );
 
     state.read(|state| {
+        if cap::is_wanted(state) {
+            proved(&labels([("node", node)]), cap::proof(state).is_some().into());
+        }
+        for (pod, refusals) in state.cap.pods.iter().filter_map(|(uid, it)| Some((state.pods.get(uid)?, it)))
+        {
+            let of_pod = labels([("node", node), ("namespace", &pod.namespace), ("pod", &pod.name)]);
+            refused_allocations.get_or_create(&of_pod).inc_by(refusals.count);
+        }
         let spec = state.ledger.as_ref().map(|ledger| &ledger.spec);
         let is_serving = spec.is_some_and(|spec| spec.agent.state == AgentState::Serving);
         serving(&labels([("node", node)]), is_serving.into());

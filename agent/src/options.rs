@@ -26,6 +26,12 @@ pub struct Options {
     /// Where the agent keeps its record of the pods that it has started. It must outlive the agent's pod.
     #[arg(long, default_value = "/var/lib/vramshare")]
     pub state_dir: PathBuf,
+    /// The same folder, as the node sees it [default: the same path].
+    #[arg(long)]
+    pub host_state_dir: Option<PathBuf>,
+    /// Where the memory cap's library and probe are.
+    #[arg(long, default_value = "/usr/local/lib/vramshare")]
+    pub cap_dir: PathBuf,
     /// Where the driver's files are mounted, if the container runtime does not supply libnvidia-ml.so.1.
     #[arg(long)]
     pub driver_root: Option<PathBuf>,
@@ -39,6 +45,9 @@ pub struct Options {
     /// Give a card to pods that ask for aliyun.com/gpu-mem and were not seen by the webhook.
     #[arg(long)]
     pub adopt: bool,
+    /// Hold each container to its share, unless its namespace says otherwise.
+    #[arg(long)]
+    pub memory_cap: bool,
     /// How long a pod may stay outside its share before it is reported.
     #[arg(long, default_value_t = 60)]
     pub grace_seconds: u32,

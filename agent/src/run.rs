@@ -14,7 +14,9 @@ use vramshare_runtime::events::Events;
 
 use crate::{
     allocate::Allocator,
-    annotations, device_plugin,
+    annotations,
+    cap::MemoryCap,
+    device_plugin,
     host::{nvml, record_file::RecordFile},
     http,
     ledger_writer::LedgerWriter,
@@ -42,12 +44,14 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         events.clone(),
         counters.clone(),
     ));
+    let cap = Arc::new(MemoryCap::new(options.clone(), state.clone(), record.clone(), events.clone()));
     let allocator = Allocator {
         options: options.clone(),
         client: client.clone(),
         state: state.clone(),
         record: record.clone(),
         ledger: ledger.clone(),
+        cap: cap.clone(),
         events,
         counters: counters.clone(),
     };
@@ -61,6 +65,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     tasks.spawn(nvml::survey(options.driver_root.clone(), options.recovery_seconds, xids, survey));
     tasks.spawn(usage::attribute(state.clone(), record, surveys));
     tasks.spawn(ledger.clone().keep());
+    tasks.spawn(cap.clone().keep_proved());
+    tasks.spawn(cap.report());
     tasks.spawn(annotations::keep(options.clone(), client, state.clone()));
     tasks.spawn(device_plugin::serve(Arc::new(allocator)));
     tasks.spawn(rivals::watch(options, state.clone()));

@@ -17,7 +17,13 @@ use crate::{
 pub async fn attribute(state: SharedState, record: Arc<RecordFile>, mut surveys: watch::Receiver<Survey>) {
     state.until(State::has_listed).await;
     while surveys.changed().await.is_ok() {
-        let survey = surveys.borrow_and_update().clone();
+        let mut survey = surveys.borrow_and_update().clone();
+        if let Some(probe) = state.read(|state| state.cap.probe_pid) {
+            let readings = survey.cards.iter_mut().flat_map(|sighting| &mut sighting.reading);
+            readings
+                .flat_map(|reading| &mut reading.processes)
+                .for_each(|processes| _ = processes.remove(&probe));
+        }
         record.change(|record| record.xids.clone_from(&survey.xids));
         let record_problem = record.check();
 

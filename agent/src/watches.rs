@@ -1,4 +1,4 @@
-//! Following this node's pods, its Node and its ledger.
+//! Following this node's pods, its Node, its ledger, and the namespaces that choose their memory cap.
 
 use std::{
     fmt::Debug,
@@ -6,11 +6,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
 use kube::{Client, Resource, ResourceExt, runtime::watcher::Event};
 use serde::de::DeserializeOwned;
-use vramshare_runtime::Interrupted;
-use vramshare_shared::api::{Decoded, GpuNode};
+use vramshare_runtime::{Interrupted, Selector};
+use vramshare_shared::{
+    api::{Decoded, GpuNode},
+    names::label,
+};
 
 use crate::{
     options::Options,
@@ -24,27 +27,38 @@ pub async fn follow(options: Arc<Options>, client: Client, state: SharedState) {
     let (own_pods, own_name) = (options.own_pods(), format!("metadata.name={}", options.node_name));
     let local = |pod: Decoded<Pod>| LocalPod::of(&pod.object, options.aliyun_unit);
     let (mut listed_pods, mut listed_node, mut listed_ledger) = (Vec::new(), None, None);
+    let chosen = |namespace: Decoded<Namespace>| {
+        (namespace.name_any(), namespace.labels().get(label::MEMORY_CAP).cloned().unwrap_or_default())
+    };
+    let mut listed_namespaces = Vec::new();
     tokio::join!(
-        watch(&client, &state, 0, &own_pods, |state, event| match event {
+        watch(&client, &state, 0, Selector::Fields(&own_pods), |state, event| match event {
             Event::Apply(pod) => state.pods.observe(local(pod)),
             Event::Delete(pod) => state.pods.remove(local(pod), Instant::now()),
             Event::Init => listed_pods.clear(),
             Event::InitApply(pod) => listed_pods.push(local(pod)),
             Event::InitDone => state.pods.replace(std::mem::take(&mut listed_pods)),
         }),
-        watch::<Node>(&client, &state, 1, &own_name, |state, event| match event {
+        watch::<Node>(&client, &state, 1, Selector::Fields(&own_name), |state, event| match event {
             Event::Apply(node) => state.observe_node(Some(&node.object), Instant::now()),
             Event::Delete(_) => state.observe_node(None, Instant::now()),
             Event::Init => listed_node = None,
             Event::InitApply(node) => listed_node = Some(node.object),
             Event::InitDone => state.observe_node(listed_node.take().as_ref(), Instant::now()),
         }),
-        watch::<GpuNode>(&client, &state, 2, &own_name, |state, event| match event {
+        watch::<GpuNode>(&client, &state, 2, Selector::Fields(&own_name), |state, event| match event {
             Event::Apply(ledger) => state.observe_ledger(ledger),
             Event::Delete(gone) => _ = state.ledger.take_if(|known| known.uid() == gone.uid()),
             Event::Init => listed_ledger = None,
             Event::InitApply(ledger) => listed_ledger = Some(ledger),
             Event::InitDone => state.set_ledger(listed_ledger.take()),
+        }),
+        watch(&client, &state, 3, Selector::Labels(label::MEMORY_CAP), |state, event| match event {
+            Event::Apply(namespace) => state.cap.labels.extend([chosen(namespace)]),
+            Event::Delete(namespace) => _ = state.cap.labels.remove(&namespace.name_any()),
+            Event::Init => listed_namespaces.clear(),
+            Event::InitApply(namespace) => listed_namespaces.push(chosen(namespace)),
+            Event::InitDone => state.cap.labels = listed_namespaces.drain(..).collect(),
         }),
     );
 }
@@ -54,7 +68,7 @@ async fn watch<K>(
     client: &Client,
     state: &SharedState,
     slot: usize,
-    fields: &str,
+    selector: Selector<'_>,
     mut apply: impl FnMut(&mut State, Event<Decoded<K>>),
 ) where
     K: Resource<DynamicType = ()> + Clone + Debug + Default + DeserializeOwned + Send + 'static,
@@ -71,5 +85,5 @@ async fn watch<K>(
             }
         });
     };
-    vramshare_runtime::watch(client, Some(fields), 25, receive).await;
+    vramshare_runtime::watch(client, selector, 25, receive).await;
 }

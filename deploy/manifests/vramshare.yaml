@@ -96,6 +96,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [get, list, watch]
+  # For the label vramshare.io/memory-cap.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
   # For the annotations that name a pod's cards. The admission policy allows nothing else.
   - apiGroups: [""]
     resources: [pods/status]
@@ -248,6 +252,7 @@ spec:
             - --headroom=0
             - --grace-seconds=60
             - --recovery-seconds=300
+            - "--host-state-dir=/var/lib/vramshare"
             - --handover=env
             - --log-format=text
           env:
@@ -255,9 +260,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: RUST_LOG
               value: "info"
-            # These two ask the nvidia runtime for every card and for NVML.
+            # These two ask the nvidia runtime for every card, for NVML, and for CUDA, with which the memory cap is proved.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
-            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
           ports:
             - {name: http, containerPort: 8080}
           readinessProbe:

@@ -146,3 +146,15 @@ tests:
           - exp_labels: {severity: warning, namespace: ml, pod: greedy, kind: over_share}
             exp_annotations:
               summary: Pod ml/greedy is outside its share (over_share).
+  - name: a proof that takes a moment is quiet, and one that has failed is not
+    interval: 1m
+    input_series:
+      - {series: 'vramshare_memory_cap_proved{node="a"}', values: 0 1x20}
+      - {series: 'vramshare_memory_cap_proved{node="b"}', values: 0x21}
+    alert_rule_test:
+      - alertname: VramshareMemoryCapUnproved
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: b}
+            exp_annotations:
+              summary: Pods run uncapped on node b. `kubectl vramshare doctor` says why.

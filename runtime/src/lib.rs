@@ -8,5 +8,5 @@ mod watch;
 
 pub use self::{
     backoff::Backoff,
-    watch::{Interrupted, watch},
+    watch::{Interrupted, Selector, watch},
 };

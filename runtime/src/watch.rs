@@ -16,19 +16,30 @@ use crate::Backoff;
 /// The watch has failed, and will be tried again.
 pub struct Interrupted;
 
-/// `fields` is a field selector. Small pages bound the memory of a list.
+/// Which objects to follow.
+#[derive(Clone, Copy)]
+pub enum Selector<'a> {
+    All,
+    Fields(&'a str),
+    Labels(&'a str),
+}
+
+/// Small pages bound the memory of a list.
 pub async fn watch<K>(
     client: &Client,
-    fields: Option<&str>,
+    selector: Selector<'_>,
     page_size: u32,
     mut receive: impl FnMut(Result<Event<Decoded<K>>, Interrupted>),
 ) where
     K: Resource<DynamicType = ()> + Clone + Debug + Default + DeserializeOwned + Send + 'static,
 {
     // A short timeout bounds how long a dead connection goes unnoticed.
-    let config = Config { field_selector: fields.map(String::from), ..Config::default() }
-        .page_size(page_size)
-        .timeout(60);
+    let config = Config::default().page_size(page_size).timeout(60);
+    let config = match selector {
+        Selector::All => config,
+        Selector::Fields(fields) => config.fields(fields),
+        Selector::Labels(labels) => config.labels(labels),
+    };
     let mut events = pin!(watcher(Api::<Decoded<K>>::all(client.clone()), config));
     let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(6));
     let follow = async {

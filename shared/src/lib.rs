@@ -12,6 +12,7 @@ pub mod api;
 pub mod cluster;
 mod containers;
 pub mod ledger;
+pub mod memory_cap;
 pub mod names;
 pub mod placement;
 pub mod plan;

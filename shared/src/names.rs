@@ -19,6 +19,8 @@ pub mod label {
     pub const ENABLED: &str = "vramshare.io/enabled";
     /// On a namespace: `warn` or `evict`.
     pub const ENFORCEMENT: &str = "vramshare.io/enforcement";
+    /// On a namespace: `true`, `false` or `required`.
+    pub const MEMORY_CAP: &str = "vramshare.io/memory-cap";
     /// On a pod: its reservation id.
     pub const RESERVATION: &str = "vramshare.io/reservation";
     /// On a node, these too run the agent: Aliyun's label and KubeShare's.
@@ -89,6 +91,8 @@ pub mod env {
     pub const UUIDS: &str = "VRAMSHARE_GPU_UUIDS";
     pub const BYTES: &str = "VRAMSHARE_GPU_MEM_BYTES";
     pub const FRACTION: &str = "VRAMSHARE_GPU_MEM_FRACTION";
+    /// NVIDIA's toolkit turns these, in MiB, into the driver's own limit.
+    pub const DRIVER_LIMITS: [&str; 2] = ["NVIDIA_GPU_MEMORY_REQUEST", "NVIDIA_GPU_MEMORY_LIMIT"];
 }
 
 /// The pod condition that says why a pod is waiting.

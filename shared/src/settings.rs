@@ -20,6 +20,8 @@ pub struct Settings {
     pub largest_card: Option<Mib>,
     /// Whether to evict pods that stay outside their share, in namespaces that do not say.
     pub evict: bool,
+    /// Whether pods are held to their shares, in namespaces that do not say.
+    pub memory_cap: bool,
     /// The scheduler for sharing pods that name none, the default one or a legacy one.
     pub scheduler: Option<String>,
     /// Names left in manifests for schedulers that vramshare replaces.

@@ -12,6 +12,9 @@ use crate::Mib;
 pub struct NodeUsage {
     /// By UUID. A card whose latest reading failed or is stale is absent.
     pub cards: BTreeMap<String, CardUsage>,
+    /// By UID, for each capped pod: how many allocations it has been refused.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub capped: BTreeMap<String, u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

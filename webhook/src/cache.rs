@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
-use vramshare_runtime::Interrupted;
+use vramshare_runtime::{Interrupted, Selector};
 use vramshare_shared::{
     api::{Decoded, GpuNode},
     cluster::{Cluster, PodFacts, version},
@@ -135,7 +135,7 @@ impl Cache {
                 }
             }
         };
-        vramshare_runtime::watch(client, None, 50, receive).await;
+        vramshare_runtime::watch(client, Selector::All, 50, receive).await;
     }
 }
 

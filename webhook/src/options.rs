@@ -66,6 +66,9 @@ pub struct Options {
     /// What happens to a pod that stays outside its share, where its namespace does not say.
     #[arg(long, value_enum, default_value_t = Enforcement::Warn)]
     enforcement: Enforcement,
+    /// Whether the agents hold pods to their shares, where their namespace does not say.
+    #[arg(long)]
+    memory_cap: bool,
 
     #[arg(long, value_enum, default_value_t = logs::Format::Text)]
     pub log_format: logs::Format,
@@ -108,6 +111,7 @@ impl Options {
             strict: self.placement == PlacementMode::Strict,
             largest_card: self.largest_card,
             evict: self.enforcement == Enforcement::Evict,
+            memory_cap: self.memory_cap,
             scheduler: Some(self.scheduler_name.clone()),
             legacy_schedulers: built_in.chain(self.legacy_scheduler_name.iter().cloned()).collect(),
             runtime_class: self.runtime_class.clone().filter(|name| !name.is_empty()),

@@ -15,6 +15,7 @@ use vramshare_shared::{api::Reservation, plan::Notice};
 
 pub use self::guard::{AllocateCalls, AllocateGuard};
 use crate::{
+    cap::MemoryCap,
     decide::{container, grant, start},
     host::record_file::RecordFile,
     ledger_writer::LedgerWriter,
@@ -37,6 +38,7 @@ pub struct Allocator {
     pub state: SharedState,
     pub record: Arc<RecordFile>,
     pub ledger: Arc<LedgerWriter>,
+    pub cap: Arc<MemoryCap>,
     pub events: Events,
     pub counters: Counters,
 }
@@ -62,7 +64,8 @@ impl Allocator {
             record.answers.entry(pod.uid.clone()).or_default().note(served, granted.is_ok(), pod.is_admitted);
         });
         granted.inspect_err(|error| {
-            let notice = Notice { is_warning: true, reason: "GpuRefused".into(), message: error.to_string() };
+            let notice =
+                Notice { is_warning: true, reason: "GpuRefused".into(), message: format!("{error:#}") };
             tokio::spawn(
                 self.events.publish(Subject::pod(&pod.namespace, &pod.name, &pod.uid, pod.id()), notice),
             );
@@ -94,7 +97,9 @@ impl Allocator {
         }
         let (options, node) = (&self.options, &self.options.node_name);
         let arrival = start::vet(pod, options.adopt).map_err(anyhow::Error::msg)?;
+        let turn = timeout_at(deadline, self.cap.take_turn()).await;
         let held = self.ledger.start(&arrival, pod.is_admitted, deadline).await;
+        drop(turn);
         let held =
             held.map_err(|cause| anyhow!("the pod needs {} of node {node}, but: {cause}", arrival.request))?;
         let answered = self.record.read(|record| record.answers_to(&pod.uid).count(served));
@@ -106,18 +111,20 @@ impl Allocator {
         let container = container::find(pod, listed, served, devices, answered)
             .context("the pod has no GPU container")?;
         let share = container::share_of(pod, container).unwrap_or(arrival.request.amount);
-        let variables =
-            grant::variables(&held, &cards, share, options.aliyun_unit, !container.sets_jax_fraction);
+        let capped = self.cap.prepare(pod, &held, &cards, share).await?;
+        let (unit, for_jax) = (options.aliyun_unit, !container.sets_jax_fraction);
+        let variables = grant::variables(&held, &cards, share, unit, for_jax, capped.is_some());
         info!(
             reservation = held.id,
             namespace = pod.namespace,
             pod = pod.name,
             container = container.name,
             cards = held.cards.keys().join(","),
+            is_capped = capped.is_some(),
             "gave a container its cards"
         );
         self.counters.granted.inc();
-        Ok(options.handover.grant(&held.id, &cards, variables))
+        Ok(options.handover.grant(&held.id, &cards, variables, capped))
     }
 
     /// The kubelet checks the pod's affinity and resources next. The node's labels or capacity may have changed just as

@@ -2,7 +2,7 @@
 
 use vramshare_runtime::events::Subject;
 use vramshare_shared::{
-    api::{GpuNodeSpec, Reservation, ViolationKind},
+    api::{GpuNodeSpec, Reservation, ViolationKind, feature},
     plan::Notice,
 };
 
@@ -15,6 +15,14 @@ pub fn events(node: &str, before: &GpuNodeSpec, after: &GpuNodeSpec) -> Vec<(Sub
         && (before.agent.state, &before.agent.message) != (after.agent.state, &after.agent.message)
     {
         tell(Subject::node(node), true, "GpuSharingProblem", message);
+    }
+    let problem = after.agent.memory_cap_problem.as_ref();
+    if let Some(problem) = problem.filter(|_| problem != before.agent.memory_cap_problem.as_ref()) {
+        tell(Subject::node(node), true, "MemoryCapUnproved", problem);
+    }
+    let is_proved = |spec: &GpuNodeSpec| spec.agent.features.contains(feature::MEMORY_CAP);
+    if is_proved(after) && !is_proved(before) {
+        tell(Subject::node(node), false, "MemoryCapProved", "the memory cap holds on this node's driver");
     }
 
     for card in &after.cards {

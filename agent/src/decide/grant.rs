@@ -10,13 +10,20 @@ use vramshare_shared::{
     request::Amount,
 };
 
+use super::cap::share_on;
 use crate::proto::device_plugin::{CdiDevice, ContainerAllocateResponse, DeviceSpec, Mount};
 
 /// NVIDIA's runtime reads the names in this folder as the cards to inject.
 const MOUNT_FOLDER: &str = "/var/run/nvidia-container-devices";
 const CONTROL_NODES: [&str; 3] = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"];
-/// JAX takes its fraction at once, and its CUDA context and kernels come on top of that.
-const JAX_OVERHEAD: Mib = Mib::new(512);
+/// A framework's CUDA context and kernels come on top of its fraction.
+const CONTEXT: Mib = Mib::new(512);
+
+/// What puts a container under the memory cap, in every mode.
+pub struct Capped {
+    pub mounts: Vec<Mount>,
+    pub variables: Vec<(String, String)>,
+}
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct Handover {
@@ -49,6 +56,7 @@ impl Handover {
         id: &str,
         cards: &[Card],
         variables: HashMap<String, String>,
+        capped: Option<Capped>,
     ) -> ContainerAllocateResponse {
         let mut grant = ContainerAllocateResponse { envs: variables, ..Default::default() };
         let mut cdi_names = cards.iter().map(|card| format!("{}={}", self.cdi_kind, card.uuid));
@@ -85,6 +93,10 @@ impl Handover {
             }
         }
         grant.envs.insert(env::VISIBLE_DEVICES.into(), visible);
+        if let Some(Capped { mounts, variables }) = capped {
+            grant.mounts.extend(mounts);
+            grant.envs.extend(variables);
+        }
         grant
     }
 }
@@ -99,30 +111,35 @@ pub fn nothing() -> ContainerAllocateResponse {
 
 /// The variables that tell a container its share. The kubelet lets the pod's own variables override them. Where
 /// the cards differ in size, each figure is the one that is safe on all of them.
+///
+/// Fractions are of the card as the container sees it. Under the cap that is its share, less room for a context.
 pub fn variables(
     held: &Reservation,
     cards: &[Card],
     share: Amount,
     unit: Unit,
     for_jax: bool,
+    is_capped: bool,
 ) -> HashMap<String, String> {
-    let size_on = |card: &Card| share.on(card.capacity_mib).min(held.on(&card.uuid));
+    let size_on = |card: &Card| share_on(held, card, share);
+    let seen = |card: &Card| if is_capped { size_on(card) } else { card.total_mib };
     let Some((first, size)) = cards.first().zip(cards.iter().map(size_on).min()) else {
         return HashMap::new();
     };
     let fraction = |less: fn(Mib) -> Mib| {
         let parts = cards
             .iter()
-            .map(|card| less(size_on(card)).get().saturating_mul(10_000) / card.total_mib.get().max(1));
+            .map(|card| less(size_on(card)).get().saturating_mul(10_000) / seen(card).get().max(1));
         format!("{:.4}", parts.min().unwrap_or(0).max(1) as f64 / 10_000.0)
     };
-    let for_jax = for_jax.then(|| fraction(|size| (size - JAX_OVERHEAD).max(Mib::new(size.get() / 2))));
+    let beside_context = fraction(|size| (size - CONTEXT).max(Mib::new(size.get() / 2)));
+    let for_jax = for_jax.then(|| beside_context.clone());
     let variables = [
         (env::UUIDS, cards.iter().map(|card| &card.uuid).join(",")),
         (env::BYTES, size.bytes().to_string()),
-        (env::FRACTION, fraction(|size| size)),
+        (env::FRACTION, if is_capped { beside_context } else { fraction(|size| size) }),
         (aliyun::IDX, first.minor.to_string()),
-        (aliyun::DEV, unit.count(first.total_mib).to_string()),
+        (aliyun::DEV, if is_capped { unit.share(size) } else { unit.count(first.total_mib) }.to_string()),
         (aliyun::POD, unit.share(held.on(&first.uuid)).to_string()),
         (aliyun::CONTAINER, unit.share(size).to_string()),
         // TensorFlow otherwise takes nearly all that is free as it starts.
@@ -140,10 +157,19 @@ mod tests {
     #[test]
     fn a_container_is_told_its_own_share_and_its_pods() {
         let cards = state([]).shared_cards().skip(1).cloned().collect_vec();
-        let told = variables(&started("p", 1, 9), &cards, gib(4).amount, Unit::GiB, true);
+        let told = variables(&started("p", 1, 9), &cards, gib(4).amount, Unit::GiB, true, false);
         let names =
             [env::BYTES, env::FRACTION, "XLA_PYTHON_CLIENT_MEM_FRACTION", aliyun::CONTAINER, aliyun::POD];
         assert_eq!(names.map(|name| &*told[name]), ["4294967296", "0.2500", "0.2187", "4", "9"]);
+    }
+
+    #[test]
+    fn under_the_cap_no_fraction_applies_twice() {
+        let cards = state([]).shared_cards().skip(1).cloned().collect_vec();
+        let told = variables(&started("p", 1, 9), &cards, gib(4).amount, Unit::GiB, true, true);
+        let names =
+            [env::BYTES, env::FRACTION, "XLA_PYTHON_CLIENT_MEM_FRACTION", aliyun::CONTAINER, aliyun::DEV];
+        assert_eq!(names.map(|name| &*told[name]), ["4294967296", "0.8750", "0.8750", "4", "4"]);
     }
 
     #[test]
@@ -152,7 +178,7 @@ mod tests {
         let visible = |mode| {
             let handover =
                 Handover { mode, cdi_kind: "k".into(), host_driver_dir: None, host_dev_dir: "/dev".into() };
-            handover.grant("id", &cards, HashMap::new()).envs.remove(env::VISIBLE_DEVICES).unwrap()
+            handover.grant("id", &cards, HashMap::new(), None).envs.remove(env::VISIBLE_DEVICES).unwrap()
         };
         let modes = [Mode::Env, Mode::VolumeMounts, Mode::Cdi, Mode::CdiAnnotations, Mode::DeviceNodes];
         assert_eq!(modes.map(visible), ["GPU-0,GPU-1", MOUNT_FOLDER, "void", "void", "void"]);

@@ -4,6 +4,7 @@
 //! [`container`] finds the container, and [`grant`] is the answer. Every write of the ledger begins with [`repair`].
 
 pub mod announce;
+pub mod cap;
 pub mod container;
 pub mod grant;
 pub mod identify;

@@ -13,6 +13,7 @@ use vramshare_shared::{
     text::quote,
 };
 
+use super::cap;
 use crate::state::{LOST, LocalPod, PluginState, Record, State, Wants};
 
 const EXCLUDED: &str = "excluded by the node's annotation";
@@ -170,13 +171,15 @@ impl Knowledge<'_> {
         };
         let registered_at =
             if let PluginState::Registered { at, .. } = state.plugin { Some(MicroTime(at)) } else { None };
-        let features = feature::ALL.map(String::from).into();
+        let proved = cap::proof(state).map(|_| feature::MEMORY_CAP);
+        let features = feature::ALL.into_iter().chain(proved).map(String::from).collect();
         Agent {
             state: status,
             message,
             registered_at,
             aliyun_unit: self.aliyun_unit,
             features,
+            memory_cap_problem: cap::problem(state),
             ..Default::default()
         }
     }

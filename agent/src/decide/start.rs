@@ -27,7 +27,9 @@ pub fn vet(pod: &LocalPod, adopts: bool) -> Result<Arrival, String> {
             label::ENABLED
         ));
     };
-    let lacking = wants.request.requires.iter().find(|needed| !feature::ALL.contains(&needed.as_str()));
+    // Whether the memory cap is proved is checked when it is handed over.
+    let is_known = |needed: &str| feature::ALL.contains(&needed) || needed == feature::MEMORY_CAP;
+    let lacking = wants.request.requires.iter().find(|needed| !is_known(needed));
     match lacking {
         // It runs already, as after a rollback, and keeps what it has.
         _ if pod.is_admitted => Ok(arrival),
@@ -124,9 +126,9 @@ mod tests {
     fn a_new_pod_that_this_agent_would_serve_wrongly_is_refused_and_a_running_one_is_not() {
         let mut newer = ticket("p", gib(4));
         newer["version"] = 2.into();
-        let capped = pod("p", Request { requires: ["memory-cap".into()].into(), ..gib(4) });
+        let needy = pod("p", Request { requires: ["time-travel".into()].into(), ..gib(4) });
         for (pod, why) in
-            [(pod_with(&newer), "from a newer vramshare"), (capped, "requires the feature \"memory-cap\"")]
+            [(pod_with(&newer), "from a newer vramshare"), (needy, "requires the feature \"time-travel\"")]
         {
             assert!(vet(&pod, false).unwrap_err().contains(why));
             assert_eq!(vet(&LocalPod { is_admitted: true, ..pod }, false).unwrap().id.as_deref(), Some("p"));

@@ -1,5 +1,6 @@
 //! The node itself: its driver, kubelet, processes, disk and kernel.
 
+pub mod cap_files;
 pub mod kubelet;
 pub mod nvml;
 pub mod processes;

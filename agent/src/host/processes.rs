@@ -66,6 +66,12 @@ fn uid_at_start(text: &str) -> Option<String> {
     is_uid.then_some(uid)
 }
 
+/// Under cgroup v2 alone a process is in just one hierarchy, number 0.
+pub fn has_cgroup_v2() -> bool {
+    std::fs::read_to_string(format!("{PROC}/self/cgroup"))
+        .is_ok_and(|text| text.lines().all(|line| line.starts_with("0::")))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

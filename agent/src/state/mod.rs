@@ -1,5 +1,6 @@
 //! What the agent knows of its node. It is plain data: nothing here makes a request or reads a clock.
 
+mod cap;
 mod card_choice;
 mod kubelet_lag;
 mod local_pod;
@@ -25,6 +26,7 @@ pub use self::local_pod::Arrived;
 #[cfg(test)]
 pub use self::local_pod::ContainerState;
 pub use self::{
+    cap::{Cap, Proof},
     card_choice::CardChoice,
     kubelet_lag::KubeletLag,
     local_pod::{GpuContainer, LocalPod, Served, Wants},
@@ -47,6 +49,7 @@ pub struct State {
     /// `None` until the driver has been tried once.
     pub survey: Option<Survey>,
     pub usage: Usage,
+    pub cap: Cap,
     pub plugin: PluginState,
     /// What another device plugin is doing to our cards.
     pub clash: Option<String>,
@@ -55,8 +58,8 @@ pub struct State {
     /// Why it is not known whether ended pods still have processes, and the fix.
     pub process_problem: Option<String>,
     pub is_stopping: bool,
-    /// Whether the pods, the Node and the ledger have each been listed.
-    pub listed: [bool; 3],
+    /// Whether the pods, the Node, the ledger and the namespaces have each been listed.
+    pub listed: [bool; 4],
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -76,7 +79,7 @@ pub enum PluginState {
 
 impl State {
     pub fn has_listed(&self) -> bool {
-        self.listed == [true; 3]
+        self.listed == [true; 4]
     }
 
     pub fn is_synced(&self) -> bool {

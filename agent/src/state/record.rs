@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use vramshare_shared::api::{Reservation, UnknownFields};
 
-use super::local_pod::Served;
+use super::{cap::Proof, local_pod::Served};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -19,6 +19,8 @@ pub struct Record {
     /// By UUID, for the cards that have not yet recovered.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub xids: BTreeMap<String, FatalXid>,
+    #[serde(rename = "capProof", skip_serializing_if = "Option::is_none")]
+    pub cap_proof: Option<Proof>,
     #[serde(flatten)]
     pub unknown: UnknownFields,
 }

@@ -14,6 +14,8 @@ pub const LOST: &str = "the card is lost or does not answer";
 #[serde(rename_all = "camelCase")]
 pub struct Survey {
     pub driver_error: Option<String>,
+    /// The latest that is known.
+    pub driver_version: Option<String>,
     /// Every card seen since the agent started, by index.
     pub cards: Vec<Sighting>,
     /// By UUID.

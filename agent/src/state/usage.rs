@@ -46,7 +46,10 @@ impl Usage {
 
     pub fn report(&self, now: Timestamp) -> NodeUsage {
         let fresh = self.cards.iter().filter(|(_, usage)| now.duration_since(usage.read_at) < FRESH);
-        NodeUsage { cards: fresh.map(|(uuid, usage)| (uuid.clone(), usage.clone())).collect() }
+        NodeUsage {
+            cards: fresh.map(|(uuid, usage)| (uuid.clone(), usage.clone())).collect(),
+            ..Default::default()
+        }
     }
 
     /// A rise must show in two readings, since a process that has just ended belongs to no pod; a fall in all.

@@ -86,6 +86,11 @@ fn judge(facts: &Facts, index: &Index, now: Timestamp) -> Vec<Finding> {
         let memory: Mib = cards.iter().map(|card| card.capacity_mib).sum();
         let (cards, nodes) = (count(cards.len(), "card"), count(serving.len(), "node"));
         findings.push(Finding::Ok(format!("{cards} on {nodes}, with {memory} to share")));
+        let proved = serving.iter().filter(|spec| spec.agent.features.contains(feature::MEMORY_CAP)).count();
+        findings.extend(
+            (proved > 0)
+                .then(|| Finding::Ok(format!("the memory cap is proved on {}", count(proved, "node")))),
+        );
     } else if !facts.nodes.iter().any(wants_agent) {
         let may_scale_up = facts.webhook_flag("largest-card").is_some();
         let level = if may_scale_up { Finding::warn } else { Finding::fail };
@@ -176,6 +181,10 @@ fn cautions(facts: &Facts, node: &Node, spec: &GpuNodeSpec) -> Vec<Finding> {
     // While it serves, the agent speaks up about a problem, with its fix, or about a slip in the card annotations.
     if let Some(said) = &spec.agent.message {
         let (cause, fix) = said.split_once("; ").unwrap_or((said, "correct them: kubectl edit node NODE"));
+        found.push(Finding::fail(cause, fix));
+    }
+    if let Some(said) = &spec.agent.memory_cap_problem {
+        let (cause, fix) = said.split_once("; ").unwrap_or((said, "restart the node's agent"));
         found.push(Finding::fail(cause, fix));
     }
     if feature::ALL.iter().any(|feature| !spec.agent.features.contains(*feature)) {

@@ -8,7 +8,7 @@ use vramshare_shared::{
     cluster::NodeFacts,
     ledger::{AgentState, Card, GpuNode, GpuNodeSpec, Reservation, ViolationKind},
     placement::Reason,
-    usage::{CardUsage, NodeUsage},
+    usage::NodeUsage,
 };
 
 #[derive(Serialize)]
@@ -18,6 +18,8 @@ pub struct NodeView {
     pub address: Option<String>,
     /// Why it takes no pods, or its agent's warning.
     pub problem: Option<String>,
+    /// Why pods that should be capped are not.
+    pub memory_cap_problem: Option<String>,
     pub cards: Vec<CardView>,
 }
 
@@ -47,6 +49,8 @@ pub struct Holder {
     pub reservation: String,
     pub booked_mib: Mib,
     pub used_mib: Option<Mib>,
+    /// How many allocations the memory cap has refused it, on all its cards. `None` unless it is known to be capped.
+    pub refused_allocations: Option<u64>,
     pub state: State,
 }
 
@@ -75,13 +79,14 @@ impl NodeView {
                 used_mib: reading.map(|reading| reading.used_mib),
                 fault: card.fault.clone(),
                 cordoned: spec.cordoned.contains(&card.uuid),
-                pods: spec.reservations.iter().filter_map(|held| Holder::of(held, card, reading)).collect(),
+                pods: spec.reservations.iter().filter_map(|held| Holder::of(held, card, usage)).collect(),
             }
         });
         Self {
             name: ledger.name_any(),
             address: addresses.find(|address| address.type_ == "InternalIP").map(|it| it.address.clone()),
             problem: problem(spec, node.map(NodeFacts::of)),
+            memory_cap_problem: spec.agent.memory_cap_problem.clone(),
             cards: cards.collect(),
         }
     }
@@ -90,7 +95,7 @@ impl NodeView {
         let is_sound = |card: &CardView| {
             card.fault.is_none() && !card.cordoned && !card.pods.iter().any(Holder::is_outside_its_share)
         };
-        self.problem.is_some() || !self.cards.iter().all(is_sound)
+        self.problem.is_some() || self.memory_cap_problem.is_some() || !self.cards.iter().all(is_sound)
     }
 }
 
@@ -112,7 +117,8 @@ fn problem(spec: &GpuNodeSpec, facts: Option<NodeFacts>) -> Option<String> {
 }
 
 impl Holder {
-    fn of(held: &Reservation, card: &Card, reading: Option<&CardUsage>) -> Option<Self> {
+    fn of(held: &Reservation, card: &Card, usage: Option<&NodeUsage>) -> Option<Self> {
+        let reading = usage.and_then(|usage| usage.cards.get(&card.uuid));
         let users = reading.and_then(|reading| reading.pods.as_ref()).filter(|_| held.is_started());
         let own = users.and_then(|users| users.iter().find(|user| held.uid() == Some(&user.uid)));
         let used_mib = users.and_then(|_| own.map_or(Some(Mib::ZERO), |own| own.used_mib));
@@ -131,6 +137,7 @@ impl Holder {
             reservation: held.id.clone(),
             booked_mib: held.on(&card.uuid),
             used_mib,
+            refused_allocations: usage.and_then(|usage| usage.capped.get(held.uid()?).copied()),
             state,
         })
     }

@@ -257,7 +257,10 @@ fn render_nodes(nodes: &[&NodeView], with_pods: bool, page: &mut Page) {
         let has_room = node.name.len() + address.len() + booked.len() <= 78;
         let address = if has_room || with_pods { address.as_str() } else { "" };
         page.wrap("", "  ", &format!("{}{address}: {booked}", node.name));
-        node.problem.iter().for_each(|problem| page.wrap("   ! ", "     ", problem));
+        node.problem
+            .iter()
+            .chain(&node.memory_cap_problem)
+            .for_each(|problem| page.wrap("   ! ", "     ", problem));
         for (card, line) in node.cards.iter().zip(&mut lines) {
             page.row(&line);
             let outside = (!card.outside_mib.is_zero())

@@ -17,8 +17,8 @@ use crate::{
     output::{self, Page, bar, cell, state_cell},
 };
 
-const HEADER: [&str; 9] =
-    ["NAMESPACE", "POD", "CARD", ">BOOKED", ">USED", "OF SHARE", "STATE", "UUID", "RESERVATION"];
+const HEADER: [&str; 10] =
+    ["NAMESPACE", "POD", "CARD", ">BOOKED", ">USED", "OF SHARE", "STATE", "CAP", "UUID", "RESERVATION"];
 const SHORTEST_NAME: usize = 14;
 
 #[derive(clap::Args)]
@@ -96,7 +96,10 @@ fn render(top: &Top, namespace: Option<&str>, page: &mut Page) {
         });
     }
     // On a narrow terminal the bar gives way first, and then the middle of the longest names.
-    let mut columns = (usize::from(namespace.is_some())..if page.is_wide { 9 } else { 7 }).collect_vec();
+    let mut columns = (usize::from(namespace.is_some())..if page.is_wide { 10 } else { 8 }).collect_vec();
+    columns.retain(|&at| {
+        HEADER[at] != "CAP" || top.pods.iter().any(|row| row.pod.refused_allocations.is_some())
+    });
     let mut longest = top.pods.iter().map(|row| row.pod.name().chars().count()).max().unwrap_or(0);
     let is_wide = page.is_wide;
     let layout = |columns: &[usize], longest| {
@@ -118,7 +121,7 @@ fn render(top: &Top, namespace: Option<&str>, page: &mut Page) {
 }
 
 impl Row {
-    fn cells(&self, is_wide: bool, longest_name: usize) -> [Cell; 9] {
+    fn cells(&self, is_wide: bool, longest_name: usize) -> [Cell; 10] {
         let Self { pod, node, card, uuid } = self;
         // Clouds name nodes by their full DNS names, of which the first part tells them apart.
         let is_address = node.split('.').all(|part| part.parse::<u8>().is_ok());
@@ -131,6 +134,11 @@ impl Row {
             pod.used_mib.map_or(cell("-"), cell),
             cell(pod.used_mib.map_or("-".to_owned(), |used| bar(used, pod.booked_mib))),
             state_cell(&format!("{:?}", pod.state), !pod.is_outside_its_share()),
+            match pod.refused_allocations {
+                None => cell("-"),
+                Some(0) => state_cell("on", true),
+                Some(count) => state_cell(&format!("{count} refused"), false),
+            },
             cell(uuid),
             cell(&pod.reservation),
         ]
@@ -161,6 +169,7 @@ mod tests {
             reservation: "r".into(),
             booked_mib: Mib::gib(50),
             used_mib: Some(Mib::new(47001)),
+            refused_allocations: None,
             state: State::Started,
         };
         let row = Row { pod, node: "ip-192-168-100-17.ec2.internal".into(), card: 0, uuid: "GPU-a".into() };

@@ -64,6 +64,10 @@ spec:
                     items:
                       type: string
                     type: array
+                  memoryCapProblem:
+                    description: Why pods that should be capped run uncapped here.
+                    nullable: true
+                    type: string
                   message:
                     description: Why the node takes no pods, or a warning.
                     nullable: true

@@ -49,6 +49,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The agent of node {{ $labels.node }} refused to start a pod. The pod's events say why.
+      - alert: VramshareMemoryCapUnproved
+        expr: max by (node) (vramshare_memory_cap_proved) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Pods run uncapped on node {{ $labels.node }}. `kubectl vramshare doctor` says why.
       - alert: VramshareCardWithdrawn
         expr: min by (node, uuid) (vramshare_card_healthy) == 0
         for: 2m

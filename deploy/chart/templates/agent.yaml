@@ -43,6 +43,10 @@ spec:
             - --headroom={{ .Values.headroom }}
             - --grace-seconds={{ include "vramshare.seconds" .Values.enforcement.gracePeriod }}
             - --recovery-seconds={{ include "vramshare.seconds" $agent.recoveryPeriod }}
+            - {{ printf "--host-state-dir=%s" $agent.stateDir | quote }}
+            {{- if .Values.enforcement.memoryCap }}
+            - --memory-cap
+            {{- end }}
             - --handover={{ .Values.handover }}
             {{- if hasPrefix "cdi" .Values.handover }}
             - --cdi-kind={{ .Values.cdiKind }}
@@ -62,9 +66,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: RUST_LOG
               value: {{ .Values.log.level | quote }}
-            # These two ask the nvidia runtime for every card and for NVML.
+            # These two ask the nvidia runtime for every card, for NVML, and for CUDA, with which the memory cap is proved.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
-            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
           ports:
             - {name: http, containerPort: {{ $agent.httpPort }}}
           {{- include "vramshare.probes" . | nindent 10 }}

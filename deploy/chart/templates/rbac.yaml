@@ -63,6 +63,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [get, list, watch]
+  # For the label vramshare.io/memory-cap.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
   # For the annotations that name a pod's cards. The admission policy allows nothing else.
   - apiGroups: [""]
     resources: [pods/status]

@@ -69,6 +69,9 @@ spec:
             - {{ printf "--tolerations=%s" (toJson .) | quote }}
             {{- end }}
             - --enforcement={{ .Values.enforcement.policy }}
+            {{- if .Values.enforcement.memoryCap }}
+            - --memory-cap
+            {{- end }}
             - --drain-seconds={{ $webhook.drainSeconds }}
             - --log-format={{ .Values.log.format }}
             {{- if $certManager }}

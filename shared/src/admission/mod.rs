@@ -8,6 +8,7 @@
 
 mod binding;
 mod decide;
+mod memory_cap;
 mod proposal;
 mod rewrite;
 #[cfg(test)]

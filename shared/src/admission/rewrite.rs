@@ -89,7 +89,15 @@ pub(super) fn apply(
     let min_domains = rules
         .filter_map(|(at, rule)| Some((at, rule.remove("minDomains")?.as_i64()?.try_into().ok()?)))
         .collect();
-    let Asked { request, shares, .. } = asked;
+    let Asked { request, shares, is_capped, .. } = asked;
+    // The agent sets them where the node can follow them.
+    if is_capped
+        && containers(object).filter_map(|it| remove_variables(it, &env::DRIVER_LIMITS).then_some(())).count()
+            > 0
+    {
+        warnings
+            .push(format!("{} are dropped, as the memory cap sets them", env::DRIVER_LIMITS.join(" and ")));
+    }
     let ticket =
         Ticket { version: VERSION, id: decided.id, request, shares, steering, replaced, min_domains };
     warnings.extend(set_variables(object, spec, &ticket, settings.spellings.aliyun_unit));

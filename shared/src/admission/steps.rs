@@ -129,6 +129,11 @@ impl Admission {
     fn begin(&mut self, cluster: &Cluster, settings: &Settings) -> (Stage, Option<Step>) {
         self.proposal.vet(cluster, settings);
         self.pod.take_if(|_| self.proposal.asked.is_err());
+        if let (Some(pod), Ok(Some(asked))) = (&mut self.pod, &self.proposal.asked)
+            && !asked.request.requires.is_empty()
+        {
+            self.pod = pod.id().and_then(|id| self.proposal.facts(id)).map(Arc::new);
+        }
         let Some((ticket, node)) = self.earlier() else { return (Stage::Placing, None) };
         // The first answer may have come from the other replica.
         let may_be_behind = cluster.holders(&ticket.id).is_empty() && cluster.node(node).is_some();

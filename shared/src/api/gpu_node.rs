@@ -76,6 +76,9 @@ pub struct Agent {
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<String>")]
     pub features: BTreeSet<String>,
+    /// Why pods that should be capped run uncapped here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory_cap_problem: Option<String>,
     #[serde(flatten)]
     #[schemars(skip)]
     pub unknown: UnknownFields,

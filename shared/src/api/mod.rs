@@ -33,6 +33,9 @@ pub mod feature {
     /// It gives no other pod a card that is held alone.
     pub const EXCLUSIVE: &str = "exclusive";
 
-    /// Those of this release's agent.
+    /// It has proved the memory cap on the node's driver.
+    pub const MEMORY_CAP: &str = "memory-cap";
+
+    /// Those that every agent of this release has.
     pub const ALL: [&str; 3] = [UNKNOWN_FIELDS, TICKET_CHECKS, EXCLUSIVE];
 }

@@ -62,6 +62,9 @@ impl fmt::Display for Reason {
             Self::Stalled => {
                 f.write_str("the agent or the kubelet is stuck: a bound pod has not been given its card")
             }
+            Self::AgentLacks(feature) if feature == crate::api::feature::MEMORY_CAP => {
+                f.write_str("the namespace requires the memory cap, which is not proved there")
+            }
             Self::AgentLacks(feature) => {
                 write!(f, "the agent lacks the feature {}; upgrade it", quote(feature))
             }

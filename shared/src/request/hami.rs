@@ -46,6 +46,7 @@ pub(super) fn read(source: Source<'_>) -> Result<Option<Reading>, Denial> {
     }
     let amount = total(source, &shares)?;
     let mut reading = Reading::new(MEMORY, amount, shares, matches!(amount, Amount::Memory(_)));
+    reading.asked.capped_by = Some("HAMi");
     let asked = &mut reading.asked;
     asked.consumed = &[NVIDIA_GPU, MEMORY, PERCENTAGE, CORES, PRIORITY];
     asked.request.cards = counts.last().copied().unwrap_or(1);

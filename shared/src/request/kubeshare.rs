@@ -77,6 +77,7 @@ pub(super) fn read(source: Source<'_>) -> Result<Option<Reading>, Denial> {
 
     let containers = source.spec.containers.iter().map(|container| container.name.as_str());
     let mut reading = Reading::common(if memory.is_some() { MEMORY } else { REQUEST }, amount, containers);
+    reading.asked.capped_by = Some("KubeShare");
     let priority = field(PRIORITY).map(|field| field.within(0..=100, "0")).transpose()?;
     reading.asked.request = Request {
         cards,

@@ -47,6 +47,10 @@ pub struct Asked {
     pub consumed: &'static [&'static str],
     /// The number written for `aliyun.com/gpu-mem`, where that was the spelling.
     pub aliyun_units: Option<u64>,
+    /// The project whose spelling it is, if that one holds a pod to its share.
+    pub capped_by: Option<&'static str>,
+    /// Whether our own memory cap applies. Vetting sets it.
+    pub is_capped: bool,
     pub warnings: Vec<String>,
 }
 
@@ -80,8 +84,16 @@ impl Reading {
 
     fn new(field: &'static str, amount: Amount, shares: BTreeMap<String, Amount>, itemised: bool) -> Self {
         let request = Request::of(amount);
-        let asked =
-            Asked { request, shares, itemised, consumed: &[], aliyun_units: None, warnings: Vec::new() };
+        let asked = Asked {
+            request,
+            shares,
+            itemised,
+            consumed: &[],
+            aliyun_units: None,
+            capped_by: None,
+            is_capped: false,
+            warnings: Vec::new(),
+        };
         Self { field, asked }
     }
 }
@@ -141,6 +153,7 @@ fn join(mut first: Reading, second: Reading) -> Result<Reading, Denial> {
     ours.selector.overlay(theirs.selector);
     ours.policy = ours.policy.or(theirs.policy);
     ours.group = ours.group.take().or(theirs.group);
+    first.asked.capped_by = first.asked.capped_by.or(second.asked.capped_by);
     first.asked.warnings.extend(second.asked.warnings);
     if first.asked.consumed.is_empty() {
         first.asked.consumed = second.asked.consumed;

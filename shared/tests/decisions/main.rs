@@ -3,6 +3,7 @@
 mod admission;
 mod binding;
 mod formats;
+mod memory_cap;
 mod odd_objects;
 mod picking;
 mod planning;

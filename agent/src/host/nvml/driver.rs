@@ -32,11 +32,16 @@ pub struct Probe {
     pub processes: Option<BTreeMap<u32, Option<u64>>>,
 }
 
+/// Where one of the driver's libraries is. If it is not under `root`, the loader is left to find it.
+pub fn driver_library(root: Option<&Path>, name: &str) -> PathBuf {
+    let mut candidates =
+        root.iter().flat_map(|root| LIBRARY_FOLDERS.map(|folder| root.join(folder).join(name)));
+    candidates.find(|path| path.exists()).unwrap_or_else(|| name.into())
+}
+
 impl Driver {
     pub fn open(root: Option<&Path>) -> Result<Self, String> {
-        let mut candidates =
-            root.iter().flat_map(|root| LIBRARY_FOLDERS.map(|folder| root.join(folder).join(LIBRARY)));
-        let library = candidates.find(|path| path.exists()).unwrap_or_else(|| PathBuf::from(LIBRARY));
+        let library = driver_library(root, LIBRARY);
         Nvml::builder().lib_path(library.as_os_str()).init().map(Self).map_err(|error| match error {
             NvmlError::LibloadingError(_) => format!(
                 "cannot load {LIBRARY}; install the NVIDIA driver, and either run the agent with NVIDIA's runtime \
@@ -44,6 +49,10 @@ impl Driver {
             ),
             error => format!("the NVIDIA driver does not answer ({error}); check nvidia-smi on the node"),
         })
+    }
+
+    pub fn version(&self) -> Option<String> {
+        self.0.sys_driver_version().ok()
     }
 
     pub fn count(&self) -> Result<u32, NvmlError> {

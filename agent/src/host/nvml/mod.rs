@@ -14,6 +14,7 @@ use std::{
 use jiff::{SignedDuration, Timestamp};
 use tokio::sync::watch;
 
+pub use self::driver::driver_library;
 use self::{
     driver::Driver,
     ops::{NvmlOp, NvmlOps},
@@ -29,6 +30,7 @@ const HANGS: &str = "the NVIDIA driver hangs; check nvidia-smi on the node";
 struct Surveyor {
     root: Option<PathBuf>,
     driver: Option<(Arc<Driver>, Instant)>,
+    version: Option<String>,
     ops: NvmlOps,
     xids: Xids,
     cards: BTreeMap<String, Sighting>,
@@ -47,6 +49,7 @@ pub async fn survey(
     let mut surveyor = Surveyor {
         root,
         driver: None,
+        version: None,
         ops: NvmlOps::default(),
         xids,
         cards: BTreeMap::new(),
@@ -65,7 +68,8 @@ pub async fn survey(
         {
             surveyor.close().await;
         }
-        surveys.send_replace(Survey { driver_error, cards, xids: surveyor.xids.fatal.clone() });
+        let (driver_version, xids) = (surveyor.version.clone(), surveyor.xids.fatal.clone());
+        surveys.send_replace(Survey { driver_error, driver_version, cards, xids });
         tokio::time::sleep(PERIOD).await;
     }
 }
@@ -74,7 +78,9 @@ impl Surveyor {
     async fn look(&mut self) -> Result<(), String> {
         let driver = self.open().await?;
         let asked = driver.clone();
-        let count = self.ops.make(NvmlOp::Count, move || asked.count()).await.ok_or(HANGS)?;
+        let count = self.ops.make(NvmlOp::Count, move || (asked.count(), asked.version())).await;
+        let (count, version) = count.ok_or(HANGS)?;
+        self.version = version.or(self.version.take());
         let count = count
             .map_err(|error| format!("cannot list the cards ({error}); check nvidia-smi on the node"))?;
 

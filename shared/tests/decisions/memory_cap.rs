@@ -1,0 +1,75 @@
+//! What a namespace's choice of the memory cap does to a pod's admission.
+
+use serde_json::{Value, json};
+use vramshare_shared::{
+    Settings,
+    admission::{Admission, Admitted, Proposal, Step},
+    cluster::Cluster,
+    request::{Denial, Spellings},
+};
+
+use crate::support::{at, ledger, merge, node, pod};
+
+/// As a dry run, on two nodes of which only the larger has proved the cap.
+fn admit(is_on: bool, label: Option<&str>, patch: Value) -> Result<Admitted, Denial> {
+    let mut cluster = Cluster::default();
+    for (name, size) in [("unproved", 8), ("proved", 16)] {
+        let mut stored = ledger(name, &[size]);
+        stored.spec.agent.features.extend((name == "proved").then(|| "memory-cap".into()));
+        cluster.apply_node(&node(name, json!({})));
+        cluster.apply_ledger(stored);
+    }
+    let labels = label.map(|value| ("vramshare.io/memory-cap".into(), value.into()));
+    cluster.namespaces.insert("ns".into(), labels.into_iter().collect());
+    let spellings = Spellings { hami: true, ..Default::default() };
+    let settings = Settings { memory_cap: is_on, spellings, ..Default::default() };
+    let mut admission = Admission::new(Proposal::read(json!(pod("p", patch)), "ns", &settings)?, "id", true);
+    assert!(matches!(admission.step(&mut cluster, &settings, at(0), None), Step::Answer));
+    admission.answer(&settings)
+}
+
+fn container(patch: Value) -> Value {
+    let mut container = json!({"name": "main", "resources": {"limits": {"vramshare.io/gpu-mem": "1Gi"}}});
+    merge(&mut container, patch);
+    json!({"spec": {"containers": [container]}})
+}
+
+#[test]
+fn only_a_namespace_that_requires_the_cap_keeps_its_pods_to_proved_nodes() {
+    let place = |label| admit(true, label, container(json!({}))).map(|it| it.booking.and_then(|it| it.node));
+    for (label, node) in [(None, "unproved"), (Some("true"), "unproved"), (Some("Required"), "proved")] {
+        assert_eq!(place(label), Ok(Some(node.into())));
+    }
+    assert!(place(Some("yes")).unwrap_err().0.contains("make it true, false or required"));
+}
+
+#[test]
+fn a_pod_that_expects_a_cap_is_warned_exactly_where_there_is_none() {
+    let hami = json!({"limits": {"nvidia.com/gpu": "1", "nvidia.com/gpumem": "1024"}});
+    let hami = json!({"spec": {"containers": [{"name": "main", "resources": hami}]}});
+    let kubeshare =
+        json!({"metadata": {"labels": {"sharedgpu/gpu_request": "0.5", "sharedgpu/gpu_limit": "1.0"}}});
+    let is_warned = |is_on, label, patch: &Value| {
+        admit(is_on, label, patch.clone()).unwrap().warnings.iter().any(|it| it.contains("must limit itself"))
+    };
+    for patch in [&hami, &kubeshare] {
+        assert!(is_warned(false, None, patch) && is_warned(true, Some("false"), patch));
+        assert!(!is_warned(true, None, patch) && !is_warned(false, Some("true"), patch));
+    }
+    assert!(!is_warned(false, None, &container(json!({}))));
+}
+
+#[test]
+fn a_capped_pod_can_neither_hide_the_caps_files_nor_raise_the_drivers_limit() {
+    let is_denied = |is_on, path: &str| {
+        admit(is_on, None, container(json!({"volumeMounts": [{"name": "v", "mountPath": path}]}))).is_err()
+    };
+    for path in ["/etc/ld.so.preload", "etc//ld.so.preload/", "/.vramshare", "/tmp/../.vramshare/limits"] {
+        assert!(is_denied(true, path) && !is_denied(false, path), "{path}");
+    }
+    assert!(!is_denied(true, "/etc") && !is_denied(true, "/.vramshare-data"));
+
+    let raised = container(json!({"env": [{"name": "NVIDIA_GPU_MEMORY_LIMIT", "value": "99999"}]}));
+    let is_kept = |is_on| admit(is_on, None, raised.clone()).unwrap().object.to_string().contains("99999");
+    assert_eq!([true, false].map(is_kept), [false, true]);
+}
