@@ -11,9 +11,8 @@ use vramshare_dev::host::{checkout, hardware};
 /// Runs the folder's script over this driver, with nothing else in its environment. Returns its status and output.
 async fn run_script(folder: &Path, driver: &Driver) -> Result<(Option<i32>, String)> {
     let (built, machine) = (checkout::build(false).await?, tempfile::tempdir_in(folder)?);
-    for library in ["libnvidia-ml.so.1", "libcuda.so.1"] {
-        fs::copy(built.join("libnvml_sim.so"), machine.path().join(library))?;
-    }
+    fs::copy(built.join("libnvml_sim.so"), machine.path().join("libnvidia-ml.so.1"))?;
+    std::os::unix::fs::symlink("libnvidia-ml.so.1", machine.path().join("libcuda.so.1"))?;
     // A copy could still be open for writing in another test's child, and could then not be run.
     fs::hard_link(built.join("nvidia-smi-sim"), machine.path().join("nvidia-smi"))?;
     driver.save(machine.path())?;
@@ -21,6 +20,7 @@ async fn run_script(folder: &Path, driver: &Driver) -> Result<(Option<i32>, Stri
     script
         .arg(folder.join("run.sh"))
         .arg(folder.join("results"))
+        .arg("agent")
         .env_clear()
         .env("LD_LIBRARY_PATH", machine.path());
     let output = script.env("PATH", format!("{}:/usr/bin:/bin", machine.path().display())).output().await?;
@@ -63,5 +63,44 @@ async fn the_script_passes_where_the_agent_agrees_with_the_driver_and_fails_wher
     driver.faults.insert("cuMemAlloc".into(), Fault::Error(999));
     let (status, said) = run_script(folder, &driver).await?;
     assert!(status == Some(1) && said.contains("cuMemAlloc_v2 failed with CUDA error 999"), "{said}");
+    Ok(())
+}
+
+#[cfg(target_arch = "x86_64")]
+#[tokio::test]
+async fn the_caps_checklist_runs_nvidias_libcuda_and_passes_neither_a_missing_framework_nor_a_cap_that_does_nothing()
+-> Result<()> {
+    use vramshare_dev::host::libraries::{LIBCUDA, libcuda};
+
+    let folder = tempfile::tempdir_in(checkout::state()?)?;
+    let built = checkout::build(false).await?;
+    hardware::write(&folder.path().join("checks"), &built).await?;
+    let mut rig = vramshare_dev::Rig::new(LIBCUDA[0], &[], false).await?;
+    rig.use_library(&libcuda(LIBCUDA[0]).await?, "libcuda.so.1")?;
+    Driver { overhead_mib: 90, ..rig.driver.clone() }.save(&rig.path(""))?;
+    vramshare_dev::run(Command::new("cp").arg(built.join("nvidia-smi-sim")).arg(rig.path("nvidia-smi")))
+        .await?;
+    rig.mount(&folder.path().join("checks"), "checks");
+    let run_checklist = async || {
+        let mut script = rig.command(&rig.preloads(false), "sh");
+        script
+            .args(["checks/run.sh", "results", "cap"])
+            .env("PATH", format!("{}:/usr/bin:/bin", rig.path("").display()));
+        let output = script.output().await?;
+        anyhow::Ok((output.status.code(), String::from_utf8([output.stdout, output.stderr].concat())?))
+    };
+
+    let (status, said) = run_checklist().await?;
+    assert_eq!(
+        (status, said.matches("PASS").count(), said.matches("MISSING").count()),
+        (Some(3), 10, 3),
+        "{said}"
+    );
+    assert!(said.contains("90 MiB beyond our count") && said.contains("has not passed"), "{said}");
+    assert!(fs::read_to_string(rig.path("results/cap.mapped.trace"))?.contains(" c030462b 0 "));
+
+    fs::copy(built.join("libioctl_trace.so"), folder.path().join("checks/lib/libvramshare_preload.so"))?;
+    let (status, said) = run_checklist().await?;
+    assert_eq!((status, said.matches("FAIL").count()), (Some(1), 10), "{said}");
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod asking;
 mod booking;
+mod cap;
 mod chaos;
 mod hardware;
 mod harness;

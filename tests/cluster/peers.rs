@@ -36,3 +36,38 @@ async fn an_install_that_kustomize_builds_runs_a_pod() -> Result<()> {
     let namespace = cluster.namespace().await?;
     check_cards(&cluster, &namespace, &[namespace.run(&sized("p", 4)).await?]).await.map(drop)
 }
+
+#[cfg(target_arch = "x86_64")]
+#[tokio::test]
+#[ignore = "peers tier"]
+async fn the_memory_cap_holds_under_the_libcuda_of_older_drivers_and_in_the_real_nvidia_smi() -> Result<()> {
+    use vramshare_dev::host::libraries::{self, LIBCUDA};
+
+    use crate::cap::nvidia::{CASES, SHARES, python, rig};
+
+    let debian = libraries::debian_driver().await?;
+    let packaged = debian.join("usr/lib/x86_64-linux-gnu/nvidia/current");
+    let version =
+        std::fs::read_link(packaged.join("libcuda.so.1"))?.to_string_lossy().replace("libcuda.so.", "");
+    let mut drivers = vec![(version.as_str(), packaged.clone())];
+    for version in &LIBCUDA[1..] {
+        drivers.push((version, libraries::libcuda(version).await?));
+    }
+    for (version, folder) in drivers {
+        let rig = rig(version, &folder, &SHARES).await?;
+        for case in CASES {
+            assert_eq!(python(&rig, true, case).await?, "passed\n");
+        }
+    }
+
+    let mut rig = rig(&version, &packaged, &SHARES).await?;
+    rig.use_library(&packaged, "libnvidia-ml.so.1")?;
+    let program = rig.mount(&debian, "debian").join("usr/lib/nvidia/current/nvidia-smi");
+    let shown = async |is_capped| {
+        let query = ["--query-gpu=memory.total,memory.reserved,memory.free", "--format=csv,noheader,nounits"];
+        run(rig.command(&rig.preloads(is_capped), &program).args(query)).await
+    };
+    assert_eq!(shown(false).await?, "16384, 400, 15984\n16384, 400, 15984\n");
+    assert_eq!(shown(true).await?, "1024, 0, 1024\n2048, 0, 2048\n");
+    Ok(())
+}

@@ -53,7 +53,11 @@ impl ClusterSpec {
         let programs = cache::cluster_programs(&self.kubernetes).await?;
         let built = checkout::build(self.release).await?;
         let build = Build::of(self.commit.as_deref(), self.release, &programs.runtime).await?;
-        let images = vec![image::busybox(&programs.runtime).await?, build.image.clone()];
+        let images = vec![
+            image::busybox(&programs.runtime).await?,
+            image::gpu_workload(&built, &programs.runtime).await?,
+            build.image.clone(),
+        ];
         let starting = format!("Starting Kubernetes {}", cache::full_version(&self.kubernetes)?);
         let plane = step(starting, ControlPlane::start(&programs, &self.flags)).await?;
         let cluster = Cluster::attach(Arc::new(Running {

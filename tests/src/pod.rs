@@ -59,6 +59,10 @@ impl TestPod {
         self.merge_container(json!({"command": ["sh", "-c", script.replace('$', "$$")]}))
     }
 
+    pub fn image(self, image: &str) -> Self {
+        self.merge_container(json!({"image": image}))
+    }
+
     /// Asks for `vramshare.io/gpu-mem`, such as `4Gi`.
     pub fn gpu_mem(self, quantity: &str) -> Self {
         self.limit("vramshare.io/gpu-mem", quantity)

@@ -2,7 +2,9 @@
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use vramshare_dev::{Cluster, ClusterSpec, DRIVER_ROOT, Node, NodeSpec, PodExt, TestPod, run};
+use vramshare_dev::{
+    Cluster, ClusterSpec, DRIVER_ROOT, GPU_WORKLOAD_IMAGE, Node, NodeSpec, PodExt, TestPod, run,
+};
 use vramshare_shared::ledger::{AgentState, GpuNode};
 
 use super::support::{kubectl, wait_for_agents};
@@ -11,15 +13,18 @@ use super::support::{kubectl, wait_for_agents};
 const MINOR: u32 = 5;
 
 const REPORT: &str = "echo env=$NVIDIA_VISIBLE_DEVICES cdi=$FROM_CDI; \
-    ls -d /dev/nvidia* /var/run/nvidia-container-devices/* /usr/local/nvidia/usr/lib/*.so.1 2>/dev/null; true";
+    ls -d /dev/nvidia* /var/run/nvidia-container-devices/* /usr/local/nvidia/usr/lib/libnvidia*.so.1 2>/dev/null; gpu-use info";
+/// Only the cap makes the card of 16 GiB look like this.
+const CAPPED: &str = "total 10240 MiB, free 9940 MiB";
 
 #[tokio::test]
-async fn every_handover_mode_shows_a_container_its_own_card_and_no_other() -> Result<()> {
+async fn every_handover_mode_shows_a_container_its_share_of_its_own_card_and_no_other() -> Result<()> {
     let node = NodeSpec::new("a").cards(1, "Small", 8192).cards(1, "Large", 16384);
     let node = node.driver(|driver| (driver.cards[0].minor, driver.cards[1].minor) = (4, MINOR));
     let spec = ClusterSpec::new([node])
         .set("webhook.replicas=1,webhook.tolerations[0].key=sku,webhook.tolerations[0].operator=Exists");
     let spec = spec
+        .set("enforcement.memoryCap=true")
         .set("runtimeClassName=nvidia,sharingTolerations[0].key=sku,sharingTolerations[0].operator=Exists");
     let cluster = spec.without_install().start().await?;
     let node = cluster.node("a");
@@ -88,10 +93,13 @@ async fn seen(cluster: &Cluster, values: &str) -> Result<Vec<String>> {
     cluster.wait_until_placing().await?;
 
     let namespace = cluster.namespace().await?;
-    let pod = namespace.create(&TestPod::new("p").gpu_mem("10Gi").script(REPORT)).await?;
+    let pod =
+        namespace.create(&TestPod::new("p").image(GPU_WORKLOAD_IMAGE).gpu_mem("10Gi").script(REPORT)).await?;
     assert_eq!(pod.spec.and_then(|spec| spec.runtime_class_name).as_deref(), Some("nvidia"));
     let ended =
         namespace.wait_for_pod("p", "end", |pod| matches!(pod.phase(), "Succeeded" | "Failed")).await?;
     ensure!(ended.phase() == "Succeeded", "with {values}, its status is {:?}", ended.status);
-    Ok(namespace.logs("p", "main").await?.lines().map(str::to_owned).collect())
+    let mut lines: Vec<_> = namespace.logs("p", "main").await?.lines().map(str::to_owned).collect();
+    assert_eq!(lines.pop().as_deref(), Some(CAPPED), "with {values}");
+    Ok(lines)
 }

@@ -3,6 +3,7 @@
 //! Speeds are ratios against plain Kubernetes, measured in the same run, so that they carry over between machines.
 //! Each group of rows gets a fresh cluster, and so does its baseline, which never has vramshare installed.
 
+mod cap;
 mod creates;
 mod decision;
 pub mod fleet;
@@ -48,6 +49,8 @@ pub enum Row {
     Idle,
     /// The time to bind a waiting pod once there is room, and to move a stuck one
     Reaction,
+    /// What the memory cap's library adds to a call and to a process's start
+    Cap,
 }
 
 #[derive(clap::Args)]
@@ -113,6 +116,9 @@ pub async fn run(options: &Options) -> Report {
     }
     if any(&[Row::Reaction]) {
         report.add("reaction", reaction::run(options).await);
+    }
+    if any(&[Row::Cap]) {
+        report.add("cap", cap::run().await);
     }
     report
 }

@@ -8,9 +8,11 @@ use serde_json::json;
 
 use super::order::{Ending, Order};
 use crate::diagnostics::entries;
-use crate::{Cluster, Signal, TestPod};
+use crate::{Cluster, GPU_WORKLOAD_IMAGE, Signal, TestPod};
 
 const FOLDER: &str = "/var/lib/journal";
+/// Each allocation that succeeds adds a line to the file `beyond` or `within` here.
+const TAKEN: &str = "/var/lib/taken";
 
 /// One run of one container.
 #[derive(Clone, Debug)]
@@ -48,7 +50,9 @@ pub fn keep(pod: TestPod, order: &Order, container: &str) -> TestPod {
     .env("CONTAINER", container)
     .env("LIFE", &(life / 10).to_string())
     .env("LINGER", &(order.linger.as_millis() / 10).to_string())
+    .image(GPU_WORKLOAD_IMAGE)
     .host_path(FOLDER, "/journal")
+    .host_path(TAKEN, "/taken")
     .script(include_str!("journal.sh"))
 }
 
@@ -62,6 +66,30 @@ pub fn read(cluster: &Cluster) -> Result<Vec<ContainerRun>> {
         }
     }
     Ok(runs)
+}
+
+fn taken(node: &crate::Node, file: &str) -> Vec<String> {
+    let text = fs::read_to_string(node.machine.path(TAKEN).join(file)).unwrap_or_default();
+    text.lines().map(String::from).collect()
+}
+
+pub fn shares_filled(cluster: &Cluster) -> usize {
+    cluster.nodes().iter().map(|node| taken(node, "within").len()).sum()
+}
+
+/// The simulated driver refuses what would pass a card's size, and notes that.
+pub fn overuses(cluster: &Cluster) -> Result<Vec<String>> {
+    let mut found = Vec::new();
+    for node in cluster.nodes() {
+        let name = &node.spec.name;
+        found.extend(
+            taken(&node, "beyond")
+                .iter()
+                .map(|line| format!("a container on {name} passed its share: {line}")),
+        );
+        found.extend(node.exhaustions()?.iter().map(|line| format!("a card of {name} was full: {line}")));
+    }
+    Ok(found)
 }
 
 /// Kills the containers of the pods with these UIDs, as an operator would. containerd can lose track of one

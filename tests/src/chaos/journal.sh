@@ -14,11 +14,17 @@ end=$((now + LIFE))
 how=finished
 trap 'end=$((now + LINGER)) how=stopped' TERM
 
+# It is greedy, and then takes all that it may of its first card: the share, less a context and the driver's rounding.
+share=$((${VRAMSHARE_GPU_MEM_BYTES:-0} / 1048576))
+if [ "$share" -gt 0 ]; then
+    { gpu-use memory "$share" --hold 9999 >>/taken/beyond || gpu-use memory $((share - 301)) --hold 9999 >>/taken/within; } &
+fi
+
 # A read that times out is a sleep that starts no process.
 mkfifo /tmp/silence
 exec 3<>/tmp/silence
 while [ "$now" -lt "$end" ]; do
-    # shellcheck disable=SC3045 # busybox has it.
+    # shellcheck disable=SC3045 # the image's sh has it.
     read -r -t 0.1 _ <&3
     tick
 done

@@ -63,6 +63,7 @@ pub fn cluster() -> ClusterSpec {
     .flag(SCHEDULER, relists::FLAG)
     .set("spellings.hami=true")
     .set("spellings.kai=true")
+    .set("enforcement.memoryCap=true")
 }
 
 /// What the parts of a run share. They all run in one task.
@@ -134,8 +135,10 @@ impl Run {
         let mut excuses = Excuses::new(&evidence, &faults, relists::read(&self.cluster));
         Ok(Report {
             pods_run: evidence.pods_run(),
+            shares_filled: journal::shares_filled(&self.cluster),
             faults: report::count(faults.iter().map(|fault| fault.kind.to_string())),
             overbookings: evidence.overbookings(),
+            overuses: journal::overuses(&self.cluster)?,
             wrong_shares: evidence.wrong_shares(),
             wrong_cards: evidence
                 .wrong_cards()

@@ -17,6 +17,10 @@ pub struct Report {
     /// How many of each kind.
     pub faults: BTreeMap<String, usize>,
     pub overbookings: Vec<String>,
+    /// Containers that were refused more than their share, and then took all of it.
+    pub shares_filled: usize,
+    /// Containers that got more than their share, and allocations that found their card full.
+    pub overuses: Vec<String>,
     pub wrong_shares: Vec<String>,
     pub wrong_cards: Vec<Finding>,
     /// The pods that failed before anyone asked to delete them.
@@ -44,10 +48,11 @@ pub fn count(items: impl IntoIterator<Item = String>) -> BTreeMap<String, usize>
 }
 
 impl Report {
-    /// A run in which no pod ran proves nothing, so it is not clean.
+    /// A run in which no pod ran, or none filled its share, proves nothing, so it is not clean.
     pub fn is_clean(&self) -> bool {
         self.pods_run > 0
-            && [&self.overbookings, &self.wrong_shares, &self.stuck, &self.leaks]
+            && self.shares_filled > 0
+            && [&self.overbookings, &self.overuses, &self.wrong_shares, &self.stuck, &self.leaks]
                 .iter()
                 .all(|found| found.is_empty())
             && self.denials.is_empty()
@@ -85,8 +90,10 @@ impl fmt::Display for Report {
         };
         for (title, (total, lines)) in [
             ("pods run", (self.pods_run, Vec::new())),
+            ("shares filled", (self.shares_filled, Vec::new())),
             ("faults injected", tally(&self.faults)),
             ("overbookings", list(&self.overbookings)),
+            ("overuses", list(&self.overuses)),
             ("wrong shares", list(&self.wrong_shares)),
             ("wrong cards", ours(&self.wrong_cards)),
             ("  and excused", excused(&self.wrong_cards)),

@@ -4,13 +4,15 @@ use anyhow::{Context, Result, ensure};
 use kube::ResourceExt;
 use serde_json::Value;
 use vramshare_dev::host::process::step;
-use vramshare_dev::{ClusterSpec, NodeSpec, PodExt, TestPod};
+use vramshare_dev::{ClusterSpec, GPU_WORKLOAD_IMAGE, Namespace, NodeSpec, PodExt, TestPod};
 
 pub async fn run() -> Result<()> {
     let nodes =
         [NodeSpec::new("a").cards(2, "Tesla T4", 15360), NodeSpec::new("b").cards(1, "NVIDIA L4", 23552)];
-    let cluster = ClusterSpec::new(nodes).start().await?;
+    let cluster = ClusterSpec::new(nodes).set("enforcement.memoryCap=true").start().await?;
     let namespace = cluster.open_namespace("default", true).await?;
+    show_the_cap(&namespace).await?;
+    cluster.wait_for_empty_ledger().await?;
 
     let pods = [
         ("llm", "vramshare.io/gpu-mem: 18Gi", TestPod::new("llm").gpu_mem("18Gi")),
@@ -70,4 +72,26 @@ pub async fn run() -> Result<()> {
     drop((namespace, cluster));
     eprintln!("The cluster is gone. `cargo dev up` starts one that stays.");
     Ok(())
+}
+
+/// Two pods fill one card, and one of them wants more.
+async fn show_the_cap(namespace: &Namespace) -> Result<()> {
+    let pod = |name, size| TestPod::new(name).image(GPU_WORKLOAD_IMAGE).gpu_mem(size).on_node("b");
+    step("Running two pods on one card, under the memory cap", async {
+        namespace.create_all([pod("greedy", "4Gi"), pod("neighbour", "19Gi")]).await?;
+        namespace.wait_for_running(2).await
+    })
+    .await?;
+    for (pod, command, code) in [
+        ("greedy", "gpu-use info", 0),
+        ("greedy", "gpu-use memory 8000", 2),
+        ("neighbour", "gpu-use info", 0),
+        ("neighbour", "gpu-use memory 19156", 0),
+    ] {
+        let script = format!("{command} 2>&1; [ $? = {code} ]");
+        print!("\n$ kubectl exec {pod} -- {command}\n{}", namespace.exec(pod, "main", &script).await?);
+    }
+    let event = namespace.wait_for_event("greedy", "GpuMemoryRefused").await?;
+    println!("\nEvent on pod greedy: {}\n", event.message.unwrap_or_default());
+    namespace.delete_pods().await
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
+use vramshare_cap::file::LIBRARY;
 
 use super::image::{self, PRODUCT_TAG};
 use super::process::{run, step};
@@ -14,6 +15,7 @@ use super::{cache, checkout};
 pub const RELEASES: [&str; 1] = ["e1b1850"];
 
 const PROGRAMS: [&str; 3] = ["vramshare-webhook", "vramshare-agent", "kubectl-vramshare"];
+pub(super) const PROBE: &str = "vramshare-probe";
 
 #[derive(Clone, Debug)]
 pub struct Build {
@@ -37,7 +39,10 @@ impl Build {
                 (build_commit(&hash, &source, release).await?, source, hash[..12].to_owned())
             }
         };
-        let image = image::product(&programs, &tag, &built.join("libnvml_sim.so"), runtime).await?;
+        let library = if commit.is_some() { programs.join(LIBRARY) } else { checkout::preload()? };
+        let cap =
+            [library, programs.join(PROBE)].into_iter().filter(|file| file.exists()).collect::<Vec<_>>();
+        let image = image::product(&programs, &cap, &tag, &built.join("libnvml_sim.so"), runtime).await?;
         Ok(Self { programs, chart: source.join("deploy/chart"), image, tag })
     }
 }
@@ -89,6 +94,12 @@ async fn build_commit(hash: &str, source: &Path, release: bool) -> Result<PathBu
         for name in PROGRAMS {
             let copied = fs::copy(target.join(profile).join(name), draft.join(name));
             copied.with_context(|| format!("commit {hash} builds no {name}; name a later one"))?;
+        }
+        if source.join("cap").exists() {
+            run(checkout::cargo().arg("preload").current_dir(source).env("CARGO_TARGET_DIR", &target))
+                .await?;
+            fs::copy(target.join("preload").join(LIBRARY), draft.join(LIBRARY))?;
+            fs::copy(target.join(profile).join(PROBE), draft.join(PROBE))?;
         }
         Ok(fs::rename(draft, &programs)?)
     })

@@ -148,28 +148,45 @@ async fn from_conda<const N: usize>(bundles: [Bundle<'_>; N]) -> Result<[PathBuf
     if !missing.is_empty() {
         let names: Vec<_> =
             missing.iter().map(|bundle| format!("{} {}", bundle.name, bundle.version)).collect();
-        let micromamba = find("micromamba").with_context(|| {
-            format!("fetching {} needs `micromamba`; install it and put it on PATH", names.join(", "))
-        })?;
-        let micromamba = |verb: &[&str]| {
-            let mut command = Command::new(&micromamba);
-            command.args(verb).args(["--yes", "--quiet"]).env("XDG_CACHE_HOME", &scratch);
-            command.arg("--root-prefix").arg(scratch.join("root")).arg("--prefix").arg(scratch.join("env"));
-            command
+        let pin = |bundle: &&Bundle| {
+            bundle.packages.iter().map(|name| format!("{name}={}", bundle.version)).collect::<Vec<_>>()
         };
-        let mut create = micromamba(&["create", "--no-deps", "--override-channels", "--channel=conda-forge"]);
-        for bundle in &missing {
-            create.args(bundle.packages.iter().map(|package| format!("{package}={}", bundle.version)));
-        }
-        step(format!("Fetching {} into {}", names.join(", "), cache.display()), run(&mut create)).await?;
-        for bundle in missing {
-            publish(&scratch, &["env/bin"], bundle.programs, &home(bundle))?;
-        }
-        // This also takes it off the list of environments in the user's home.
-        run(&mut micromamba(&["env", "remove"])).await?;
+        conda_install(
+            &scratch,
+            &names.join(", "),
+            &missing.iter().flat_map(pin).collect::<Vec<_>>(),
+            async || {
+                missing
+                    .iter()
+                    .try_for_each(|bundle| publish(&scratch, &["env/bin"], bundle.programs, &home(bundle)))
+            },
+        )
+        .await?;
     }
     fs::remove_dir_all(scratch)?;
     Ok(homes)
+}
+
+/// Installs the packages in `scratch/env` for as long as `take` runs.
+pub(super) async fn conda_install(
+    scratch: &Path,
+    what: &str,
+    packages: &[String],
+    take: impl AsyncFnOnce() -> Result<()>,
+) -> Result<()> {
+    let micromamba = find("micromamba")
+        .with_context(|| format!("fetching {what} needs `micromamba`; install it and put it on PATH"))?;
+    let micromamba = |verb: &[&str]| {
+        let mut command = Command::new(&micromamba);
+        command.args(verb).args(["--yes", "--quiet"]).env("XDG_CACHE_HOME", scratch);
+        command.arg("--root-prefix").arg(scratch.join("root")).arg("--prefix").arg(scratch.join("env"));
+        command
+    };
+    let mut create = micromamba(&["create", "--no-deps", "--override-channels", "--channel=conda-forge"]);
+    step(format!("Fetching {what} into {}", folder()?.display()), run(create.args(packages))).await?;
+    take().await?;
+    // This also takes it off the list of environments in the user's home.
+    run(&mut micromamba(&["env", "remove"])).await.map(drop)
 }
 
 /// The folder that holds containerd, runc, the CNI plugins and busybox.
@@ -183,7 +200,7 @@ pub async fn runtime() -> Result<PathBuf> {
 }
 
 /// The cache's folder of this name. If it is missing, `fetch` gets a scratch folder and the folder to publish.
-async fn once(name: &str, fetch: impl AsyncFnOnce(&Path, &Path) -> Result<()>) -> Result<PathBuf> {
+pub(super) async fn once(name: &str, fetch: impl AsyncFnOnce(&Path, &Path) -> Result<()>) -> Result<PathBuf> {
     let cache = folder()?;
     let home = cache.join(name);
     if home.exists() {

@@ -50,7 +50,14 @@ pub async fn build(release: bool) -> Result<PathBuf> {
         build.args(["build", "--workspace"]).args(release.then_some("--release"));
         let status = build.status().await.context("cannot start cargo")?;
         ensure!(status.success(), "the workspace does not build; see cargo's errors above");
+        let status = cargo().args(["--quiet", "preload"]).status().await.context("cannot start cargo")?;
+        ensure!(status.success(), "the memory cap's library does not build; see cargo's errors above");
         Ok(target()?.join(if release { "release" } else { "debug" }))
     });
     built.await.cloned()
+}
+
+/// The memory cap's library, once [`build`] has run. It has a profile of its own.
+pub fn preload() -> Result<PathBuf> {
+    Ok(target()?.join("preload").join(vramshare_cap::file::LIBRARY))
 }

@@ -30,6 +30,11 @@ async fn sources_of_containerd(folder: &Path) -> Result<String> {
     if !fs::read_to_string("/etc/os-release")?.contains("VERSION_CODENAME=bookworm") {
         return Ok(String::new());
     }
+    sources(folder, "trixie main").await
+}
+
+/// The settings for another release or component, from the mirror that the host has for Debian 12.
+pub(super) async fn sources(folder: &Path, what: &str) -> Result<String> {
     let list = [
         "indextargets",
         "--no-release-info",
@@ -40,15 +45,15 @@ async fn sources_of_containerd(folder: &Path) -> Result<String> {
     ];
     let mirrors = run(Command::new("apt-get").args(list)).await?;
     let mirror = mirrors.lines().next().context("apt has no source for Debian's bookworm/main; add one")?;
-    let file = folder.join("trixie.list");
+    let file = folder.join("other.list");
     fs::write(
         &file,
-        format!("deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror} trixie main\n"),
+        format!("deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror} {what}\n"),
     )?;
     Ok(format!("Dir::Etc::SourceList \"{}\";\nDir::Etc::SourceParts \"-\";\n", file.display()))
 }
 
-async fn unpack(folder: &Path, settings: &str, packages: &[&str]) -> Result<()> {
+pub(super) async fn unpack(folder: &Path, settings: &str, packages: &[&str]) -> Result<()> {
     fs::create_dir_all(folder.join("lists/partial"))?;
     // The host's hooks are cleared because they would write outside the folder.
     let private = format!(

@@ -1,16 +1,18 @@
 //! The folder of checks for a machine with a real card.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 
+use super::build::PROBE;
+use super::checkout;
 use super::image::libraries;
 use super::process::run;
 
-const PROGRAMS: [&str; 3] = ["vramshare-agent", "gpu-use", "compare-answers"];
+const PROGRAMS: [&str; 5] = ["vramshare-agent", PROBE, "gpu-use", "compare-answers", "count-memory"];
+const SCRIPTS: [&str; 4] = ["run.sh", "agent.sh", "cap.sh", "frameworks.py"];
 /// NVIDIA's libraries load these, and they must come from the same glibc as the rest.
 const FOR_THE_DRIVER: [&str; 4] = ["libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1"];
 const MAX_BYTES: u64 = 50 << 20;
@@ -18,18 +20,26 @@ const MAX_BYTES: u64 = 50 << 20;
 /// Writes it from the programs in `built`, and returns its size. It brings its own C library and loader, so it does not
 /// depend on the machine's distribution.
 pub async fn write(folder: &Path, built: &Path) -> Result<u64> {
-    let (bin, lib, script) = (folder.join("bin"), folder.join("lib"), folder.join("run.sh"));
+    let (bin, lib) = (folder.join("bin"), folder.join("lib"));
     for folder in [&bin, &lib] {
         fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
     }
-    fs::write(&script, include_str!("../../hardware/run.sh"))?;
-    fs::set_permissions(&script, fs::Permissions::from_mode(0o755))?;
-
     let mut size = 0;
-    for name in PROGRAMS {
-        run(Command::new("strip").arg("-o").arg(bin.join(name)).arg(built.join(name))).await?;
-        size += fs::metadata(bin.join(name))?.len();
+    for name in SCRIPTS {
+        size += fs::copy(checkout::root().join("tests/hardware").join(name), folder.join(name))?;
     }
+    let preloads = [checkout::preload()?, built.join("libioctl_trace.so")].map(|file| (file, &lib));
+    for (file, folder) in PROGRAMS.map(|name| (built.join(name), &bin)).into_iter().chain(preloads) {
+        let copy = folder.join(file.file_name().unwrap_or_default());
+        run(Command::new("strip").arg("-o").arg(&copy).arg(file)).await?;
+        size += fs::metadata(copy)?.len();
+    }
+    // A debug build of it would nearly fill the folder.
+    let agent = bin.join(PROGRAMS[0]);
+    size -= fs::metadata(&agent)?.len();
+    run(Command::new("gzip").args(["--fast", "--force"]).arg(&agent)).await?;
+    size += fs::metadata(agent.with_extension("gz"))?.len();
+
     let programs = PROGRAMS.map(|name| built.join(name));
     for library in libraries(programs.iter().map(|path| path.as_path())).await? {
         let library = Path::new(&library);

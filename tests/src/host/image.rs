@@ -6,6 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use nvml_sim::INJECTED;
 use serde_json::{Value, json};
 use tar::{Builder, EntryType, Header};
 use tokio::process::Command;
@@ -17,6 +18,8 @@ pub const PRODUCT_REPOSITORY: &str = "localhost/vramshare";
 pub const PRODUCT_TAG: &str = "dev";
 /// busybox.
 pub const WORKLOAD_IMAGE: &str = "localhost/workload:dev";
+/// busybox, glibc, bash as `sh`, and `gpu-use`.
+pub const GPU_WORKLOAD_IMAGE: &str = "localhost/gpu-workload:dev";
 pub const SANDBOX_IMAGE: &str = "localhost/pause:dev";
 
 /// A shell command that idles until SIGTERM, which a container's first process ignores unless it traps it.
@@ -37,7 +40,7 @@ pub async fn busybox(runtime: &Path) -> Result<PathBuf> {
         return Ok(archive);
     }
     let mut layer = Layer::new(&archive)?;
-    layer.add_busybox(runtime).await?;
+    layer.add_busybox(runtime, &[]).await?;
     let workload = json!({"Env": [PATH], "Cmd": ["sh", "-c", IDLE]});
     let sandbox =
         json!({"Env": [PATH], "Entrypoint": ["busybox", "sleep", "2147483647"], "User": "65535:65535"});
@@ -45,28 +48,61 @@ pub async fn busybox(runtime: &Path) -> Result<PathBuf> {
     Ok(archive)
 }
 
-/// The archive of vramshare's image, from the programs in `built` and the host's C library. `driver` is a library that the agent will load.
-pub async fn product(built: &Path, tag: &str, driver: &Path, runtime: &Path) -> Result<PathBuf> {
+/// The archive of [`GPU_WORKLOAD_IMAGE`]. Like a CUDA image, it gets the driver's libraries from the runtime.
+pub async fn gpu_workload(built: &Path, runtime: &Path) -> Result<PathBuf> {
+    let archive = checkout::state()?
+        .join(format!("gpu-workload-{}.tar", built.file_name().unwrap_or_default().display()));
+    let _lock = cache::lock(archive.with_extension("lock")).await?;
+    let programs = [built.join("gpu-use"), "/bin/bash".into(), built.join("libnvml_sim.so")];
+    if is_current(&archive, &programs) {
+        return Ok(archive);
+    }
+    let mut layer = Layer::new(&archive)?;
+    layer.add_busybox(runtime, &["sh"]).await?;
+    layer.copy_stripped("usr/local/bin/gpu-use", &programs[0]).await?;
+    layer.copy("bin/bash", &programs[1])?;
+    layer.link("bin/sh", "bash")?;
+    layer.add_libraries(&programs).await?;
+    for file in ["lib/libcuda.so.1", "lib/libnvidia-ml.so.1", "bin/nvidia-smi"] {
+        layer.link(&format!("usr/{file}"), &format!("{INJECTED}/{}", &file[4..]))?;
+    }
+    let users = "root:x:0:0::/:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n";
+    layer.add("etc/passwd", EntryType::Regular, 0o644, users.as_bytes())?;
+    layer.pack(&[(GPU_WORKLOAD_IMAGE, json!({"Env": [PATH], "Cmd": ["sh", "-c", IDLE]}))]).await?;
+    Ok(archive)
+}
+
+/// The archive of vramshare's image, from the programs in `built`, the memory cap's files and the host's C library.
+/// `driver` is a library that the agent will load.
+pub async fn product(
+    built: &Path,
+    cap: &[PathBuf],
+    tag: &str,
+    driver: &Path,
+    runtime: &Path,
+) -> Result<PathBuf> {
     let profile = built.file_name().unwrap_or_default().display();
     let archive = checkout::state()?.join(format!("vramshare-{tag}-{profile}.tar"));
     let _lock = cache::lock(archive.with_extension("lock")).await?;
-    if is_current(&archive, &PRODUCT_PROGRAMS.map(|name| built.join(name))) {
+    let programs = PRODUCT_PROGRAMS.map(|name| built.join(name));
+    if is_current(&archive, &[&programs, cap].concat()) {
         return Ok(archive);
     }
     step("Building the image", async {
         let mut layer = Layer::new(&archive)?;
-        let stripped = archive.with_extension("stripped");
-        for name in PRODUCT_PROGRAMS {
-            run(Command::new("strip").arg("-o").arg(&stripped).arg(built.join(name))).await?;
-            layer.copy(&format!("usr/local/bin/{name}"), &stripped)?;
+        for (folder, files) in [("usr/local/bin", &programs[..]), ("usr/local/lib/vramshare", cap)] {
+            for file in files {
+                layer
+                    .copy_stripped(
+                        &format!("{folder}/{}", file.file_name().unwrap_or_default().display()),
+                        file,
+                    )
+                    .await?;
+            }
         }
-        fs::remove_file(stripped)?;
-        let programs = PRODUCT_PROGRAMS.map(|name| built.join(name));
-        for library in libraries(programs.iter().map(PathBuf::as_path).chain([driver])).await? {
-            layer.copy(library.trim_start_matches('/'), Path::new(&library))?;
-        }
+        layer.add_libraries(&[&programs, cap, &[driver.into()]].concat()).await?;
         // The released image has a shell too, which `doctor --run-pod` uses.
-        layer.add_busybox(runtime).await?;
+        layer.add_busybox(runtime, &[]).await?;
         let config = json!({"Env": [PATH], "User": "65532:65532"});
         layer.pack(&[(&format!("{PRODUCT_REPOSITORY}:{tag}"), config)]).await
     })
@@ -110,12 +146,26 @@ impl Layer {
         Ok(self.add(name, EntryType::Regular, 0o755, &content)?)
     }
 
-    async fn add_busybox(&mut self, runtime: &Path) -> Result<()> {
+    async fn copy_stripped(&mut self, name: &str, source: &Path) -> Result<()> {
+        let stripped = self.archive.with_extension("stripped");
+        run(Command::new("strip").arg("-o").arg(&stripped).arg(source)).await?;
+        self.copy(name, &stripped)?;
+        Ok(fs::remove_file(stripped)?)
+    }
+
+    async fn add_libraries(&mut self, programs: &[PathBuf]) -> Result<()> {
+        let libraries = libraries(programs.iter().map(PathBuf::as_path)).await?;
+        libraries
+            .iter()
+            .try_for_each(|library| self.copy(library.trim_start_matches('/'), Path::new(library)))
+    }
+
+    async fn add_busybox(&mut self, runtime: &Path, except: &[&str]) -> Result<()> {
         let program = runtime.join("busybox");
         self.copy("bin/busybox", &program)?;
         self.add("bin/sleep", EntryType::Regular, 0o755, SLEEP.as_bytes())?;
         for applet in run(Command::new(&program).arg("--list")).await?.lines() {
-            if !["busybox", "sleep"].contains(&applet) {
+            if !["busybox", "sleep"].contains(&applet) && !except.contains(&applet) {
                 self.link(&format!("bin/{applet}"), "busybox")?;
             }
         }

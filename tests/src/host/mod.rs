@@ -6,5 +6,6 @@ pub mod checkout;
 mod debian;
 pub mod hardware;
 pub mod image;
+pub mod libraries;
 pub mod prerequisites;
 pub mod process;

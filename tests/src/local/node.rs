@@ -72,6 +72,11 @@ impl Node {
         Ok(driver.save(&self.driver_folder())?)
     }
 
+    /// The allocations that have failed because a card was full.
+    pub fn exhaustions(&self) -> Result<Vec<String>> {
+        Ok(nvml_sim::exhaustions(&self.driver_folder())?)
+    }
+
     /// The UUID of the card that had this index when the node started.
     pub fn uuid(&self, index: usize) -> &str {
         &self.spec.driver.cards[index].uuid
@@ -86,6 +91,8 @@ impl Node {
         let folder = self.driver_folder();
         fs::create_dir_all(&folder)?;
         fs::copy(built.join("libnvml_sim.so"), folder.join("libnvidia-ml.so.1"))?;
+        symlink("libnvidia-ml.so.1", folder.join("libcuda.so.1"))?;
+        fs::copy(built.join("nvidia-smi-sim"), folder.join("nvidia-smi"))?;
         Ok(self.spec.driver.save(&folder)?)
     }
 

@@ -3,7 +3,6 @@
 #![expect(unsafe_code, reason = "CUDA's interface is C")]
 
 use std::ffi::{c_int, c_uint, c_void};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -38,11 +37,16 @@ macro_rules! call {
 }
 
 fn check((function, result): (&str, c_uint)) -> Result<()> {
+    if result == OUT_OF_MEMORY {
+        eprintln!("out of memory");
+        std::process::exit(2);
+    }
     ensure!(result == 0, "{function} failed with CUDA error {result}");
     Ok(())
 }
 
-fn run(command: Command) -> Result<ExitCode> {
+fn main() -> Result<()> {
+    let command = Command::parse();
     // SAFETY: it is the driver's library, whose initialisers are sound.
     let cuda = unsafe { Library::new("libcuda.so.1") }
         .context("cannot load libcuda.so.1; install NVIDIA's driver")?;
@@ -62,12 +66,7 @@ fn run(command: Command) -> Result<ExitCode> {
         }
         Command::Memory { mib, hold } => {
             let mut address = 0;
-            let taken = call!(cuda, cuMemAlloc_v2(&mut address => *mut u64, (mib as usize) << 20 => usize));
-            if taken.1 == OUT_OF_MEMORY {
-                eprintln!("out of memory");
-                return Ok(ExitCode::from(2));
-            }
-            check(taken)?;
+            check(call!(cuda, cuMemAlloc_v2(&mut address => *mut u64, (mib as usize) << 20 => usize)))?;
             let hex = format!("{:032x}", u128::from_be_bytes(uuid));
             let uuid =
                 format!("GPU-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &hex[part]).join("-"));
@@ -75,9 +74,5 @@ fn run(command: Command) -> Result<ExitCode> {
             std::thread::sleep(Duration::from_secs(hold));
         }
     }
-    Ok(ExitCode::SUCCESS)
-}
-
-fn main() -> Result<ExitCode> {
-    run(Command::parse())
+    Ok(())
 }

@@ -1,0 +1,127 @@
+//! The library over the simulated driver, with programs that make the driver's requests themselves.
+
+use std::process::Stdio;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use nvml_sim::{Driver, Process};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::process::{Child, ChildStdout};
+use vramshare_dev::{Rig, run};
+
+async fn rig() -> Result<Rig> {
+    Rig::new("570.86.15", &[1025], false).await
+}
+
+/// A running `driver-user`.
+struct User(Child, Lines<BufReader<ChildStdout>>);
+
+impl User {
+    fn start(rig: &Rig, task: &str) -> Result<Self> {
+        let mut child =
+            rig.capped("driver-user").arg(task).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let lines = BufReader::new(child.stdout.take().context("it has no output")?).lines();
+        Ok(Self(child, lines))
+    }
+
+    async fn answer(&mut self) -> Result<bool> {
+        Ok(self.1.next_line().await?.context("it has ended")?.parse()?)
+    }
+
+    async fn take(&mut self, mib: u64) -> Result<bool> {
+        self.0.stdin.as_mut().context("it has no input")?.write_all(format!("{mib}\n").as_bytes()).await?;
+        self.answer().await
+    }
+}
+
+/// Vulkan and the video engines allocate with no CUDA.
+#[tokio::test]
+async fn every_request_that_takes_card_memory_is_counted_and_host_memory_is_not() -> Result<()> {
+    run(rig().await?.capped("driver-user").arg("routes")).await.map(drop)
+}
+
+#[tokio::test]
+async fn the_count_equals_the_drivers_through_random_copies_mappings_exports_and_closes() -> Result<()> {
+    for version in ["535.261.03", "570.86.15", "595.45.04"] {
+        run(Rig::new(version, &[1025], false).await?.capped("driver-user").arg("lifetimes"))
+            .await
+            .context(version)?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_child_that_is_forked_amid_threads_and_signals_runs_and_is_still_limited() -> Result<()> {
+    run(rig().await?.capped("driver-user").arg("storm")).await.map(drop)
+}
+
+#[tokio::test]
+async fn of_two_processes_that_race_for_the_last_bytes_one_is_refused() -> Result<()> {
+    let rig = rig().await?;
+    for _ in 0..10 {
+        let (mut first, mut second) = (User::start(&rig, "take")?, User::start(&rig, "take")?);
+        assert!(first.take(2).await? && second.take(2).await?);
+        let won = tokio::try_join!(first.take(600), second.take(600))?;
+        assert_ne!(won.0, won.1);
+        tokio::try_join!(first.0.kill(), second.0.kill())?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_process_that_is_killed_in_the_middle_of_its_requests_leaks_nothing() -> Result<()> {
+    let rig = rig().await?;
+    for _ in 0..50 {
+        let mut victim = User::start(&rig, "churn")?;
+        assert!(victim.answer().await?);
+        victim.0.kill().await?;
+    }
+    assert!(User::start(&rig, "take")?.take(1024).await?);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_stopped_process_keeps_its_memory_and_holds_up_nobody() -> Result<()> {
+    let rig = rig().await?;
+    let (mut stopped, mut other) = (User::start(&rig, "take")?, User::start(&rig, "take")?);
+    assert!(stopped.take(600).await?);
+    kill(Pid::from_raw(stopped.0.id().context("it has ended")? as i32), Signal::SIGSTOP)?;
+    assert_eq!([other.take(600).await?, other.take(400).await?], [false, true]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_process_that_cannot_reach_the_table_is_still_held_to_the_share() -> Result<()> {
+    let rig = rig().await?;
+    std::fs::write(rig.path("usage"), "cut short")?;
+    let mut user = User::start(&rig, "take")?;
+    assert_eq!([user.take(600).await?, user.take(600).await?], [true, false]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn no_more_is_shown_free_than_the_card_has_and_the_drivers_own_refusal_costs_nothing() -> Result<()> {
+    let mut rig = rig().await?;
+    rig.driver.cards[0].processes.push(Process::new(1, 16384 - 400 - 500));
+    rig.driver.save(&rig.path(""))?;
+    assert_eq!(run(rig.capped("gpu-use").arg("info")).await?, "total 1025 MiB, free 200 MiB\n");
+
+    let mut user = User::start(&rig, "take")?;
+    assert_eq!([user.take(600).await?, user.take(500).await?], [false, true]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_probe_measures_what_no_request_shows_and_fails_on_a_driver_that_the_library_does_not_know()
+-> Result<()> {
+    let probe = async |version: &str, overhead_mib| {
+        let rig = Rig::new(version, &[1536], false).await?;
+        Driver { overhead_mib, ..rig.driver.clone() }.save(&rig.path(""))?;
+        run(rig.capped("vramshare-probe").arg(rig.path("")).args(["libcuda.so.1", "libnvidia-ml.so.1"])).await
+    };
+    assert_eq!([probe("570.86.15", 0).await?, probe("570.86.15", 120).await?], ["0\n", "125829120\n"]);
+    let error = probe("525.147.05", 0).await.unwrap_err().to_string();
+    assert!(error.contains("cuMemGetInfo shows 15984 MiB under a cap of 1536 MiB"), "{error}");
+    Ok(())
+}

@@ -1,0 +1,8 @@
+//! The memory cap: its library by itself, under NVIDIA's own libraries, and on the local cluster.
+
+mod driver;
+mod nodes;
+#[cfg(target_arch = "x86_64")]
+pub mod nvidia;
+mod pods;
+mod programs;

@@ -1,0 +1,99 @@
+//! The memory cap with no cluster: one container's files, and a simulated driver beneath.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use nvml_sim::{Card, Driver};
+use tempfile::TempDir;
+use tokio::process::Command;
+use vramshare_cap::{CardLimit, Limits, Uuid, file, usage};
+
+use crate::host::checkout;
+
+/// Binds each `SOURCE TARGET` before `--`, and runs the rest as nobody. NVIDIA's libraries would make device files and
+/// load kernel modules if they could.
+const CONFINE: &str = r#"
+    while [ "$1" != -- ]; do mkdir -p "$2"; mount --bind "$1" "$2"; shift 2; done
+    exec setpriv --reuid=65534 --regid=65534 --clear-groups --no-new-privs "$@""#;
+
+pub struct Rig {
+    folder: TempDir,
+    pub driver: Driver,
+    /// The host's folders, by the names that commands see them under.
+    mounts: Vec<(PathBuf, &'static str)>,
+}
+
+impl Rig {
+    /// Two cards of 16 GiB, and this many MiB of each for the container.
+    pub async fn new(version: &str, mib: &[u64], release: bool) -> Result<Self> {
+        let cards =
+            [0, 1].map(|slot| Card { reserved_mib: 400, ..Card::new("rig", slot, "Tesla T4", 16384) });
+        let (built, driver) = (
+            checkout::build(release).await?,
+            Driver { version: version.into(), ..Driver::new(cards.into()) },
+        );
+        let rig = Self { folder: tempfile::tempdir()?, driver, mounts: vec![(built.clone(), "built")] };
+        fs::set_permissions(rig.path(""), Permissions::from_mode(0o777))?;
+        rig.driver.save(&rig.path(""))?;
+        fs::copy(built.join("libnvml_sim.so"), rig.path("libnvidia-ml.so.1"))?;
+        symlink("libnvidia-ml.so.1", rig.path("libcuda.so.1"))?;
+        fs::copy(checkout::preload()?, rig.path(file::LIBRARY))?;
+
+        let limit = |(card, mib): (&Card, &u64)| CardLimit {
+            uuid: Uuid(u128::from_be_bytes(card.binary_uuid())),
+            container: mib << 20,
+            pod: mib << 20,
+        };
+        let cards = rig.driver.cards.iter().zip(mib).map(limit).collect();
+        fs::write(rig.path(file::LIMITS), Limits { container: 0, overhead: 0, cards }.to_string())?;
+        fs::write(rig.path(file::USAGE), vec![0; usage::BYTES])?;
+        fs::set_permissions(rig.path(file::USAGE), Permissions::from_mode(0o666))?;
+        Ok(rig)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// Lets commands reach a folder of the host at `self.path(name)`.
+    pub fn mount(&mut self, folder: &Path, name: &'static str) -> PathBuf {
+        self.mounts.push((folder.into(), name));
+        self.path(name)
+    }
+
+    /// Puts NVIDIA's own library from this folder in the simulated one's place.
+    pub fn use_library(&mut self, folder: &Path, library: &'static str) -> Result<()> {
+        fs::remove_file(self.path(library))?;
+        let place = if library == "libcuda.so.1" { "cuda" } else { "nvml" };
+        Ok(symlink(self.mount(folder, place).join(library), self.path(library))?)
+    }
+
+    /// The cap, if it is wanted, and then the simulated driver.
+    pub fn preloads(&self, is_capped: bool) -> String {
+        let cap = is_capped.then(|| self.path(file::LIBRARY));
+        let all = cap.into_iter().chain([self.path("built/libdriver_preload.so")]);
+        all.map(|path| path.display().to_string()).collect::<Vec<_>>().join(" ")
+    }
+
+    /// Runs unprivileged, in a mount namespace of its own, with these libraries preloaded. It keeps its PID.
+    pub fn command(&self, preloads: &str, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new("/usr/bin/unshare");
+        command.args(["--mount", "sh", "-ec", CONFINE, "sh"]).kill_on_drop(true).current_dir(self.path(""));
+        for (source, name) in &self.mounts {
+            command.arg(source).arg(self.path(name));
+        }
+        command
+            .env_clear()
+            .env("PATH", "/usr/bin:/bin")
+            .envs(["DRIVER_SIM", "LD_LIBRARY_PATH"].map(|name| (name, self.path(""))));
+        command.args(["--", "env", &format!("LD_PRELOAD={preloads}")]).arg(program.as_ref());
+        command
+    }
+
+    /// One of the workspace's programs, under the cap.
+    pub fn capped(&self, program: &str) -> Command {
+        self.command(&self.preloads(true), self.path("built").join(program))
+    }
+}
