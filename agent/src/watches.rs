@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
 use kube::{Client, Resource, ResourceExt, runtime::watcher::Event};
 use serde::de::DeserializeOwned;
@@ -40,11 +41,11 @@ pub async fn follow(options: Arc<Options>, client: Client, state: SharedState) {
             Event::InitDone => state.pods.replace(std::mem::take(&mut listed_pods)),
         }),
         watch::<Node>(&client, &state, 1, Selector::Fields(&own_name), |state, event| match event {
-            Event::Apply(node) => state.observe_node(Some(&node.object), Instant::now()),
-            Event::Delete(_) => state.observe_node(None, Instant::now()),
+            Event::Apply(node) => state.observe_node(Some(&node.object), Timestamp::now()),
+            Event::Delete(_) => state.observe_node(None, Timestamp::now()),
             Event::Init => listed_node = None,
             Event::InitApply(node) => listed_node = Some(node.object),
-            Event::InitDone => state.observe_node(listed_node.take().as_ref(), Instant::now()),
+            Event::InitDone => state.observe_node(listed_node.take().as_ref(), Timestamp::now()),
         }),
         watch::<GpuNode>(&client, &state, 2, Selector::Fields(&own_name), |state, event| match event {
             Event::Apply(ledger) => state.observe_ledger(ledger),
@@ -81,7 +82,9 @@ async fn watch<K>(
             }
             Err(Interrupted) => {
                 state.pods.kubelet_relists(Instant::now() + KUBELET_RELIST);
-                state.kubelet_lag.note_failure(Instant::now());
+                if K::kind(&()) == Node::kind(&()) {
+                    state.outage.note_failure(Timestamp::now());
+                }
             }
         });
     };

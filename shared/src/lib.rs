@@ -14,6 +14,7 @@ mod containers;
 pub mod ledger;
 pub mod memory_cap;
 pub mod names;
+pub mod outage;
 pub mod placement;
 pub mod plan;
 pub mod quantity;

@@ -23,6 +23,7 @@ use vramshare_runtime::{Interrupted, Selector};
 use vramshare_shared::{
     api::{Decoded, GpuNode},
     cluster::{Cluster, PodFacts, version},
+    outage::Outage,
 };
 
 const KINDS: usize = 7;
@@ -33,6 +34,7 @@ pub struct Cache {
     changed: Notify,
     kinds_synced: watch::Sender<usize>,
     was_interrupted: AtomicBool,
+    outage: Mutex<Outage>,
 }
 
 impl Cache {
@@ -88,6 +90,10 @@ impl Cache {
         self.was_interrupted.swap(false, Ordering::Relaxed)
     }
 
+    pub fn outage(&self) -> Outage {
+        *self.outage.lock()
+    }
+
     pub async fn follow(self: Arc<Self>, client: Client) {
         let forget = async {
             loop {
@@ -110,7 +116,13 @@ impl Cache {
     async fn watch<K: Indexed>(&self, client: &Client) {
         let (mut listed, mut is_synced) = (HashSet::new(), false);
         let receive = |event: Result<Event<Decoded<K>>, Interrupted>| match event {
-            Err(Interrupted) => self.was_interrupted.store(true, Ordering::Relaxed),
+            Err(Interrupted) => {
+                self.was_interrupted.store(true, Ordering::Relaxed);
+                // Another kind can fail by itself, which says nothing of the kubelets' watches.
+                if K::kind(&()) == Node::kind(&()) {
+                    self.outage.lock().note_failure(jiff::Timestamp::now());
+                }
+            }
             Ok(Event::Apply(object)) => self.update(|cluster| K::store(object, cluster)),
             Ok(Event::Delete(gone)) => self.update(|cluster| K::forget(cluster, &gone.object.key())),
             Ok(Event::Init) => listed.clear(),

@@ -7,8 +7,9 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
 use itertools::Itertools;
+use jiff::Timestamp;
 use kube::Client;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, instrument, warn};
 use vramshare_runtime::events::{Events, Subject};
 use vramshare_shared::{api::Reservation, plan::Notice};
@@ -27,6 +28,8 @@ use crate::{
 
 /// Allocate blocks the kubelet's main loop. This is long enough to ride out a restart of the API server.
 const DEADLINE: Duration = Duration::from_secs(30);
+/// What is kept back of that, however long the memory cap's probe takes.
+const AFTER_THE_PROBE: Duration = Duration::from_secs(8);
 /// A leader confirms a pod within moments. If none does, none is about to close the node either.
 const SETTLING: Duration = Duration::from_secs(3);
 /// Long enough for the reconciler's leadership to pass to the other replica.
@@ -97,7 +100,7 @@ impl Allocator {
         }
         let (options, node) = (&self.options, &self.options.node_name);
         let arrival = start::vet(pod, options.adopt).map_err(anyhow::Error::msg)?;
-        let turn = timeout_at(deadline, self.cap.take_turn()).await;
+        let turn = timeout_at(deadline - AFTER_THE_PROBE, self.cap.take_turn()).await;
         let held = self.ledger.start(&arrival, pod.is_admitted, deadline).await;
         drop(turn);
         let held =
@@ -143,8 +146,7 @@ impl Allocator {
         }
         let let_in = self.state.until(|state| start::is_let_in(state, node, pod));
         timeout_at(deadline.min(began + LETTING_IN), let_in).await.ok();
-        if let Some(at) = self.state.read(|state| state.kubelet_lag.caught_up_at()) {
-            sleep_until(deadline.min(at.into())).await;
-        }
+        let lag = self.state.read(|state| start::kubelet_lag(state, node, pod, Timestamp::now()));
+        timeout_at(deadline, sleep(lag)).await.ok();
     }
 }

@@ -56,7 +56,13 @@ impl MemoryCap {
         let prove = async {
             loop {
                 self.state.until(|state| cap::card_to_probe(state).is_some()).await;
-                drop(self.take_turn().await);
+                let _turn = self.turn.lock().await;
+                let due = self
+                    .state
+                    .read(|state| Some((cap::card_to_probe(state)?.clone(), cap::driver(state)?.to_owned())));
+                if let Some((card, driver)) = due {
+                    self.prove(&card, driver).await;
+                }
             }
         };
         let allow_retries = async {
@@ -80,16 +86,10 @@ impl MemoryCap {
         }
     }
 
-    /// Runs the probe first if it is due, so that a node's first pod is capped too.
+    /// Waits for a probe that is due, so that a node's first pod is capped too.
     pub async fn take_turn(&self) -> MutexGuard<'_, ()> {
-        let turn = self.turn.lock().await;
-        let due = self
-            .state
-            .read(|state| Some((cap::card_to_probe(state)?.clone(), cap::driver(state)?.to_owned())));
-        if let Some((card, driver)) = due {
-            self.prove(&card, driver).await;
-        }
-        turn
+        self.state.until(|state| cap::card_to_probe(state).is_none()).await;
+        self.turn.lock().await
     }
 
     /// `None` for a container that runs uncapped. It fails only for a pod that requires the cap.

@@ -15,8 +15,10 @@ const QUIET: Duration = Duration::from_secs(300);
 impl MemoryCap {
     pub async fn report(self: Arc<Self>) {
         self.state.until(State::is_synced).await;
-        // By UID: the count that the latest event gave, and when.
-        let mut told: HashMap<String, (u64, Instant)> = HashMap::new();
+        // By UID: the count that the latest event gave, and when. What is there already was for the last agent to tell.
+        let known = self.files.refusals().into_iter().filter(|(_, refusals)| refusals.count > 0);
+        let mut told: HashMap<_, _> =
+            known.map(|(uid, refusals)| (uid, (refusals.count, Instant::now()))).collect();
         loop {
             let pods = self.files.refusals();
             told.retain(|uid, _| pods.contains_key(uid));

@@ -194,6 +194,29 @@ mod tests {
     }
 
     #[test]
+    fn each_card_of_a_pod_has_its_own_limits_in_one_order_for_all_containers() {
+        let card = |number, gib| Card {
+            uuid: Uuid(number).to_string(),
+            capacity_mib: Mib::gib(gib),
+            ..Default::default()
+        };
+        let cards = [card(2, 24), card(1, 16)];
+        let mut held = started("p", 0, 1);
+        held.cards =
+            cards.iter().map(|card| (card.uuid.clone(), Mib::new(card.capacity_mib.get() / 2))).collect();
+        let in_gib = |share| {
+            let limits = limits(&held, &cards, share, &proved("570.1", 0)).unwrap();
+            limits
+                .cards
+                .iter()
+                .map(|card| (card.uuid.0, card.container >> 30, card.pod >> 30))
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(in_gib(gib(3).amount), [(1, 3, 8), (2, 3, 12)]);
+        assert_eq!(in_gib(Amount::Whole), [(1, 8, 8), (2, 12, 12)]);
+    }
+
+    #[test]
     fn the_drivers_own_limit_is_asked_for_only_where_it_cannot_fail_the_container() {
         let cards = vec![CardLimit { uuid: Uuid(1), container: 4 << 30, pod: 8 << 30 }];
         let limits = Limits { container: 0, overhead: 0, cards };

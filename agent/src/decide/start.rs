@@ -1,5 +1,7 @@
 //! Whether a pod that the kubelet asks about may start, on which cards, and when the kubelet may go on.
 
+use std::time::Duration;
+
 use itertools::Itertools;
 use jiff::Timestamp;
 use vramshare_shared::{
@@ -16,6 +18,9 @@ use vramshare_shared::{
 };
 
 use crate::state::{LocalPod, State};
+
+/// The kubelet has a watch of its own on the Node.
+const WATCH_LAG: Duration = Duration::from_millis(100);
 
 /// The pod as the ledger is to see it, or why it may have no card. `adopts` lets in pods that the webhook never saw.
 pub fn vet(pod: &LocalPod, adopts: bool) -> Result<Arrival, String> {
@@ -115,6 +120,16 @@ pub fn is_settled(state: &State, node: &str, unit: Unit, pod: &LocalPod, held: &
     is_safe && corrected_annotations(state, node, unit, pod).is_none()
 }
 
+/// How long the kubelet may yet need to see what lets the pod in. A reserved term needs only the capacity.
+pub fn kubelet_lag(state: &State, node: &str, pod: &LocalPod, now: Timestamp) -> Duration {
+    // A time in the future means that the clock was set back.
+    let Some(steered) = state.steered_at.filter(|at| *at <= now) else { return Duration::ZERO };
+    let is_pinned = pod.wants.as_ref().is_some_and(|wants| wants.steering.pin.as_deref() == Some(node));
+    let needed = if is_pinned { state.raised_at } else { Some(steered) };
+    let seen = needed.and_then(|at| state.outage.hides_until(at)).unwrap_or(steered).max(steered + WATCH_LAG);
+    seen.duration_since(now).try_into().unwrap_or_default()
+}
+
 #[cfg(test)]
 mod tests {
     use vramshare_shared::api::{GpuNode, Request};
@@ -177,5 +192,19 @@ mod tests {
             "the invitation may be on its way out"
         );
         assert_eq!(standing(true, Some(label::CONFIRMED), "GPU-1"), (true, true));
+    }
+
+    #[test]
+    fn after_an_outage_only_a_pod_that_needs_a_change_waits_for_the_kubelet() {
+        let (mut state, second) = (state([]), Duration::from_secs(1));
+        [NOW - 3 * second, NOW].into_iter().for_each(|at| state.outage.note_failure(at));
+        state.steered_at = Some(NOW);
+        let (invited, mut pinned) = (pod("p", gib(1)), pod("p", gib(1)));
+        pinned.wants.as_mut().unwrap().steering.pin = Some("a".into());
+        let lags = |state: &State, now| [&invited, &pinned].map(|pod| kubelet_lag(state, "a", pod, now));
+        assert_eq!(lags(&state, NOW), [6 * second, WATCH_LAG]);
+        state.raised_at = Some(NOW);
+        assert_eq!(lags(&state, NOW), [6 * second; 2]);
+        assert_eq!(lags(&state, NOW - 600 * second), [Duration::ZERO; 2]);
     }
 }

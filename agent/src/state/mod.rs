@@ -2,14 +2,13 @@
 
 mod cap;
 mod card_choice;
-mod kubelet_lag;
 mod local_pod;
 mod pods;
 mod record;
 mod survey;
 mod usage;
 
-use std::{collections::BTreeMap, time::Instant};
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
@@ -19,6 +18,7 @@ use vramshare_shared::{
     Mib,
     api::{Card, Decoded, GpuNode, GpuNodeSpec},
     cluster::{NodeFacts, version},
+    outage::Outage,
 };
 
 #[cfg(test)]
@@ -28,7 +28,6 @@ pub use self::local_pod::ContainerState;
 pub use self::{
     cap::{Cap, Proof},
     card_choice::CardChoice,
-    kubelet_lag::KubeletLag,
     local_pod::{GpuContainer, LocalPod, Served, Wants},
     pods::{Pods, Standing},
     record::{Answers, FatalXid, Record},
@@ -42,7 +41,11 @@ pub struct State {
     /// `None` while the Node object does not exist.
     pub choice: Option<CardChoice>,
     pub facts: NodeFacts,
-    pub kubelet_lag: KubeletLag,
+    /// When the Node's labels or capacity last changed.
+    pub steered_at: Option<Timestamp>,
+    /// When its capacity last rose.
+    pub raised_at: Option<Timestamp>,
+    pub outage: Outage,
     pub ledger: Option<GpuNode>,
     /// Whether the stored ledger has fields that could not be read, and so must be written again.
     pub ledger_is_damaged: bool,
@@ -90,11 +93,14 @@ impl State {
         self.ledger.as_ref().map(|ledger| &ledger.spec)
     }
 
-    pub fn observe_node(&mut self, node: Option<&Node>, now: Instant) {
+    pub fn observe_node(&mut self, node: Option<&Node>, now: Timestamp) {
         self.choice = node.map(|node| CardChoice::of(node.annotations()));
         let facts = node.map(NodeFacts::of).unwrap_or_default();
         if (&facts.labels, facts.gpu_mem()) != (&self.facts.labels, self.facts.gpu_mem()) {
-            self.kubelet_lag.note_steering(now);
+            self.steered_at = Some(now);
+        }
+        if facts.gpu_mem() > self.facts.gpu_mem() {
+            self.raised_at = Some(now);
         }
         self.facts = facts;
     }

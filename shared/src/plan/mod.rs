@@ -24,6 +24,7 @@ pub use self::{
 use crate::{
     Settings,
     cluster::{Cluster, Condition, Presence},
+    outage::Outage,
     queue::LeftWaiting,
 };
 
@@ -35,6 +36,9 @@ pub struct Planner {
     history: HashMap<String, History>,
     /// By node and id: since when the labels have kept a withdrawn reservation's pod away.
     closed_since: HashMap<(String, String), Timestamp>,
+    /// No pod is invited while this hides the invitation. The agent would wait that out too, but the pods would then queue
+    /// in the kubelet, where one fault fails them all.
+    pub outage: Outage,
 }
 
 #[derive(Clone, Debug, Default)]

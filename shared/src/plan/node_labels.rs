@@ -77,6 +77,7 @@ impl Pass<'_> {
         node.is_cooling(self.now)
             || node.unanswered_since.is_some()
             || self.kept_closed.contains(name)
+            || (!node.expected.is_empty() && self.planner.outage.hides_until(self.now).is_some())
             || desired.keys().any(|key| key.starts_with(label::REVOKED_PREFIX))
     }
 
@@ -115,10 +116,11 @@ impl Pass<'_> {
         for id in self.revoked.get(&node.name).into_iter().flatten() {
             set(label::revoked(id));
         }
+        let is_hidden = self.planner.outage.hides_until(self.now).is_some();
         for held in node.written().iter().filter(|held| !held.is_withdrawn()) {
             let invitation = label::invited(&held.id);
             // The pod may have followed it already. Only a withdrawal makes the agent wait for the label's return.
-            if self.held_back.contains(&held.id) && !facts.labels.contains_key(&invitation) {
+            if (is_hidden || self.held_back.contains(&held.id)) && !facts.labels.contains_key(&invitation) {
                 continue;
             }
             let is_invited = match self.cluster.pods().presence(&held.id) {

@@ -279,3 +279,22 @@ fn a_member_keeps_its_invitation_when_another_loses_its_place() {
     };
     assert_eq!([false, true].map(is_invited), [false, true]);
 }
+
+#[test]
+fn after_an_outage_a_pod_is_invited_only_once_its_kubelet_can_have_caught_up() {
+    let (mut cluster, mut planner) = (cluster(&[("a", &[16, 16])]), Planner::default());
+    add_waiter(&mut cluster, "p", gib(4), json!({}));
+    reserve(&mut cluster, &[16, 16], held("p", 4, false));
+    [5, 10].into_iter().for_each(|second| planner.outage.note_failure(at(second)));
+    let is_invited = [11, 12, 19, 20].map(|second| {
+        let mut is_invited = false;
+        for action in planner.pass(&mut cluster, &Settings::default(), at(second)) {
+            if let Action::PatchNode { node, labels, .. } = action {
+                is_invited |= labels.contains_key("invited.vramshare.io/p");
+                relabel(&mut cluster, &node, labels);
+            }
+        }
+        is_invited
+    });
+    assert_eq!(is_invited, [false, false, false, true]);
+}

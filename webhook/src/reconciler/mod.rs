@@ -72,6 +72,7 @@ impl Reconciler {
             if cache.take_interruption() {
                 planner.note_outage();
             }
+            planner.outage = cache.outage();
             let (mut snapshot, performer) = (cache.update_quietly(Cluster::snapshot), self.performer.clone());
             // On a thread of its own, so that a long pass holds up neither reviews nor probes.
             let pass = spawn_blocking(move || {
