@@ -1,9 +1,14 @@
 //! CUDA's functions for managed memory. Its pages move to the card with no request that we could see, so it is charged
 //! in full when it is allocated.
+//!
+//! They are handed out by lookup, and not exported. Some libraries keep the driver's addresses in variables of the same
+//! names, which the loader would bind to our code.
+
+#![expect(non_snake_case, reason = "these are CUDA's names")]
 
 use core::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
-use vramshare_cap::{Memory, Uuid};
+use vramshare_cap::{Memory, Refused, Uuid};
 
 use crate::{dlsym::in_libcuda, loader::Lazy, process};
 
@@ -16,7 +21,6 @@ const IS_MANAGED: c_int = 8;
 /// Declares functions of the driver, under their own names.
 macro_rules! driver {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {
-        #[expect(non_snake_case, reason = "these are CUDA's names")]
         mod driver {
             use super::*;
             $(
@@ -91,18 +95,21 @@ fn card_of(device: c_int) -> Option<Uuid> {
 
 // SAFETY, for all that follow: the driver gets the caller's own arguments, and has checked a pointer before we use it.
 
-#[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemAllocManaged(address: *mut u64, bytes: usize, flags: c_uint) -> c_uint {
     let mut device = 0;
     let card = (unsafe { driver::cuCtxGetDevice(&mut device) } == SUCCESS).then(|| card_of(device)).flatten();
-    let taken = card.and_then(|card| process::with(|process| process.take(card, bytes as u64)));
+    let take = || card.and_then(|card| process::with(|process| process.take(card, bytes as u64)));
+    // A program that is linked to libcuda can free behind our back.
+    let taken = match take() {
+        Some(Err(Refused)) if forget_freed() => take(),
+        taken => taken,
+    };
     let Ok(memory) = taken.transpose() else { return OUT_OF_MEMORY };
     let result = unsafe { driver::cuMemAllocManaged(address, bytes, flags) };
     keep_at((result == SUCCESS).then(|| unsafe { *address }), memory);
     result
 }
 
-#[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemFree_v2(address: u64) -> c_uint {
     let memory = process::with(|process| process.objects.remove_managed(address)).flatten();
     let result = unsafe { driver::cuMemFree_v2(address) };
@@ -117,18 +124,20 @@ fn keep_at(address: Option<u64>, memory: Option<Memory>) {
     }
 }
 
-/// The end of a context frees its managed memory, so the driver is then asked what is left.
+/// Asks the driver which managed memory is left. Returns whether any has gone.
+fn forget_freed() -> bool {
+    let next = |after: &u64| process::with(|process| process.objects.managed_after(*after)).flatten();
+    let is_freed = |address: &u64| unsafe { driver::cuPointerGetAttribute(&mut 0, IS_MANAGED, *address) } == INVALID_VALUE;
+    let forget = |address| process::with(|process| drop(process.objects.remove_managed(address)));
+    core::iter::successors(next(&0), next).filter(is_freed).filter_map(forget).count() > 0
+}
+
+/// The end of a context frees its managed memory.
 macro_rules! ending_a_context {
     ($($name:ident($type:ty)),*) => {$(
-        #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(which: $type) -> c_uint {
             let result = unsafe { driver::$name(which) };
-            let next = |after: &u64| process::with(|process| process.objects.managed_after(*after)).flatten();
-            for address in core::iter::successors(next(&0), next) {
-                if unsafe { driver::cuPointerGetAttribute(&mut 0, IS_MANAGED, address) } == INVALID_VALUE {
-                    process::with(|process| drop(process.objects.remove_managed(address)));
-                }
-            }
+            forget_freed();
             result
         }
     )*};
@@ -142,7 +151,6 @@ ending_a_context!(
     cuCtxDestroy_v2(*mut c_void)
 );
 
-#[unsafe(no_mangle)]
 unsafe extern "C" fn cuGetProcAddress(
     name: *const c_char,
     function: *mut *mut c_void,
@@ -152,7 +160,6 @@ unsafe extern "C" fn cuGetProcAddress(
     unsafe { replace(driver::cuGetProcAddress(name, function, version, flags), function) }
 }
 
-#[unsafe(no_mangle)]
 unsafe extern "C" fn cuGetProcAddress_v2(
     name: *const c_char,
     function: *mut *mut c_void,

@@ -14,11 +14,11 @@ type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 static DLSYM: Lazy<Dlsym> = Lazy::new(c"dlsym");
 static DLOPEN: Lazy<unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void> = Lazy::new(c"dlopen");
 
-/// One of libcuda's own functions. The library is loaded if need be, and stays.
+/// One of libcuda's own functions. The program must have loaded it, and it then stays.
 pub fn in_libcuda(name: &CStr) -> Option<*mut c_void> {
     // SAFETY: both get C strings, and a handle that is open.
     unsafe {
-        let library = DLOPEN.next()?(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY);
+        let library = DLOPEN.next()?(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
         (!library.is_null()).then_some(DLSYM.next()?).map(|dlsym| dlsym(library, name.as_ptr()))
     }
 }
@@ -46,7 +46,7 @@ unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_v
     );
 }
 
-/// A search that is not in one library finds our exported functions by itself.
+/// Only a search in one library can be made on the caller's behalf.
 unsafe extern "C" fn choose(handle: *mut c_void, name: *const c_char) -> Dlsym {
     let is_in_a_library = handle != libc::RTLD_NEXT && handle != libc::RTLD_DEFAULT;
     // SAFETY: the caller passes a C string.

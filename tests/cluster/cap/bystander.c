@@ -16,12 +16,15 @@ int which(void) { return 2; }
 #elif defined(FIRST)
 
 static void *found_early;
+/* Some loaders of CUDA keep its functions in variables of the same names. */
+void *cuMemFree_v2, *cuGetProcAddress_v2;
 
 /* As NCCL does when ctypes loads it: it looks symbols up while the loader holds its lock. */
 __attribute__((constructor)) static void start(void) {
     void *self = dlopen("libsecond.so", RTLD_NOW);
     found_early = dlsym(self, "which");
-    assert(!dlsym(self, "cuGetProcAddress"));
+    cuMemFree_v2 = cuGetProcAddress_v2 = dlsym(self, "cuGetProcAddress");
+    assert(!cuMemFree_v2);
 }
 
 /* Both searches depend on the caller. This library and its dependency are in no global scope. */
@@ -66,7 +69,9 @@ int main(void) {
     (void)cancel_itself;
 #endif
 
-    printf("preloaded: %d\n", dlsym(RTLD_DEFAULT, "cuMemAllocManaged") != NULL);
+    Dl_info found;
+    assert(!dlsym(RTLD_DEFAULT, "cuMemAllocManaged") && dladdr(dlsym(RTLD_DEFAULT, "ioctl"), &found));
+    printf("preloaded: %d\n", strstr(found.dli_fname, "libvramshare_preload") != NULL);
     return 0;
 }
 

@@ -121,14 +121,15 @@ def managed():
         == cuda.cuMemAlloc(600 * MIB)[0]
         == OUT_OF_MEMORY
     )
-    for library in ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(None):
-        assert (
-            library.cuMemAllocManaged(
-                ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(600 * MIB), 1
-            )
-            == 2
-        )
+    library = ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
+    size = ctypes.c_size_t(600 * MIB)
+    assert library.cuMemAllocManaged(ctypes.byref(ctypes.c_uint64()), size, 1) == 2
     ok(cuda.cuMemFree(block))
+    block = ok(cuda.cuMemAllocManaged(600 * MIB, 1))
+    # As a program that is linked to libcuda frees it: with no lookup that is hooked.
+    find = ctypes.CDLL(None).dlsym
+    find.restype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64)
+    assert find(None, b"cuMemFree_v2")(int(block)) == 0
     for end in cuda.cuDevicePrimaryCtxRelease, cuda.cuDevicePrimaryCtxReset:
         ok(cuda.cuMemAllocManaged(600 * MIB, 1))
         ok(end(0))

@@ -56,7 +56,7 @@ async fn pinned_host_memory_costs_nothing() -> Result<()> {
 }
 
 #[tokio::test]
-async fn managed_memory_is_charged_in_full_however_its_function_was_found() -> Result<()> {
+async fn managed_memory_is_charged_in_full_until_it_is_freed_or_its_context_ends() -> Result<()> {
     check("managed").await
 }
 

@@ -26,6 +26,14 @@ fn shown(client: &Client) -> [u64; 2] {
 }
 
 fn main() {
+    // Other threads would spin on, and a deadlock would never end.
+    std::panic::set_hook(Box::new(|panic| {
+        eprintln!("{panic}");
+        std::process::abort()
+    }));
+    // SAFETY: it only sets a timer.
+    unsafe { libc::alarm(300) };
+
     let card = Driver::load(&folder()).unwrap().cards.remove(0);
     // This keeps the table of holdings open, so that reading it drops no lock.
     kernel::load(&folder()).unwrap();
