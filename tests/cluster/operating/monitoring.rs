@@ -127,12 +127,18 @@ async fn prometheus_has_data_for_every_dashboard_query_and_every_metric_that_an_
             has_data(&format!("{metric}{{{label}!=''}}")).await?;
         }
     }
+    // A node reports on the memory cap only while some namespace asks for it.
+    let label =
+        async |change| site.cluster.kubectl(&["label", "namespace", &site.namespace.name, change]).await;
+    label("vramshare.io/memory-cap=true").await?;
+    has_data("vramshare_memory_cap_proved{node='a'} == 1").await?;
     let rules = read("alerts.yaml")?;
     let words = texts(&rules["groups"], "rules", "expr")
         .flat_map(|rule| rule.split(|c: char| c != '_' && !c.is_alphanumeric()));
     for metric in words.filter(|word| word.starts_with("vramshare_")) {
         has_data(metric).await?;
     }
+    label("vramshare.io/memory-cap-").await?;
     plane.stop_service("prometheus", Signal::SIGKILL).await
 }
 

@@ -50,7 +50,10 @@ static FOLDER: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
         }
         CStr::from_ptr(info.dli_fname)
     };
-    Path::new(OsStr::from_bytes(library.to_bytes())).canonicalize().ok()?.parent().map(Path::to_owned)
+    // Only the file's own links are followed. Its folder may be under /proc/PID/root, which no other path leads to.
+    let linked = |path: &PathBuf| Some(path.parent()?.join(path.read_link().ok()?));
+    let library = std::iter::successors(Some(OsStr::from_bytes(library.to_bytes()).into()), linked).last()?;
+    library.parent().map(Path::to_owned)
 });
 
 /// Whether requests reach the simulated kernel driver. It is for the whole process, so NVML alone leaves it out.
