@@ -5,9 +5,11 @@ mod service;
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
+use futures::future::try_join_all;
 use jiff::Timestamp;
 use tokio::{
     net::{UnixListener, UnixStream},
+    task::JoinSet,
     time::{Instant, sleep, timeout},
 };
 use tokio_stream::wrappers::UnixListenerStream;
@@ -24,8 +26,8 @@ use crate::{
     state::{PluginState, Served, State},
 };
 
-/// A restarted kubelet fails the pods that it admits before the agent is back, so the agent is quick about it.
-const KUBELET_POLL: Duration = Duration::from_millis(50);
+/// Between two sessions, so that a kubelet that hangs up at once is not called in a tight loop.
+const SESSION_GAP: Duration = Duration::from_millis(50);
 const POLL: Duration = Duration::from_secs(1);
 /// Aliyun's plugin is also gone for a moment when it, or the kubelet, restarts.
 const OLD_PLUGIN_ABSENCE: Duration = Duration::from_secs(5);
@@ -57,10 +59,12 @@ pub async fn serve(allocator: Arc<Allocator>) {
                 "the kubelet is down, or its folder is not the chart's kubelet path ({})",
                 error.kind()
             );
-            (PluginState::Unregistered(Some(cause)), KUBELET_POLL)
+            state.set(|state| &mut state.plugin, PluginState::Unregistered(Some(cause)));
+            timeout(POLL, kubelet::until_up(&folder.join(kubelet::SOCKET))).await.ok();
+            continue;
         } else {
             match session(&allocator).await {
-                Ok(()) => (PluginState::Unregistered(None), KUBELET_POLL),
+                Ok(()) => (PluginState::Unregistered(None), SESSION_GAP),
                 Err(error) => (
                     PluginState::Unregistered(Some(format!("cannot register with the kubelet: {error:#}"))),
                     POLL,
@@ -88,7 +92,7 @@ async fn session(allocator: &Arc<Allocator>) -> anyhow::Result<()> {
         .chain([(Served::Share, devices::share_ids())]);
 
     let calls = Arc::new(AllocateCalls::default());
-    let (mut sockets, mut servers) = (Vec::new(), tokio::task::JoinSet::new());
+    let (mut sockets, mut registrations, mut servers) = (Vec::new(), Vec::new(), JoinSet::new());
     for (served, device_ids) in plugins {
         let name = format!("{}{}.sock", kubelet::OUR_SOCKETS, served.name());
         let path = folder.join(&name);
@@ -109,10 +113,14 @@ async fn session(allocator: &Arc<Allocator>) -> anyhow::Result<()> {
             UnixListenerStream::new(listener),
             ended.clone().cancelled_owned(),
         ));
-        kubelet::register(&folder.join(kubelet::SOCKET), &name, served.resource()).await?;
-        timeout(FIRST_LIST, listed.cancelled()).await.context("the kubelet did not ask for the devices")?;
+        registrations.push(async move {
+            kubelet::register(&folder.join(kubelet::SOCKET), &name, served.resource()).await?;
+            timeout(FIRST_LIST, listed.cancelled()).await.context("the kubelet did not ask for the devices")
+        });
         sockets.push(path);
     }
+    // Together, since a restarted kubelet fails the pods that it checks before it has the devices.
+    try_join_all(registrations).await?;
     info!("registered with the kubelet");
     let at = Timestamp::from_second(Timestamp::now().as_second())?;
     state.update(|state| state.plugin = PluginState::Registered { at, cards: cards.clone() });

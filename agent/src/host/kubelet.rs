@@ -4,7 +4,7 @@ use std::{io::ErrorKind, path::Path, time::Duration};
 
 use anyhow::Context;
 use hyper_util::rt::TokioIo;
-use tokio::net::UnixStream;
+use tokio::{net::UnixStream, time::sleep};
 use tonic::transport::{Channel, Endpoint};
 
 use crate::proto::{
@@ -20,6 +20,8 @@ pub const SOCKET: &str = "kubelet.sock";
 /// How the names of our own sockets there begin.
 pub const OUR_SOCKETS: &str = "vramshare-";
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// A restarted kubelet can check its pods within 0.1 s of listening, and fails those that find no plugin.
+const RETURN_POLL: Duration = Duration::from_millis(5);
 /// With the unit MiB, the kubelet lists tens of thousands of devices.
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 
@@ -34,6 +36,12 @@ async fn connect(socket: &Path) -> anyhow::Result<Channel> {
         .connect_with_connector(connector)
         .await
         .with_context(|| format!("cannot reach the kubelet at {}", socket.display()))
+}
+
+pub async fn until_up(socket: &Path) {
+    while UnixStream::connect(socket).await.is_err() {
+        sleep(RETURN_POLL).await;
+    }
 }
 
 pub async fn register(kubelet_socket: &Path, socket_name: &str, resource: &str) -> anyhow::Result<()> {
@@ -76,14 +84,28 @@ pub async fn list_devices(socket: &Path) -> anyhow::Result<Vec<ContainerDevices>
 
 #[cfg(test)]
 mod tests {
+    use tokio::{net::UnixListener, time::timeout};
+
     use super::*;
+
+    #[tokio::test]
+    async fn the_socket_that_a_killed_kubelet_left_is_not_taken_for_its_return() {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join(SOCKET);
+        drop(UnixListener::bind(&socket).unwrap());
+        let mut waiting = std::pin::pin!(until_up(&socket));
+        assert!(timeout(4 * RETURN_POLL, &mut waiting).await.is_err());
+        std::fs::remove_file(&socket).unwrap();
+        let _returned = UnixListener::bind(&socket).unwrap();
+        timeout(TIMEOUT, waiting).await.unwrap();
+    }
 
     #[tokio::test(start_paused = true)]
     async fn a_kubelet_that_does_not_answer_is_told_from_one_that_is_down() {
         let folder = tempfile::tempdir().unwrap();
         let socket = folder.path().join(SOCKET);
         assert_eq!(pods_it_may_start(&socket).await, Some(Vec::new()));
-        let silent = tokio::net::UnixListener::bind(&socket).unwrap();
+        let silent = UnixListener::bind(&socket).unwrap();
         assert_eq!(pods_it_may_start(&socket).await, None);
         drop(silent);
         assert_eq!(pods_it_may_start(&socket).await, Some(Vec::new()));
