@@ -33,6 +33,8 @@ const WITHOUT_DRIVER: Duration = Duration::from_secs(10);
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let client = kube::Client::try_default().await.context("cannot find credentials for the API server")?;
+    std::fs::create_dir_all(&options.state_dir)
+        .with_context(|| format!("cannot create the state folder {}", options.state_dir.display()))?;
     if let Err(error) = lock_file::take(&options.state_dir).await {
         warn!("another agent may run on this node: {error:#}");
     }

@@ -16,6 +16,8 @@ use nix::{
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
+use super::processes;
+
 const FILE: &str = "agent.lock";
 /// Each signal, and how long to wait after it. The first lets the other agent drain.
 const STEPS: [(Signal, Duration); 2] =
@@ -25,8 +27,10 @@ const POLL: Duration = Duration::from_millis(100);
 /// Ends the agent that has the lock, if one does, and keeps the lock until this process ends.
 pub async fn take(state_dir: &Path) -> anyhow::Result<()> {
     let path = state_dir.join(FILE);
-    let file = std::fs::create_dir_all(state_dir)
-        .and_then(|()| File::options().create(true).append(true).open(&path))
+    let file = File::options()
+        .create(true)
+        .append(true)
+        .open(&path)
         .with_context(|| format!("cannot open {}", path.display()))?;
     while let Some(other) = lock_or_holder(&file)? {
         end(other).await?;
@@ -44,7 +48,7 @@ async fn end(other: Pid) -> anyhow::Result<()> {
             Err(error) => bail!("cannot end the agent with PID {other} ({error}); kill it on the node"),
         }
         let is_gone = async {
-            while kill(other, None).is_ok() {
+            while processes::exists(other.as_raw().unsigned_abs()) {
                 sleep(POLL).await;
             }
         };

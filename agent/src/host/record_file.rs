@@ -30,8 +30,6 @@ pub struct RecordFile {
 
 impl RecordFile {
     pub fn open(folder: &Path) -> anyhow::Result<Self> {
-        fs::create_dir_all(folder)
-            .with_context(|| format!("cannot create the state folder {}", folder.display()))?;
         let path = folder.join("record.json");
         let record = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Record::default(),
