@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
 use kube::{ResourceExt, api::PostParams};
 use serde_json::json;
-use vramshare_dev::{Cluster, ClusterSpec, Component, IDLE, NodeSpec, PodExt, Signal, TestPod, bench::fleet};
+use vramshare_dev::{Cluster, ClusterSpec, IDLE, NodeSpec, PodExt, Signal, TestPod, bench::fleet};
 
 use crate::sharing::{
     booked, check_cards, denial, ledger, many, mixed, received, sized, wait_for_clean_ledgers,
@@ -68,28 +68,6 @@ async fn of_fifty_pods_through_two_replicas_exactly_ten_run() -> Result<()> {
     let running = namespace.wait_for_running(10).await?;
     assert_eq!(check_cards(&cluster, &namespace, &running).await?.into_values().collect::<Vec<_>>(), [5, 5]);
     assert_eq!(cluster.reservations().await?.len(), 10);
-    namespace.delete_pods().await?;
-    wait_for_clean_ledgers(&cluster).await
-}
-
-#[tokio::test]
-async fn a_pod_deleted_between_bind_and_start_holds_up_nobody() -> Result<()> {
-    // With this setting no bind is checked, and so none waits for the kubelet.
-    let cluster = ClusterSpec::standard().set("placement=strict").start().await?;
-    let namespace = cluster.namespace().await?;
-    // A paused kubelet gets all twenty pods, and then the deletion, when it wakes.
-    let machine = cluster.node("a").machine;
-    let kubelet = machine.service_pid("kubelet").expect("the kubelet runs");
-    machine.signal(kubelet, Signal::SIGSTOP).await?;
-    namespace.create_all(many(20, |name| sized(name, 1).on_node("a"))).await?;
-    for n in 0..20 {
-        namespace.wait_for_pod(&format!("p{n}"), "be bound", |pod| pod.node().is_some()).await?;
-    }
-    namespace.force_delete("p0").await?;
-    machine.signal(kubelet, Signal::SIGCONT).await?;
-
-    check_cards(&cluster, &namespace, &namespace.wait_for_running(19).await?).await?;
-    assert!(!cluster.log_of(Component::Kubelet("a")).contains("vramshare: "), "the agent refused a pod");
     namespace.delete_pods().await?;
     wait_for_clean_ledgers(&cluster).await
 }

@@ -4,6 +4,7 @@ mod doctor;
 mod lifecycle;
 mod manual;
 mod oldest_kubernetes;
+mod paused_kubelet;
 mod reused_names;
 mod second_apply;
 mod takeover;
