@@ -24,7 +24,7 @@ mod updates;
 mod vet;
 
 pub use self::{
-    binding::{deny_binding, deny_crowding},
+    binding::{deny_binding, deny_crowding, risks_its_budget},
     cautions::warn_of_spelling,
     charge::{charge, charge_of},
     decide::{Decision, decide},

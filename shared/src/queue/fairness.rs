@@ -64,14 +64,19 @@ fn copies(rooms: &[Room], request: &Request) -> usize {
     rooms.iter().filter(|room| room.fits(request)).map(on_card).sum::<usize>() / usize::from(request.cards)
 }
 
-/// The one-card nodes where the scheduler could preempt a group's member, or a pod that has a disruption budget.
-/// It may do so for a pod that is reserved elsewhere too, since it can try the pod before it sees the invitation.
-pub fn nodes_to_protect(cluster: &Cluster) -> impl Iterator<Item = String> {
+/// The highest priority for which the scheduler may preempt on an open node. It may do so for a pod that is reserved
+/// elsewhere too, since it can try the pod before it sees the invitation.
+pub(crate) fn highest_open_preemptor(cluster: &Cluster) -> Option<i32> {
     let would_preempt = |pod: &&Arc<PodFacts>| {
         pod.sharing.as_ref().is_some_and(|sharing| sharing.steering.open)
             && pod.unbound().is_some_and(|unbound| !unbound.never_preempts && !unbound.gated)
     };
-    let highest = cluster.pods().unbound().find(would_preempt).map(|pod| pod.priority);
+    cluster.pods().unbound().find(would_preempt).map(|pod| pod.priority)
+}
+
+/// The one-card nodes where the scheduler could preempt a group's member, or a pod that has a disruption budget.
+pub fn nodes_to_protect(cluster: &Cluster) -> impl Iterator<Item = String> {
+    let highest = highest_open_preemptor(cluster);
     let is_at_risk = move |tenant: &Tenant| {
         let is_protected =
             |pod: &PodFacts| group_of(pod).is_some() || cluster.budgets.covering(pod).next().is_some();

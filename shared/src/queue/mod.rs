@@ -11,6 +11,7 @@ mod victims;
 mod waiters;
 mod what_if;
 
+pub(crate) use self::{fairness::highest_open_preemptor, groups::largest_first, waiters::new_claim};
 pub use self::{
     fairness::{LeftWaiting, jumps_the_queue, nodes_to_protect},
     groups::{GroupPlaces, forming_group, group_of, place_group},
@@ -19,4 +20,3 @@ pub use self::{
     waiters::{Claims, Waiters, claimed_cards},
     what_if::WhatIf,
 };
-pub(crate) use self::{groups::largest_first, waiters::new_claim};
