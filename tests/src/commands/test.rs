@@ -21,6 +21,8 @@ const FIRST_HALF: [&str; 9] = [
     "restarts::",
     "stuck_nodes::",
 ];
+/// Its five nodes take both cores. Beside another test, so many pods are still starting that one fault fails more than it may.
+const ALONE: &str = "chaos::a_minute_of_churn";
 
 #[derive(clap::Args)]
 pub struct Test {
@@ -83,7 +85,8 @@ pub async fn run(test: Test) -> Result<()> {
         return run(&[], &filter).await;
     }
     let skips = FIRST_HALF.map(|module| ["--skip", module]).concat();
-    let halves = [&FIRST_HALF[..], &skips].map(|choice| [choice, &[ONE_THREAD]].concat());
+    let halves = [&FIRST_HALF[..], &skips].map(|choice| [choice, &["--skip", ALONE, ONE_THREAD]].concat());
+    let alone = run(&["--test", "cluster"], &[ALONE]).await;
     let (first, second) = tokio::join!(run(&[], &halves[0]), run(&[], &halves[1]));
-    first.and(second)
+    alone.and(first).and(second)
 }
