@@ -114,6 +114,11 @@ async fn a_budget_keeps_its_pods_from_the_scheduler_too_until_it_allows_them_all
     namespace.wait_for_event("urgent", "FailedScheduling").await?;
     assert_says(&cli(&namespace, "explain urgent").await?, &format!("Nobody can be evicted for it: {why}."));
     assert_eq!(untouched(&namespace).await?, ["p0", "p1"]);
+    let is_closed = async || {
+        ensure!(cluster.api::<Node>().get("one").await?.labels().contains_key("vramshare.io/invite-only"));
+        Ok(())
+    };
+    cluster.wait_for("the node to close", is_closed).await?;
 
     protect(&cluster, &namespace, "kept", 0, 2).await?;
     namespace.wait_for_phase("urgent", "Running").await?;

@@ -12,7 +12,6 @@ use crate::{
     cluster::{Cluster, NodeState, PodFacts, Presence, Sharing},
     names::{label, resource},
     placement::Reason,
-    queue::highest_open_preemptor,
     request::Denial,
     text::quote,
 };
@@ -80,17 +79,6 @@ pub fn deny_crowding(cluster: &Cluster, uid: &str, node: &str, sent: &[&str]) ->
             "node {} is still taking on other sharing pods; the scheduler will try again",
             node.name
         ))
-    })
-}
-
-/// Whether the scheduler could preempt the pod against its disruption budget while its bind to the node is kept waiting.
-/// The scheduler counts a pod as a node's from the moment that it has chosen it, and the leader only from the bind.
-pub fn risks_its_budget(cluster: &Cluster, uid: &str, node: &str) -> bool {
-    let facts = cluster.node(node).and_then(|node| node.facts.as_ref());
-    cluster.pods().get(uid).zip(facts).is_some_and(|(pod, facts)| {
-        !facts.labels.contains_key(label::INVITE_ONLY)
-            && cluster.budgets.covering(pod).next().is_some()
-            && highest_open_preemptor(cluster) > Some(pod.priority)
     })
 }
 

@@ -11,7 +11,7 @@ use crate::{
     api::Reservation,
     cluster::{Cluster, PodFacts, QuotaUse, Resources},
     placement::{Picker, Placement, Refusal},
-    queue::jumps_the_queue,
+    queue::{jumps_the_queue, must_avoid_open_nodes},
     request::Denial,
     text::quote,
 };
@@ -77,11 +77,22 @@ pub fn decide(
     Ok(match picker.pick(settings.policy, scatter) {
         None => Decision::Wait(Box::new(picker.refusal().for_tenant(&pod.namespace))),
         Some(placement) if jumps_the_queue(cluster, pod, &placement, now) => Decision::Defer,
+        Some(placement)
+            if cluster.node(&placement.node).is_some_and(|node| node.rooms.len() == 1)
+                && needs_closed_node(cluster, pod, settings) =>
+        {
+            Decision::Defer
+        }
         Some(placement) if quota_refusal(cluster, pod, &placement, unseen(cluster, pod)).is_some() => {
             Decision::Defer
         }
         Some(placement) => Decision::Reserve(placement),
     })
+}
+
+/// Whether the scheduler could preempt a protected pod if this one came to an open node. An invitation closes the node.
+pub(super) fn needs_closed_node(cluster: &Cluster, pod: &PodFacts, settings: &Settings) -> bool {
+    settings.preemption && !settings.strict && must_avoid_open_nodes(cluster, pod)
 }
 
 /// The reservations of the pod's namespace whose pods have not appeared.

@@ -24,7 +24,7 @@ mod updates;
 mod vet;
 
 pub use self::{
-    binding::{deny_binding, deny_crowding, risks_its_budget},
+    binding::{deny_binding, deny_crowding},
     cautions::warn_of_spelling,
     charge::{charge, charge_of},
     decide::{Decision, decide},

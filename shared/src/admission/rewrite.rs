@@ -30,8 +30,8 @@ pub(super) struct Decided {
     /// The pod's `vramshare.io/gpu-mem`.
     pub charge: Mib,
     pub annotations: Annotations,
-    /// Whether it must not have the open term: the scheduler would choose its victims, or an autoscaler would buy a node
-    /// for it beside the one for its placeholder.
+    /// Whether it must not have the open term: the scheduler would choose victims for it or because of it, or an
+    /// autoscaler would buy a node for it beside the one for its placeholder.
     pub needs_invitation: bool,
 }
 

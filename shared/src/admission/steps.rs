@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{
     charge_of,
-    decide::{Decision, decide},
+    decide::{Decision, decide, needs_closed_node},
     proposal::Proposal,
     rewrite::{self, Decided},
 };
@@ -237,18 +237,20 @@ impl Admission {
         let sharing = pod.sharing.as_ref()?;
         let charge = charge_of(cluster, pod, place.as_ref().map(|(_, held)| &held.cards), settings);
         let has_pool = settings.growing_pools().any(|pool| pool.could_hold(cluster, pod, settings).is_ok());
+        let needs_invitation =
+            has_pool || (sharing.request.is_plain() && needs_closed_node(cluster, pod, settings));
         let Some((node, held)) = place else {
             return Some(Decided {
                 id: sharing.id.clone(),
                 node: None,
                 charge,
                 annotations: Default::default(),
-                needs_invitation: has_pool
+                needs_invitation: needs_invitation
                     || (settings.preemption && scheduler_would_preempt(cluster, pod, now)),
             });
         };
         let cards = cluster.node(&node).and_then(NodeState::spec).map_or(&[][..], |spec| &spec.cards);
         let annotations = annotations::of(&node, cards, &held, settings.spellings.aliyun_unit);
-        Some(Decided { id: held.id, node: Some(node), charge, annotations, needs_invitation: has_pool })
+        Some(Decided { id: held.id, node: Some(node), charge, annotations, needs_invitation })
     }
 }

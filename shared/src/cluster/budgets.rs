@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
+    ops::Bound,
 };
 
 use itertools::Itertools;
@@ -69,9 +70,15 @@ impl Budgets {
         self.by_name.extend(budgets.into_iter().map(|budget| (name(budget), budget.into())));
     }
 
+    pub fn of<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = (&'a String, &'a Budget)> {
+        let from = self.by_name.range::<str, _>((Bound::Included(namespace), Bound::Unbounded));
+        from.take_while(move |(name, _)| name.starts_with(namespace))
+            .filter(|(name, _)| name[namespace.len()..].starts_with('/'))
+    }
+
     pub fn covering<'a>(&'a self, pod: &'a PodFacts) -> impl Iterator<Item = (&'a String, &'a Budget)> {
-        let in_namespace = self.by_name.range(format!("{}/", pod.namespace)..format!("{}0", pod.namespace));
-        in_namespace.filter(|(_, budget)| budget.selector.as_ref().is_some_and(|it| it.matches(&pod.labels)))
+        self.of(&pod.namespace)
+            .filter(|(_, budget)| budget.selector.as_ref().is_some_and(|it| it.matches(&pod.labels)))
     }
 
     /// What keeps these pods from all being evicted, after the `earlier` ones. No pod may be in both.

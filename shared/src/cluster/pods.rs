@@ -61,6 +61,8 @@ pub struct Pods {
     /// By name.
     placeholders: BTreeMap<String, Arc<PodFacts>>,
     mix: Mix,
+    /// How many unfinished sharing pods there are of each priority.
+    priorities: BTreeMap<i32, u32>,
 }
 
 impl Pods {
@@ -116,6 +118,11 @@ impl Pods {
 
     pub fn mix(&self) -> &Mix {
         &self.mix
+    }
+
+    /// The different priorities of the unfinished sharing pods, the lowest first.
+    pub fn priorities(&self) -> impl DoubleEndedIterator<Item = i32> {
+        self.priorities.keys().copied()
     }
 
     /// Whether a member's group is already under way, so that it need not wait for the others. Members left over
@@ -176,6 +183,7 @@ impl Pods {
             if keep {
                 self.by_id.insert(Keyed(pod.clone()));
                 self.mix.add(pod);
+                *self.priorities.entry(pod.priority).or_default() += 1;
                 if pod.is_replica && !pod.terminating {
                     self.replicas.entry(pod.owner.clone()).or_default().insert(sharing.id.clone());
                 }
@@ -210,6 +218,10 @@ impl Pods {
             self.set_held(id, true);
             self.by_id.remove(id);
             self.mix.remove(pod);
+            match self.priorities.get_mut(&pod.priority) {
+                Some(count) if *count > 1 => *count -= 1,
+                _ => _ = self.priorities.remove(&pod.priority),
+            }
             if self.replicas.get_mut(&pod.owner).is_some_and(|ids| ids.remove(id) && ids.is_empty()) {
                 self.replicas.remove(&pod.owner);
             }

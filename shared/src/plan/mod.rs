@@ -12,6 +12,7 @@ mod explain;
 mod groups;
 mod moving;
 mod node_labels;
+mod protecting;
 mod repair_ledger;
 mod scale_up;
 mod waiting;
@@ -38,7 +39,7 @@ use crate::{
     Settings,
     cluster::{Cluster, Condition, PodFacts, Presence},
     outage::Outage,
-    queue::{LeftWaiting, nodes_to_protect},
+    queue::LeftWaiting,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -51,6 +52,8 @@ pub struct Planner {
     closed_since: HashMap<(String, String), Timestamp>,
     /// By node and UUID: since when a card has been seen to have failed.
     failed_since: HashMap<(String, String), Timestamp>,
+    /// By node: when it was last seen open while the scheduler could put an outranked, protected pod there.
+    last_open: HashMap<String, Timestamp>,
     claims: ClaimMemory,
     scale_up: ScaleUpMemory,
     emptying: EmptyingMemory,
@@ -151,8 +154,8 @@ impl Planner {
         pass.empty_cards();
         pass.drop_spare_claims();
         pass.kept_closed = pass.left_waiting.nodes_to_close(pass.cluster, now);
-        if settings.preemption {
-            pass.kept_closed.extend(nodes_to_protect(pass.cluster));
+        if settings.preemption && !settings.strict {
+            pass.protect_pods();
         }
         pass.repair_finished_pods();
 

@@ -9,10 +9,9 @@ use std::{
 use itertools::Itertools;
 use jiff::Timestamp;
 
-use super::group_of;
 use crate::{
     api::Request,
-    cluster::{Cluster, PodFacts, Tenant},
+    cluster::{Cluster, PodFacts},
     ledger::{Placement, Room},
     placement::Picker,
 };
@@ -62,30 +61,6 @@ fn copies(rooms: &[Room], request: &Request) -> usize {
         by_memory.min(by_compute.map_or(u64::MAX, u64::from)) as usize
     };
     rooms.iter().filter(|room| room.fits(request)).map(on_card).sum::<usize>() / usize::from(request.cards)
-}
-
-/// The highest priority for which the scheduler may preempt on an open node. It may do so for a pod that is reserved
-/// elsewhere too, since it can try the pod before it sees the invitation.
-pub(crate) fn highest_open_preemptor(cluster: &Cluster) -> Option<i32> {
-    let would_preempt = |pod: &&Arc<PodFacts>| {
-        pod.sharing.as_ref().is_some_and(|sharing| sharing.steering.open)
-            && pod.unbound().is_some_and(|unbound| !unbound.never_preempts && !unbound.gated)
-    };
-    cluster.pods().unbound().find(would_preempt).map(|pod| pod.priority)
-}
-
-/// The one-card nodes where the scheduler could preempt a group's member, or a pod that has a disruption budget.
-pub fn nodes_to_protect(cluster: &Cluster) -> impl Iterator<Item = String> {
-    let highest = highest_open_preemptor(cluster);
-    let is_at_risk = move |tenant: &Tenant| {
-        let is_protected =
-            |pod: &PodFacts| group_of(pod).is_some() || cluster.budgets.covering(pod).next().is_some();
-        Some(tenant.priority) < highest && tenant.pod.as_deref().is_some_and(is_protected)
-    };
-    let nodes = cluster.nodes().take_while(move |_| highest.is_some());
-    nodes
-        .filter(move |node| node.rooms.len() == 1 && node.tenants.on(0).iter().any(is_at_risk))
-        .map(|node| node.name.clone())
 }
 
 /// The pods for which one round through the queue has found no place.

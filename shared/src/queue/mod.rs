@@ -6,17 +6,23 @@
 mod fairness;
 mod groups;
 mod preemption;
+mod protected;
 pub mod starvation;
 mod victims;
 mod waiters;
 mod what_if;
 
-pub(crate) use self::{fairness::highest_open_preemptor, groups::largest_first, waiters::new_claim};
 pub use self::{
-    fairness::{LeftWaiting, jumps_the_queue, nodes_to_protect},
+    fairness::{LeftWaiting, jumps_the_queue},
     groups::{GroupPlaces, forming_group, group_of, place_group},
     preemption::{Preemption, Preemptor, half_evicted_groups, scheduler_would_preempt},
+    protected::nodes_to_protect,
     victims::{Obstacle, Victims},
     waiters::{Claims, Waiters, claimed_cards},
     what_if::WhatIf,
+};
+pub(crate) use self::{
+    groups::largest_first,
+    protected::{at_risk, must_avoid_open_nodes},
+    waiters::new_claim,
 };

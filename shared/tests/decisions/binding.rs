@@ -1,10 +1,10 @@
 //! The last look before a bind.
 
-use k8s_openapi::{api::policy::v1::PodDisruptionBudget, apimachinery::pkg::apis::meta::v1::MicroTime};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib,
-    admission::{deny_binding, deny_crowding, risks_its_budget},
+    admission::{deny_binding, deny_crowding},
     cluster::{Cluster, PodFacts},
     ledger::{AgentState, PodRef, Reservation},
 };
@@ -39,27 +39,6 @@ fn are_denied(cluster: &Cluster) -> [bool; 4] {
 #[test]
 fn a_pod_may_take_a_reserved_place_on_an_open_node_but_not_a_started_one() {
     assert_eq!(are_denied(&cluster()), [false, false, true, false]);
-}
-
-#[test]
-fn a_budget_is_at_risk_only_on_an_open_node_and_while_a_pod_that_may_preempt_waits() {
-    let are_at_risk =
-        |cluster: &Cluster| ["reserved", "small"].map(|uid| risks_its_budget(cluster, uid, "a"));
-    let mut cluster = cluster();
-    let mut beside = |spec: Value| {
-        cluster.apply_pod(pod("other", 16, json!({"spec": spec})));
-        cluster.budgets.by_name.clear();
-        assert_eq!(are_at_risk(&cluster), [false; 2], "there is no budget");
-        let budget = json!({"metadata": {"name": "all", "namespace": "ns"}, "spec": {"selector": {}}});
-        cluster.budgets.extend([&serde_json::from_value::<PodDisruptionBudget>(budget).unwrap()]);
-        are_at_risk(&cluster)
-    };
-    assert_eq!(beside(json!({"priority": 0})), [false; 2]);
-    assert_eq!(beside(json!({"priority": 1, "preemptionPolicy": "Never"})), [false; 2]);
-    assert_eq!(beside(json!({"priority": 1})), [true; 2]);
-
-    cluster.apply_node(&node("a", json!({"metadata": {"labels": {"vramshare.io/invite-only": "true"}}})));
-    assert_eq!(are_at_risk(&cluster), [false; 2]);
 }
 
 #[test]

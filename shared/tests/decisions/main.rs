@@ -13,6 +13,7 @@ mod peers;
 mod picking;
 mod planning;
 mod preempting;
+mod protecting;
 mod queueing;
 mod reading;
 mod released;

@@ -13,7 +13,7 @@ use vramshare_shared::{
     Settings,
     admission::{
         Admission, Admitted, Proposal, Step, deny_if_sharing, keep_decision, replace_legacy_scheduler,
-        risks_its_budget, warn_of_new_request,
+        warn_of_new_request,
     },
     api::ticket,
     cluster::{Cluster, Edit, Outcome},
@@ -123,7 +123,7 @@ impl Reviewer {
             sleep(BIND_POLL).await;
         }
         while let Err(denial) = self.cache.read(|cluster| self.binds.allow(cluster, uid, node)) {
-            if Instant::now() >= deadline || self.cache.read(|cluster| risks_its_budget(cluster, uid, node)) {
+            if Instant::now() >= deadline {
                 let (namespace, pod) = (shorten(&review.namespace, 63), shorten(review.name(), 253));
                 info!(?namespace, ?pod, %denial, "denied a bind");
                 return Verdict::Deny(denial);
