@@ -104,6 +104,9 @@ pub async fn run_without_faults(spec: ClusterSpec, seed: u64, length: Duration) 
 
 async fn start(spec: ClusterSpec, seed: u64, length: Duration, pause: Option<Duration>) -> Result<Report> {
     let cluster = spec.start().await?;
+    for node in cluster.nodes() {
+        node.favour_container_starts().await?;
+    }
     let run = Run {
         namespace: cluster.open_namespace("chaos", true).await?,
         cards: cluster.nodes().iter().flat_map(|node| Card::all_of(&node.spec)).collect(),

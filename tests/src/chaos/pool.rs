@@ -40,6 +40,7 @@ impl Run {
         loop {
             let spec = node(self.departed.borrow().count);
             let (name, node) = (&spec.name, self.cluster.add_node(spec.clone()).await?);
+            node.favour_container_starts().await?;
             sleep_until(end.min(Instant::now() + STAY.max(length / MOST_NODES))).await;
             self.taint(name, TAINT).await?;
             let left = end.saturating_duration_since(Instant::now());

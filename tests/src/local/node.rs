@@ -87,6 +87,15 @@ impl Node {
         self.machine.path(DRIVER_ROOT).join("usr/lib")
     }
 
+    /// Lets containerd and all that it runs to start containers have the CPU before the rest of the cluster.
+    ///
+    /// Linux's autogroups share the CPU equally among sessions. containerd's holds every shim and runc of the node, and
+    /// each container is one of its own, so on a full host the starts would otherwise pile up there.
+    pub async fn favour_container_starts(&self) -> Result<()> {
+        let group = format!("/proc/$(cat /run/{CONTAINERD}.pid)/autogroup");
+        self.machine.shell(&format!("if [ -e {group} ]; then echo -15 >{group}; fi")).await.map(drop)
+    }
+
     fn install_driver(&self, built: &Path) -> Result<()> {
         let folder = self.driver_folder();
         fs::create_dir_all(&folder)?;
