@@ -97,7 +97,7 @@ pub(super) fn needs_closed_node(cluster: &Cluster, pod: &PodFacts, settings: &Se
 
 /// The reservations of the pod's namespace whose pods have not appeared.
 fn unseen<'a>(cluster: &'a Cluster, pod: &'a PodFacts) -> impl Iterator<Item = &'a Reservation> {
-    cluster.nodes_with_unseen().flat_map(|node| &node.unseen).filter(|held| held.namespace == pod.namespace)
+    cluster.unseen().filter(|held| held.namespace == pod.namespace)
 }
 
 fn is_over_cap(cluster: &Cluster, pod: &PodFacts, now: Timestamp) -> bool {

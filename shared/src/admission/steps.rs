@@ -237,6 +237,7 @@ impl Admission {
         let sharing = pod.sharing.as_ref()?;
         let charge = charge_of(cluster, pod, place.as_ref().map(|(_, held)| &held.cards), settings);
         let has_pool = settings.growing_pools().any(|pool| pool.could_hold(cluster, pod, settings).is_ok());
+        // Asked anew, since a budget or a pod may have come while the ledger was written.
         let needs_invitation =
             has_pool || (sharing.request.is_plain() && needs_closed_node(cluster, pod, settings));
         let Some((node, held)) = place else {

@@ -3,14 +3,13 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
-    ops::Bound,
 };
 
 use itertools::Itertools;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube_core::{ResourceExt, Selector, SelectorExt};
 
-use super::PodFacts;
+use super::{PodFacts, namespaced};
 
 #[derive(Clone, Debug, Default)]
 pub struct Budgets {
@@ -71,9 +70,7 @@ impl Budgets {
     }
 
     pub fn of<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = (&'a String, &'a Budget)> {
-        let from = self.by_name.range::<str, _>((Bound::Included(namespace), Bound::Unbounded));
-        from.take_while(move |(name, _)| name.starts_with(namespace))
-            .filter(|(name, _)| name[namespace.len()..].starts_with('/'))
+        namespaced::entries(&self.by_name, namespace)
     }
 
     pub fn covering<'a>(&'a self, pod: &'a PodFacts) -> impl Iterator<Item = (&'a String, &'a Budget)> {

@@ -10,6 +10,7 @@ mod copy_on_write;
 mod edits;
 mod mix;
 mod movable;
+mod namespaced;
 mod node;
 mod offers;
 mod pod;
@@ -45,7 +46,7 @@ pub use self::{
 use self::{claims::ClaimIndex, offers::Offers};
 use crate::{
     Mib,
-    api::{Decoded, GpuNode},
+    api::{Decoded, GpuNode, Reservation},
 };
 
 #[doc(hidden)]
@@ -129,6 +130,11 @@ impl Cluster {
     /// The nodes that have reservations whose pods have not appeared.
     pub fn nodes_with_unseen(&self) -> impl Iterator<Item = &NodeState> {
         self.with_unseen.iter().filter_map(|name| self.node(name))
+    }
+
+    /// The reservations whose pods have not appeared.
+    pub(crate) fn unseen(&self) -> impl Iterator<Item = &Reservation> {
+        self.nodes_with_unseen().flat_map(|node| &node.unseen)
     }
 
     /// The nodes on which some pod has a required anti-affinity.

@@ -7,7 +7,7 @@ use k8s_openapi::{
     apimachinery::pkg::api::resource::Quantity,
 };
 
-use super::Resources;
+use super::{Resources, namespaced};
 use crate::{Mib, quantity};
 
 /// The key that counts every sharing pod.
@@ -134,26 +134,22 @@ impl Quota {
     }
 }
 
-fn within(namespace: &str) -> std::ops::Range<String> {
-    format!("{namespace}/")..format!("{namespace}0")
-}
-
 impl Quotas {
     pub fn of(&self, namespace: &str) -> impl Iterator<Item = (&String, &Quota)> + Clone {
-        self.by_name.range(within(namespace))
+        namespaced::entries(&self.by_name, namespace)
     }
 
     /// Each with its LimitRange's name.
     pub fn bounds(&self, namespace: &str) -> impl Iterator<Item = (&String, &Bound)> {
-        self.limit_ranges
-            .range(within(namespace))
+        namespaced::entries(&self.limit_ranges, namespace)
             .flat_map(|(name, Bounds(all))| all.iter().map(move |bound| (name, bound)))
     }
 
     /// The names of the quotas and LimitRanges that may refuse or change a pod in ways that are not foreseen here.
     pub fn unforeseen(&self, namespace: &str) -> impl Iterator<Item = String> {
         let quotas = self.of(namespace).filter(|(_, quota)| quota.is_scoped || quota.has_others);
-        let ranges = self.limit_ranges.range(within(namespace)).map(|(name, _)| format!("LimitRange {name}"));
+        let ranges =
+            namespaced::entries(&self.limit_ranges, namespace).map(|(name, _)| format!("LimitRange {name}"));
         quotas.map(|(name, _)| format!("quota {name}")).chain(ranges)
     }
 
@@ -175,6 +171,7 @@ impl Quotas {
 
     /// For trying changes on a copy.
     pub fn change_use(&mut self, namespace: &str, change: impl Fn(QuotaUse) -> QuotaUse) {
-        self.by_name.range_mut(within(namespace)).for_each(|(_, quota)| quota.used = change(quota.used));
+        let quotas = self.by_name.iter_mut().filter(|(name, _)| namespaced::is_in(name, namespace));
+        quotas.for_each(|(_, quota)| quota.used = change(quota.used));
     }
 }

@@ -140,7 +140,7 @@ impl Pass<'_> {
             let mut siblings =
                 self.cluster.pods().iter().filter(|other| other.owner == pod.owner && other.uid != pod.uid);
             // A create can fail after its admission.
-            let mut unseen = self.cluster.nodes_with_unseen().flat_map(|node| &node.unseen);
+            let mut unseen = self.cluster.unseen();
             siblings.all(|other| (other.is_ready && !other.terminating) || other.end.is_some())
                 && unseen.all(|held| held.owner != pod.owner)
         };

@@ -5,31 +5,25 @@
 //! that invites them also closes the node, and it stays closed for the protected pod.
 
 use super::group_of;
-use crate::{
-    api::Reservation,
-    cluster::{Cluster, NodeState, PodFacts},
-};
+use crate::cluster::{Cluster, NodeState, PodFacts};
 
 fn is_protected(cluster: &Cluster, pod: &PodFacts) -> bool {
     group_of(pod).is_some() || cluster.budgets.covering(pod).next().is_some()
-}
-
-fn unseen(cluster: &Cluster) -> impl Iterator<Item = &Reservation> {
-    cluster.nodes_with_unseen().flat_map(|node| &node.unseen)
 }
 
 /// Whether a pod is protected and outranked. Running pods count as outranking too: they stand for the pods that will follow them,
 /// so the nodes are closed before those come.
 pub(crate) fn at_risk(cluster: &Cluster) -> impl Fn(&PodFacts) -> bool + Copy {
     let highest =
-        unseen(cluster).map(|held| held.priority).chain(cluster.pods().priorities().next_back()).max();
+        cluster.unseen().map(|held| held.priority).chain(cluster.pods().priorities().next_back()).max();
     move |pod| Some(pod.priority) < highest && is_protected(cluster, pod)
 }
 
 fn outranks_protected(cluster: &Cluster, pod: &PodFacts) -> bool {
     let is_lower = |priority: i32| priority < pod.priority;
     // A reservation does not have its pod's labels, so any budget in its namespace may be its own.
-    unseen(cluster)
+    cluster
+        .unseen()
         .any(|held| is_lower(held.priority) && cluster.budgets.of(&held.namespace).next().is_some())
         || (cluster.pods().priorities().next().is_some_and(is_lower)
             && cluster.pods().iter().any(|other| {
