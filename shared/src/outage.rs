@@ -8,23 +8,51 @@ use jiff::{SignedDuration, Timestamp};
 const SAME_OUTAGE: SignedDuration = SignedDuration::from_secs(10);
 /// It leaves time for the rest of an Allocate call.
 const LONGEST: SignedDuration = SignedDuration::from_secs(20);
+/// Kubernetes' watches return to their shortest pause only after this long without a failure.
+const BACKOFF_RESET: SignedDuration = SignedDuration::from_secs(120);
+/// Their longest pause: 30 s, and as much again at random.
+const LONGEST_BACKOFF: SignedDuration = SignedDuration::from_secs(60);
 
-/// The first and the last failure of a watch in the latest outage.
+/// The latest outage.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Outage(Option<(Timestamp, Timestamp)>);
+pub struct Outage {
+    /// The first and the last failure of a watch.
+    failures: Option<(Timestamp, Timestamp)>,
+    /// When the kubelets should have been back from the outage before it.
+    back_from_earlier: Option<Timestamp>,
+}
 
 impl Outage {
     pub fn note_failure(&mut self, now: Timestamp) {
-        let ongoing = self.0.filter(|(_, last)| now.duration_since(*last) < SAME_OUTAGE);
-        self.0 = Some((ongoing.map_or(now, |(first, _)| first), now));
+        let ongoing = self.failures.filter(|(_, last)| now.duration_since(*last) < SAME_OUTAGE);
+        if ongoing.is_none() {
+            self.back_from_earlier = self.kubelets_back().max(self.back_from_earlier);
+        }
+        self.failures = Some((ongoing.map_or(now, |(first, _)| first), now));
     }
 
     /// When the kubelets should have a change of a Node that is made at this time, if the outage may hide it. The pause
     /// between their tries doubles, so they are back within about twice the outage's length.
     pub fn hides_until(&self, changed: Timestamp) -> Option<Timestamp> {
-        let (first, last) = self.0?;
+        let (first, last) = self.failures?;
         let back = last.checked_add(LONGEST.min(last.duration_since(first) * 2)).ok()?;
         (first..back).contains(&changed).then_some(back)
+    }
+
+    /// Whether an invitation should wait. After a repeated outage that is for longer than an agent can hold a kubelet.
+    pub(crate) fn holds_invitations(&self, now: Timestamp) -> bool {
+        let back = self.kubelets_back().max(self.back_from_earlier);
+        self.failures.zip(back).is_some_and(|((first, _), back)| (first..back).contains(&now))
+    }
+
+    /// `None` after a lone failure, which is no outage. If one outage soon follows another, the kubelets' pauses go on
+    /// doubling from where they were.
+    fn kubelets_back(&self) -> Option<Timestamp> {
+        let (first, last) = self.failures.filter(|(first, last)| first < last)?;
+        match self.back_from_earlier.is_some_and(|back| first.duration_since(back) < BACKOFF_RESET) {
+            true => last.checked_add(LONGEST_BACKOFF).ok(),
+            false => self.hides_until(last),
+        }
     }
 }
 
@@ -47,5 +75,27 @@ mod tests {
         {
             assert_eq!(hidden_until(failures, changed), None);
         }
+    }
+
+    #[test]
+    fn invitations_wait_for_a_minute_after_an_outage_that_soon_follows_another() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let first_invitation = |failures: &[i64]| {
+            let mut outage = Outage::default();
+            failures.iter().for_each(|second| outage.note_failure(at(*second)));
+            (*failures.last().unwrap()..).find(|second| !outage.holds_invitations(at(*second))).unwrap()
+        };
+        assert_eq!(first_invitation(&[100, 104]), 112);
+        assert_eq!(first_invitation(&[10, 14, 100, 104]), 164);
+        assert_eq!(first_invitation(&[10, 14, 200, 204]), 212, "the backoff has been reset");
+        assert_eq!(
+            first_invitation(&[10, 14, 100, 104, 270, 274]),
+            334,
+            "it counts from the kubelets' return"
+        );
+        assert_eq!(first_invitation(&[10, 100, 104]), 112, "a lone failure is no earlier outage");
+        assert_eq!(first_invitation(&[10, 14, 100]), 100, "nor a later one");
+        assert_eq!(first_invitation(&[10, 14, 50, 100, 104]), 164, "nor does it hide one");
+        assert_eq!(first_invitation(&[10, 14, 100, 104, 120]), 164, "nor does it end the wait");
     }
 }

@@ -59,7 +59,7 @@ pub struct Planner {
     emptying: EmptyingMemory,
     /// Until then no node gets a capacity that it lacks. Set in the first pass.
     publishes_at: Option<Timestamp>,
-    /// No pod is invited while this hides the invitation. The agent would wait that out too, but the pods would then queue
+    /// No pod is invited while this may hide the invitation. The agent waits too, but only briefly, and the pods then queue
     /// in the kubelet, where one fault fails them all.
     pub outage: Outage,
 }

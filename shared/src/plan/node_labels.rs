@@ -113,7 +113,7 @@ impl Pass<'_> {
         node.is_cooling(self.now)
             || node.unanswered_since.is_some()
             || self.kept_closed.contains(name)
-            || (!node.expected.is_empty() && self.planner.outage.hides_until(self.now).is_some())
+            || (!node.expected.is_empty() && self.planner.outage.holds_invitations(self.now))
             || desired.keys().any(|key| key.starts_with(label::REVOKED_PREFIX))
     }
 
@@ -156,7 +156,7 @@ impl Pass<'_> {
         for id in self.revoked.get(&node.name).into_iter().flatten() {
             set(label::revoked(id));
         }
-        let is_hidden = self.planner.outage.hides_until(self.now).is_some();
+        let is_hidden = self.planner.outage.holds_invitations(self.now);
         for held in node.written().iter().filter(|held| !held.is_withdrawn()) {
             let invitation = label::invited(&held.id);
             // The pod may have followed it already. Only a withdrawal makes the agent wait for the label's return.

@@ -280,13 +280,13 @@ fn a_member_keeps_its_invitation_when_another_loses_its_place() {
     assert_eq!([false, true].map(is_invited), [false, true]);
 }
 
-#[test]
-fn after_an_outage_a_pod_is_invited_only_once_its_kubelet_can_have_caught_up() {
+/// Whether a pass at each of these times invites a reserved pod.
+fn invitations_after<const N: usize>(failures: &[i64], passes: [i64; N]) -> [bool; N] {
     let (mut cluster, mut planner) = (cluster(&[("a", &[16, 16])]), Planner::default());
     add_waiter(&mut cluster, "p", gib(4), json!({}));
     reserve(&mut cluster, &[16, 16], held("p", 4, false));
-    [5, 10].into_iter().for_each(|second| planner.outage.note_failure(at(second)));
-    let is_invited = [11, 12, 19, 20].map(|second| {
+    failures.iter().for_each(|second| planner.outage.note_failure(at(*second)));
+    passes.map(|second| {
         let mut is_invited = false;
         for action in planner.pass(&mut cluster, &Settings::default(), at(second)) {
             if let Action::PatchNode { node, labels, .. } = action {
@@ -295,6 +295,15 @@ fn after_an_outage_a_pod_is_invited_only_once_its_kubelet_can_have_caught_up() {
             }
         }
         is_invited
-    });
-    assert_eq!(is_invited, [false, false, false, true]);
+    })
+}
+
+#[test]
+fn after_an_outage_a_pod_is_invited_only_once_its_kubelet_can_have_caught_up() {
+    assert_eq!(invitations_after(&[5, 10], [11, 12, 19, 20]), [false, false, false, true]);
+}
+
+#[test]
+fn after_a_second_outage_a_pod_is_invited_only_once_the_longest_backoff_is_over() {
+    assert_eq!(invitations_after(&[5, 10, 95, 100], [101, 110, 159, 160]), [false, false, false, true]);
 }
