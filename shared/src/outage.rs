@@ -8,6 +8,8 @@ use jiff::{SignedDuration, Timestamp};
 const SAME_OUTAGE: SignedDuration = SignedDuration::from_secs(10);
 /// It leaves time for the rest of an Allocate call.
 const LONGEST: SignedDuration = SignedDuration::from_secs(20);
+/// No API server restarts faster, so failures that span less are only a broken connection.
+const SHORTEST_RESTART: SignedDuration = SignedDuration::from_secs(1);
 /// Kubernetes' watches return to their shortest pause only after this long without a failure.
 const BACKOFF_RESET: SignedDuration = SignedDuration::from_secs(120);
 /// Their longest pause: 30 s, and as much again at random.
@@ -39,20 +41,20 @@ impl Outage {
         (first..back).contains(&changed).then_some(back)
     }
 
-    /// Whether an invitation should wait. After a repeated outage that is for longer than an agent can hold a kubelet.
-    pub(crate) fn holds_invitations(&self, now: Timestamp) -> bool {
-        let back = self.kubelets_back().max(self.back_from_earlier);
+    /// Whether an invitation should wait. After a long or repeated outage that is for longer than an agent can hold a kubelet.
+    pub fn holds_invitations(&self, now: Timestamp) -> bool {
+        let back = self.kubelets_back().max(self.back_from_earlier).max(self.hides_until(now));
         self.failures.zip(back).is_some_and(|((first, _), back)| (first..back).contains(&now))
     }
 
-    /// `None` after a lone failure, which is no outage. If one outage soon follows another, the kubelets' pauses go on
-    /// doubling from where they were.
+    /// If one outage soon follows another, the kubelets' pauses go on doubling from where they were.
     fn kubelets_back(&self) -> Option<Timestamp> {
-        let (first, last) = self.failures.filter(|(first, last)| first < last)?;
-        match self.back_from_earlier.is_some_and(|back| first.duration_since(back) < BACKOFF_RESET) {
-            true => last.checked_add(LONGEST_BACKOFF).ok(),
-            false => self.hides_until(last),
-        }
+        let (first, last) =
+            self.failures.filter(|(first, last)| last.duration_since(*first) >= SHORTEST_RESTART)?;
+        let is_repeated =
+            self.back_from_earlier.is_some_and(|back| first.duration_since(back) < BACKOFF_RESET);
+        let pause = if is_repeated { LONGEST_BACKOFF } else { last.duration_since(first) * 2 };
+        last.checked_add(pause.min(LONGEST_BACKOFF)).ok()
     }
 }
 
@@ -97,5 +99,21 @@ mod tests {
         assert_eq!(first_invitation(&[10, 14, 100]), 100, "nor a later one");
         assert_eq!(first_invitation(&[10, 14, 50, 100, 104]), 164, "nor does it hide one");
         assert_eq!(first_invitation(&[10, 14, 100, 104, 120]), 164, "nor does it end the wait");
+    }
+
+    #[test]
+    fn invitations_wait_for_at_most_a_minute_after_a_long_outage() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let mut outage = Outage::default();
+        (0..=100).step_by(5).for_each(|second| outage.note_failure(at(second)));
+        assert_eq!([159, 160].map(|second| outage.holds_invitations(at(second))), [true, false]);
+    }
+
+    #[test]
+    fn repeated_broken_connections_hold_invitations_only_briefly() {
+        let at = |millisecond| Timestamp::from_millisecond(millisecond).unwrap();
+        let mut outage = Outage::default();
+        [0, 300, 60_000, 60_300].into_iter().for_each(|time| outage.note_failure(at(time)));
+        assert_eq!([60_899, 60_900].map(|time| outage.holds_invitations(at(time))), [true, false]);
     }
 }

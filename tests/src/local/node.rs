@@ -93,7 +93,8 @@ impl Node {
     /// each container is one of its own, so on a full host the starts would otherwise pile up there.
     pub async fn favour_container_starts(&self) -> Result<()> {
         let group = format!("/proc/$(cat /run/{CONTAINERD}.pid)/autogroup");
-        self.machine.shell(&format!("if [ -e {group} ]; then echo -15 >{group}; fi")).await.map(drop)
+        // A host that refuses the priority only makes the starts slower.
+        self.machine.shell(&format!("echo -15 >{group} || true")).await.map(drop)
     }
 
     fn install_driver(&self, built: &Path) -> Result<()> {
