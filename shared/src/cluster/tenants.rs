@@ -27,7 +27,7 @@ pub enum Stay {
     Fixed,
     /// It is terminating, and its grace period ends in this second.
     Until(i64),
-    /// It has ended, and the agent has yet to release its memory.
+    /// It has ended or been deleted, and its memory has yet to be released.
     Ended,
 }
 
@@ -53,7 +53,7 @@ impl Tenants {
             let stay = match pod {
                 Some(pod) if pod.terminating => Stay::Until(pod.grace_ends.unwrap_or_default().as_second()),
                 Some(pod) if !pod.is_daemon => Stay::Evictable,
-                None if held.is_started() => Stay::Ended,
+                None if held.is_started() || matches!(pod_of(&held.id), Presence::Departed) => Stay::Ended,
                 _ => Stay::Fixed,
             };
             let group = pod.and_then(|pod| pod.sharing.as_ref()?.request.group.as_ref());

@@ -48,7 +48,7 @@ pub struct Planner {
     unsettled: Option<BTreeSet<String>>,
     /// By reservation id, while the pod is unbound.
     history: HashMap<String, History>,
-    /// By node and id: since when the labels have kept a withdrawn reservation's pod away.
+    /// By node and id: since when an unstarted reservation's pod has been gone, or kept away by the labels.
     closed_since: HashMap<(String, String), Timestamp>,
     /// By node and UUID: since when a card has been seen to have failed.
     failed_since: HashMap<(String, String), Timestamp>,

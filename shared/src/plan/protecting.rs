@@ -9,8 +9,8 @@ use crate::{
     queue::{at_risk, nodes_to_protect},
 };
 
-/// A bind that the scheduler had begun when its node closed is made or denied by then.
-const BINDS_SETTLE: SignedDuration = SignedDuration::from_secs(3);
+/// A bind that the scheduler had begun when its node closed, or its pod was deleted, is made or denied by then.
+pub(super) const BINDS_SETTLE: SignedDuration = SignedDuration::from_secs(3);
 
 impl Pass<'_> {
     /// A protected pod has the open term if nothing outranked it when it was created. The scheduler may then have put it on any

@@ -1,8 +1,8 @@
 //! Repairing one node's ledger against its pods.
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 
-use super::{Action, Pass, Verification, eviction::eviction};
+use super::{Action, Pass, Planner, Verification, eviction::eviction, protecting::BINDS_SETTLE};
 use crate::{
     cluster::{Edit, Presence},
     ledger::AgentState,
@@ -16,6 +16,13 @@ pub(super) const EXPIRY: SignedDuration = SignedDuration::from_secs(60);
 const EXPIRY_UNDER_PRESSURE: SignedDuration = SignedDuration::from_secs(5);
 /// How long the scheduler gets to notice that a node is closed to a pod.
 const GRACE: SignedDuration = SignedDuration::from_secs(2);
+
+impl Planner {
+    /// The time since it was first asked about this reservation.
+    fn closed_for(&mut self, node: &str, id: &str, now: Timestamp) -> SignedDuration {
+        now.duration_since(*self.closed_since.entry((node.to_owned(), id.to_owned())).or_insert(now))
+    }
+}
 
 impl Pass<'_> {
     /// Returns whether the passing of time alone may call for more.
@@ -34,6 +41,7 @@ impl Pass<'_> {
             return false;
         }
 
+        let mut awaits_bind = false;
         for held in node.written() {
             if held.is_started() {
                 let Some(pod) = held.uid().and_then(|uid| node.bound.get(uid)) else { continue };
@@ -54,8 +62,16 @@ impl Pass<'_> {
                 }
                 Presence::Present(pod) if pod.node.is_none() => Some(pod),
                 // Bound elsewhere: the booking follows the pod, and that node's agent makes it.
-                Presence::Present(_) | Presence::Departed => {
+                Presence::Present(_) => {
                     self.actions.push(edit(Edit::Drop { id }));
+                    continue;
+                }
+                // The scheduler counts a deleted pod until its bind fails, and would preempt for a pod that got its room.
+                Presence::Departed => {
+                    if self.planner.closed_for(name, &id, self.now) >= BINDS_SETTLE {
+                        self.actions.push(edit(Edit::Drop { id }));
+                    }
+                    awaits_bind = true;
                     continue;
                 }
                 Presence::Unseen => None,
@@ -68,9 +84,7 @@ impl Pass<'_> {
             let is_closed = held.is_withdrawn()
                 && !facts.labels.contains_key(&label::invited(&id))
                 && (!may_be_pinned || facts.labels.contains_key(&label::revoked(&id)));
-            let closed_since = is_closed
-                .then(|| *self.planner.closed_since.entry((name.to_owned(), id.clone())).or_insert(self.now));
-            if closed_since.is_some_and(|since| self.now.duration_since(since) >= GRACE)
+            if (is_closed && self.planner.closed_for(name, &id, self.now) >= GRACE)
                 || (pod.is_none() && age >= EXPIRY)
             {
                 let (node, namespace) = (name.to_owned(), held.namespace.clone());
@@ -84,7 +98,8 @@ impl Pass<'_> {
             }
         }
         // A reservation whose pod is bound here waits on the agent, whose write brings the node up again.
-        !node.expected.is_empty()
+        awaits_bind
+            || !node.expected.is_empty()
             || !node.unseen.is_empty()
             || node.written().iter().any(|held| held.violation.is_some())
     }

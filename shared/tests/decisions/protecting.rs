@@ -147,3 +147,24 @@ fn an_urgent_pod_is_not_invited_beside_a_protected_pod_that_the_agent_has_yet_to
     reserve(&mut site, "kept", "b", 0);
     assert_eq!(labelled(&mut site, 6, "invited.vramshare.io/urgent"), ["b"]);
 }
+
+#[test]
+fn the_room_of_a_pod_deleted_during_its_bind_is_given_away_only_once_the_scheduler_has_forgotten_it() {
+    let mut site = Site::new(&[("a", &[16, 16])]);
+    site.budget("budget", &["kept"], 0);
+    site.run("kept", "a0", gib(15), priority(0));
+    site.run("other", "a1", gib(15), priority(0));
+    reserve(&mut site, "deleted", "a", 0);
+    site.wait("deleted", gib(1), priority(0));
+    site.run("peer", "a1", gib(1), priority(1));
+    site.pass(1);
+    site.cluster.remove_pod("deleted");
+    site.wait("urgent", gib(1), priority(1));
+
+    site.pass(3);
+    assert!(!site.runs("urgent"));
+    site.pass(2);
+    assert_eq!(site.card_of("urgent"), "a0");
+    assert!(!site.runs("deleted"));
+    assert_eq!(site.evicted, [""; 0], "the room was coming free by itself");
+}
