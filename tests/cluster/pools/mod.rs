@@ -111,6 +111,8 @@ async fn rebalance_makes_one_card_of_four_small_pods_on_two_and_explain_suggests
     namespace.delete("filler").await?;
     namespace.create(&sized("large", 16).on_node("a")).await?;
     let suggests = async || {
+        // Its memory is released before its object goes.
+        ensure!(namespace.pods().await?.iter().all(|pod| pod.name_any() != "filler"));
         ensure!(booked(&cluster, "a").await? == [6144, 6144]);
         let said = vramshare(&cluster, &format!("explain large -n {}", namespace.name)).await?.text;
         ensure!(said.contains("kubectl vramshare rebalance"), "{said}");
