@@ -75,6 +75,8 @@ pub mod annotation {
 
     /// Written by the leading replica on its Lease: its settings, as JSON.
     pub const SETTINGS: &str = "vramshare.io/settings";
+    /// Written there too: when the kubelets should be back from the last outage of the API server.
+    pub const KUBELETS_BACK: &str = "vramshare.io/kubelets-back-at";
 
     // Written by vramshare, on pods.
     pub const RESERVED_NODE: &str = "vramshare.io/reserved-node";

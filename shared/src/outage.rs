@@ -22,15 +22,27 @@ pub struct Outage {
     failures: Option<(Timestamp, Timestamp)>,
     /// When the kubelets should have been back from the outage before it.
     back_from_earlier: Option<Timestamp>,
+    /// When another replica expects them back from this one. It is kept apart, or one outage would count as two.
+    back_by_others: Option<Timestamp>,
 }
 
 impl Outage {
     pub fn note_failure(&mut self, now: Timestamp) {
         let ongoing = self.failures.filter(|(_, last)| now.duration_since(*last) < SAME_OUTAGE);
         if ongoing.is_none() {
-            self.back_from_earlier = self.kubelets_back().max(self.back_from_earlier);
+            self.back_from_earlier = self.kubelets_back();
         }
         self.failures = Some((ongoing.map_or(now, |(first, _)| first), now));
+    }
+
+    /// Takes over [`Self::kubelets_back`] from a replica that has run for longer. A time that no outage could
+    /// lead to is ignored.
+    pub fn inherit(&mut self, kubelets_back: Timestamp, now: Timestamp) {
+        let is_earlier = self.failures.is_none_or(|(first, _)| kubelets_back <= first);
+        let kept = if is_earlier { &mut self.back_from_earlier } else { &mut self.back_by_others };
+        if kubelets_back.duration_since(now) <= LONGEST_BACKOFF {
+            *kept = Some(kubelets_back).max(*kept);
+        }
     }
 
     /// When the kubelets should have a change of a Node that is made at this time, if the outage may hide it. The pause
@@ -43,12 +55,17 @@ impl Outage {
 
     /// Whether an invitation should wait. After a long or repeated outage that is for longer than an agent can hold a kubelet.
     pub fn holds_invitations(&self, now: Timestamp) -> bool {
-        let back = self.kubelets_back().max(self.back_from_earlier).max(self.hides_until(now));
-        self.failures.zip(back).is_some_and(|((first, _), back)| (first..back).contains(&now))
+        let has_begun = self.failures.is_none_or(|(first, _)| first <= now);
+        has_begun && Some(now) < self.kubelets_back().max(self.hides_until(now))
+    }
+
+    /// When the kubelets should be back from every outage so far.
+    pub fn kubelets_back(&self) -> Option<Timestamp> {
+        self.back_from_latest().max(self.back_from_earlier).max(self.back_by_others)
     }
 
     /// If one outage soon follows another, the kubelets' pauses go on doubling from where they were.
-    fn kubelets_back(&self) -> Option<Timestamp> {
+    fn back_from_latest(&self) -> Option<Timestamp> {
         let (first, last) =
             self.failures.filter(|(first, last)| last.duration_since(*first) >= SHORTEST_RESTART)?;
         let is_repeated =
@@ -99,6 +116,25 @@ mod tests {
         assert_eq!(first_invitation(&[10, 14, 100]), 100, "nor a later one");
         assert_eq!(first_invitation(&[10, 14, 50, 100, 104]), 164, "nor does it hide one");
         assert_eq!(first_invitation(&[10, 14, 100, 104, 120]), 164, "nor does it end the wait");
+    }
+
+    #[test]
+    fn a_new_replica_holds_invitations_as_the_one_that_it_inherits_from_would() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let first_invitation = |earlier: &[i64], inherited: i64, now: i64, later: &[i64]| {
+            let mut outage = Outage::default();
+            earlier.iter().for_each(|second| outage.note_failure(at(*second)));
+            outage.inherit(at(inherited), at(now));
+            later.iter().for_each(|second| outage.note_failure(at(*second)));
+            (*later.last().unwrap_or(&now)..).find(|second| !outage.holds_invitations(at(*second))).unwrap()
+        };
+        assert_eq!(first_invitation(&[], 22, 40, &[100, 104]), 164, "it started between two outages");
+        assert_eq!(first_invitation(&[100, 104], 22, 105, &[]), 164, "it started during the second");
+        assert_eq!(first_invitation(&[104], 164, 105, &[]), 164, "and the leader has written since");
+        assert_eq!(first_invitation(&[], 164, 110, &[]), 164, "it started during the wait");
+        assert_eq!(first_invitation(&[], 22, 40, &[200, 204]), 212, "the backoff has been reset");
+        assert_eq!(first_invitation(&[100, 104], 112, 105, &[]), 112, "it saw that outage itself");
+        assert_eq!(first_invitation(&[], 9999, 40, &[]), 40, "no outage leads to that time");
     }
 
     #[test]

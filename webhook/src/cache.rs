@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use jiff::Timestamp;
 use k8s_openapi::api::{
     core::v1::{LimitRange, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, ResourceQuota},
     policy::v1::PodDisruptionBudget,
@@ -36,6 +37,7 @@ pub struct Cache {
     kinds_synced: watch::Sender<usize>,
     was_interrupted: AtomicBool,
     outage: Mutex<Outage>,
+    nodes_are_stale: AtomicBool,
 }
 
 impl Cache {
@@ -78,6 +80,8 @@ impl Cache {
         let before = self.read(|cluster| K::cached_version(cluster, name));
         let live = Api::<Decoded<K>>::all(client.clone()).get_opt(name).await?;
         self.update(|cluster| match live {
+            // The watch has deleted it since the read.
+            Some(_) if before.is_some() && K::cached_version(cluster, name).is_none() => {}
             Some(object) => K::store(object, cluster),
             // Another version is an object that was created after the read, and that the watch has brought.
             None if K::cached_version(cluster, name) == before => K::forget(cluster, name),
@@ -93,6 +97,16 @@ impl Cache {
 
     pub fn outage(&self) -> Outage {
         *self.outage.lock()
+    }
+
+    /// See [`Outage::inherit`].
+    pub fn inherit_outage(&self, kubelets_back: Timestamp) {
+        self.outage.lock().inherit(kubelets_back, Timestamp::now());
+    }
+
+    /// Whether the watch of Nodes has failed, and has brought nothing since.
+    pub fn nodes_are_stale(&self) -> bool {
+        self.nodes_are_stale.load(Ordering::Relaxed)
     }
 
     pub async fn follow(self: Arc<Self>, client: Client) {
@@ -119,14 +133,8 @@ impl Cache {
 
     async fn watch<K: Indexed>(&self, client: &Client) {
         let (mut listed, mut is_synced) = (HashSet::new(), false);
-        let receive = |event: Result<Event<Decoded<K>>, Interrupted>| match event {
-            Err(Interrupted) => {
-                self.was_interrupted.store(true, Ordering::Relaxed);
-                // Another kind can fail by itself, which says nothing of the kubelets' watches.
-                if K::kind(&()) == Node::kind(&()) {
-                    self.outage.lock().note_failure(jiff::Timestamp::now());
-                }
-            }
+        let mut receive = |event: Result<Event<Decoded<K>>, Interrupted>| match event {
+            Err(Interrupted) => self.was_interrupted.store(true, Ordering::Relaxed),
             Ok(Event::Apply(object)) => self.update(|cluster| K::store(object, cluster)),
             Ok(Event::Delete(gone)) => self.update(|cluster| K::forget(cluster, &gone.object.key())),
             Ok(Event::Init) => listed.clear(),
@@ -151,7 +159,24 @@ impl Cache {
                 }
             }
         };
-        vramshare_runtime::watch(client, Selector::All, 50, receive).await;
+        // Another kind can fail by itself, which says nothing of the kubelets' watches.
+        let is_node = K::kind(&()) == Node::kind(&());
+        vramshare_runtime::watch(client, Selector::All, 50, |event| {
+            let is_current = matches!(event, Ok(Event::Apply(_) | Event::Delete(_) | Event::InitDone));
+            if is_node && event.is_err() {
+                self.note_failure_of_nodes();
+            }
+            receive(event);
+            if is_node && is_current {
+                self.nodes_are_stale.store(false, Ordering::Relaxed);
+            }
+        })
+        .await;
+    }
+
+    pub fn note_failure_of_nodes(&self) {
+        self.outage.lock().note_failure(Timestamp::now());
+        self.nodes_are_stale.store(true, Ordering::Relaxed);
     }
 }
 
@@ -265,6 +290,19 @@ mod tests {
         let mut ledger = GpuNode::new("a", Default::default());
         ledger.metadata.resource_version = Some(version.into());
         ledger
+    }
+
+    #[tokio::test]
+    async fn a_read_does_not_bring_back_what_the_watch_has_deleted_meanwhile() {
+        let cache = Arc::new(Cache::default());
+        cache.update(|cluster| cluster.apply_ledger(ledger("5")));
+        let watched = cache.clone();
+        let client = client(move |_, _| {
+            watched.update(|cluster| cluster.remove_ledger("a"));
+            std::future::ready((200, serde_json::json!(ledger("6"))))
+        });
+        cache.refresh::<GpuNode>(&client, "a").await.unwrap();
+        assert!(cache.read(|cluster| cluster.node("a").is_none()));
     }
 
     #[tokio::test]

@@ -57,6 +57,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
     let ledgers = LedgerWriter::new(client.clone(), cache.clone(), metrics.clone());
     let reviewer = Reviewer {
+        client: client.clone(),
         cache: cache.clone(),
         ledgers: ledgers.clone(),
         binds: Default::default(),
@@ -83,6 +84,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let identity = options.identity.clone().unwrap_or_else(|| format!("{:016x}", rand::random::<u64>()));
     let election = Election::new(
         client.clone(),
+        cache.clone(),
         &options.namespace,
         &options.lease_name,
         &identity,

@@ -18,12 +18,19 @@ use crate::{
 
 const MAX_ON_THEIR_WAY: usize = 4;
 
-/// Why the pod with this UID would fail on the node now. A pod or a ledger that the index lacks is left to the agent.
+/// Why the pod with this UID would fail on the node now. A pod or a ledger that the index lacks is left to the agent,
+/// unless that has gone with its node.
 pub fn deny_binding(cluster: &Cluster, uid: &str, node: &str, now: Timestamp) -> Option<Denial> {
-    let pod = cluster.pods().get(uid)?;
+    let gone = || Denial(format!("node {} is gone; the scheduler will try again", quote(node)));
+    let Some(pod) = cluster.pods().get(uid) else {
+        return cluster
+            .node(node)
+            .filter(|node| node.ledger.is_some() && node.facts.is_none())
+            .map(|_| gone());
+    };
     let Some(sharing) = &pod.sharing else { return deny_unticketed(cluster.node(node)?, pod) };
     let Some((node, facts)) = cluster.node(node).and_then(|node| Some((node, node.facts.as_ref()?))) else {
-        return Some(Denial(format!("node {} is gone; the scheduler will try again", quote(node))));
+        return Some(gone());
     };
     let spec = node.spec()?;
     let is_reserved = |pod: &Sharing| spec.reservation(&pod.id).is_some();
@@ -34,8 +41,13 @@ pub fn deny_binding(cluster: &Cluster, uid: &str, node: &str, now: Timestamp) ->
     let is_draining = spec.agent.registered_at.is_some()
         && matches!(spec.agent.state, AgentState::Starting | AgentState::Stopped);
     let is_awaited = spec.reservation(&sharing.id).is_some_and(|held| !held.is_withdrawn());
+    let constraints = pod.unbound().map(|unbound| &unbound.constraints);
     let cause = if !facts.has_plugin {
         Reason::NoAgent.to_string()
+    } else if facts.cordoned && constraints.is_some_and(|pod| !pod.tolerates_cordon()) {
+        Reason::Cordoned.to_string()
+    } else if let Some(taint) = constraints.and_then(|pod| pod.barred_by(&facts.taints)) {
+        Reason::Taint(taint.key.clone()).to_string()
     } else if spec.agent.state != AgentState::Serving && !(is_draining && is_awaited) {
         Reason::Agent(spec.agent.state).to_string()
     } else if node.is_cooling(now) {

@@ -136,6 +136,14 @@ impl Constraints {
         })
     }
 
+    pub fn tolerates_cordon(&self) -> bool {
+        self.tolerates(&Taint {
+            key: "node.kubernetes.io/unschedulable".into(),
+            effect: "NoSchedule".into(),
+            ..Default::default()
+        })
+    }
+
     /// The first taint that keeps the pod off a node.
     pub fn barred_by<'a>(&self, taints: &'a [Taint]) -> Option<&'a Taint> {
         taints.iter().find(|taint| taint.effect != "PreferNoSchedule" && !self.tolerates(taint))

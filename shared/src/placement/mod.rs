@@ -16,7 +16,6 @@ use std::borrow::Cow;
 
 use itertools::Itertools;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Taint;
 
 use self::{cost::Cost, neighbours::Neighbours, policy::Scorer, siblings::Siblings};
 pub use self::{
@@ -225,12 +224,7 @@ impl<'a> Picker<'a> {
         }
         // A pod that names its node passes the scheduler by, and with it cordons and taints.
         if self.pod.node.is_none() {
-            let cordon = || Taint {
-                key: "node.kubernetes.io/unschedulable".into(),
-                effect: "NoSchedule".into(),
-                ..Default::default()
-            };
-            if facts.cordoned && !constraints.tolerates(&cordon()) {
+            if facts.cordoned && !constraints.tolerates_cordon() {
                 return Err(Reason::Cordoned);
             }
             if !facts.ready {

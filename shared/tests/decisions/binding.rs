@@ -59,6 +59,21 @@ fn no_sharing_pod_is_bound_where_the_kubelet_has_no_agent_or_has_just_rejected_o
 }
 
 #[test]
+fn a_cordon_or_a_taint_that_the_scheduler_has_missed_keeps_out_the_pods_that_do_not_tolerate_it() {
+    let taint = |effect| json!({"taints": [{"key": "ToBeDeletedByClusterAutoscaler", "effect": effect}]});
+    for (spec, is_barred) in [
+        (json!({"unschedulable": true}), true),
+        (taint("NoSchedule"), true),
+        (taint("PreferNoSchedule"), false),
+    ] {
+        let mut cluster = cluster();
+        cluster.apply_node(&node("a", json!({"spec": spec})));
+        cluster.apply_pod(pod("small", 8, json!({"spec": {"tolerations": [{"operator": "Exists"}]}})));
+        assert_eq!(are_denied(&cluster), [is_barred, false, true, false], "{spec}");
+    }
+}
+
+#[test]
 fn pods_that_are_bound_and_not_yet_started_count_even_against_a_reservation() {
     let after_a_bind_of = |size| {
         let mut cluster = cluster();
@@ -138,8 +153,8 @@ fn four_pods_at_most_are_on_their_way_to_an_agent() {
 }
 
 #[test]
-fn no_sharing_pod_is_bound_to_a_node_that_has_been_deleted() {
+fn no_sharing_or_unknown_pod_is_bound_to_a_node_that_has_been_deleted() {
     let mut cluster = cluster();
     cluster.remove_node("a");
-    assert_eq!(are_denied(&cluster), [true, true, true, false]);
+    assert_eq!(are_denied(&cluster), [true; 4]);
 }

@@ -6,6 +6,8 @@ mod review;
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Node;
+use kube::Client;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{info, instrument};
@@ -33,9 +35,11 @@ const DEADLINE: Duration = Duration::from_secs(5);
 const SECOND_LOOK: Duration = Duration::from_secs(2);
 /// The API server waits 2 s for the answer about a bind.
 const BIND_PATIENCE: Duration = Duration::from_secs(1);
+const LIVE_READ: Duration = Duration::from_millis(500);
 const BIND_POLL: Duration = Duration::from_millis(15);
 
 pub struct Reviewer {
+    pub client: Client,
     pub cache: Arc<Cache>,
     pub ledgers: Arc<LedgerWriter>,
     pub binds: Binds,
@@ -122,6 +126,13 @@ impl Reviewer {
         while self.cache.read(is_unseen) && Instant::now() < deadline {
             sleep(BIND_POLL).await;
         }
+        // After an outage our copy of the Node may be as old as the scheduler's. If the read fails, it has to do.
+        let is_sharing = |cluster: &Cluster| cluster.pods().get(uid).is_some_and(|pod| pod.sharing.is_some());
+        if self.cache.nodes_are_stale()
+            && self.cache.read(|cluster| is_sharing(cluster) || is_unseen(cluster))
+        {
+            timeout(LIVE_READ, self.cache.refresh::<Node>(&self.client, node)).await.ok();
+        }
         while let Err(denial) = self.cache.read(|cluster| self.binds.allow(cluster, uid, node)) {
             if Instant::now() >= deadline {
                 let (namespace, pod) = (shorten(&review.namespace, 63), shorten(review.name(), 253));
@@ -186,4 +197,49 @@ fn template(review: &Review) -> Option<Value> {
     let paths = ["/spec/template", "/spec/jobTemplate/spec/template"];
     let template = paths.into_iter().find_map(|path| review.object.pointer(path))?;
     Some(json!({"metadata": template.get("metadata").unwrap_or(&json!({})), "spec": template.get("spec")?}))
+}
+
+#[cfg(test)]
+mod tests {
+    use vramshare_shared::cluster::PodFacts;
+
+    use super::*;
+    use crate::testing::{client, reply};
+
+    fn review(object: Value) -> Review {
+        serde_json::from_value(
+            json!({"uid": "r", "namespace": "ns", "operation": "CREATE", "object": object}),
+        )
+        .unwrap()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn while_the_watch_of_nodes_is_broken_a_bind_to_a_deleted_node_is_denied() {
+        let client = client(|_, _| std::future::ready(reply(404, "NotFound")));
+        let (cache, metrics) = (Arc::new(Cache::default()), Arc::new(Metrics::new()));
+        let ledgers = LedgerWriter::new(client.clone(), cache.clone(), metrics.clone());
+        let reviewer = Reviewer {
+            client,
+            cache,
+            ledgers,
+            binds: Binds::default(),
+            settings: Settings::default(),
+            metrics,
+        };
+        let container = json!({"name": "main", "resources": {"limits": {"vramshare.io/gpu-mem": "1Gi"}}});
+        let pod = json!({"metadata": {"name": "p", "namespace": "ns", "uid": "p"}, "spec": {"containers": [container]}});
+        let Verdict::Allow { object: Some(pod), .. } = reviewer.mutate(&review(pod)).await else {
+            panic!("the pod was not admitted");
+        };
+        reviewer.cache.update(|cluster| {
+            cluster.apply_pod(PodFacts::of(&serde_json::from_value(pod).unwrap()));
+            cluster.apply_node(&serde_json::from_value(json!({"metadata": {"name": "a"}})).unwrap());
+        });
+
+        let bind = review(json!({"metadata": {"uid": "p"}, "target": {"name": "a"}}));
+        assert!(matches!(reviewer.check_binding(&bind).await, Verdict::Allow { .. }));
+        reviewer.cache.note_failure_of_nodes();
+        let verdict = reviewer.check_binding(&bind).await;
+        assert!(matches!(&verdict, Verdict::Deny(denial) if denial.0.contains("is gone")), "{verdict:?}");
+    }
 }
