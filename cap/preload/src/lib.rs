@@ -15,6 +15,7 @@ extern crate alloc;
 #[cfg(panic = "unwind")]
 extern crate std;
 
+mod call;
 mod cuda;
 mod descriptors;
 mod dlsym;
@@ -28,45 +29,27 @@ mod resource_manager;
 mod system;
 mod turns;
 mod unified_memory;
+mod version;
 
 use core::ffi::{c_char, c_int, c_ulong, c_void};
 
-use self::{descriptors::Role, loader::Lazy, params::Params};
-
-/// One call of `ioctl`.
-#[derive(Clone, Copy)]
-struct Call {
-    descriptor: c_int,
-    request: c_ulong,
-    argument: *mut c_void,
-}
-
-impl Call {
-    fn forward(self) -> c_int {
-        static IOCTL: Lazy<unsafe extern "C" fn(c_int, c_ulong, ...) -> c_int> = Lazy::new(c"ioctl");
-        let Self { descriptor, request, argument } = self;
-        // SAFETY: these are the caller's own arguments, or a struct of ours that fits the request.
-        unsafe {
-            match IOCTL.next() {
-                Some(ioctl) => ioctl(descriptor, request, argument),
-                None => libc::syscall(libc::SYS_ioctl, descriptor, request, argument) as c_int,
-            }
-        }
-    }
-}
+use self::{call::Call, descriptors::Role, loader::Lazy};
 
 /// On x86-64 and arm64 Linux a variadic pointer is passed as a named one is.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+    let call = Call { descriptor, request, argument };
     // SAFETY: the caller passes the struct that its request names. It is read only for the driver's requests.
-    let (call, params) = (Call { descriptor, request, argument }, unsafe { Params::new(argument) });
-    if resource_manager::is_request(request) {
-        resource_manager::intercept(call, params)
-    } else if unified_memory::is_request(call) {
-        unified_memory::intercept(call, params)
-    } else {
-        call.forward()
-    }
+    let handled = unsafe {
+        if resource_manager::is_request(request) {
+            resource_manager::intercept(call)
+        } else if unified_memory::is_request(call) {
+            unified_memory::intercept(call)
+        } else {
+            None
+        }
+    };
+    handled.unwrap_or_else(|| call.forward())
 }
 
 #[unsafe(no_mangle)]

@@ -1,68 +1,110 @@
 //! The requests that take a card's memory.
 
-use core::ffi::c_int;
+use core::ffi::{c_int, c_void};
 
 use vramshare_cap::{Handle, Refused};
 
-use super::ask;
-use crate::{Call, params::Params, process};
+use super::{
+    abi::{Alloc, AllocMemory, AllocWithRights, Heap, HeapRest, NewObject},
+    ask,
+};
+use crate::{
+    call::{Answer, Call},
+    params::Params,
+    process,
+};
 
 /// `NV_ERR_NO_MEMORY`, which CUDA reports as its ordinary out-of-memory error.
 const NO_MEMORY: u32 = 0x51;
+pub const CARD_MEMORY: u32 = 0x40;
 const FLAG_VIRTUAL: u32 = 0x8_0000;
 /// Both bits are clear for the card's own memory.
 const ATTRIBUTE_LOCATION: u32 = 3 << 25;
 
-pub struct Allocation {
-    pub params: Params,
-    /// The offsets of the new handle and of the status.
-    pub handle: usize,
-    pub status: usize,
-    /// The driver overwrites it with what it gave.
-    pub size: Params,
-    /// Whether the size is given as the last byte's offset.
-    pub is_limit: bool,
+/// A request that makes an object.
+pub trait Creation: Answer {
+    fn object(&self) -> NewObject;
+    fn refuse(&mut self);
 }
 
-impl Allocation {
-    /// `None` for addresses alone, and for the host's memory.
-    pub fn on_heap(params: Params, attributes: usize, size: usize) -> Option<Self> {
-        let is_on_card = params.get::<u32>(52) & FLAG_VIRTUAL == 0
-            && params.get::<u32>(attributes) & ATTRIBUTE_LOCATION == 0;
-        is_on_card.then(|| Self { params, handle: 44, status: 20, size: params.at(size), is_limit: false })
-    }
+/// One of those that points to a struct of its class.
+pub trait WithParams: Creation {
+    fn params(&self) -> *mut c_void;
+}
 
-    /// `None` if its card is not known.
-    pub fn make(self, call: Call) -> Option<c_int> {
-        let parent = Handle { client: self.params.get(0), object: self.params.get(4) };
-        let taken =
-            process::with(|process| Some(process.take(process.card_to_charge(parent)?, self.bytes())))??;
-        let Ok(mut memory) = taken else { return self.refuse() };
-
-        let result = call.forward();
-        let is_given = result == 0 && self.params.get::<u32>(self.status) == 0;
-        let handle = Handle { object: self.params.get(self.handle), ..parent };
-        let (bytes, parent) = (self.bytes(), parent.object);
-        let settled = process::with(move |process| {
-            if is_given {
-                process.settle(&mut memory, bytes)?;
-                process.objects.add(handle, parent, Some(memory));
+macro_rules! creations {
+    ($($type:ty),*) => {$(
+        impl Creation for $type {
+            fn object(&self) -> NewObject {
+                self.new
             }
-            Ok(())
-        });
-        if settled == Some(Err(Refused)) {
-            ask::free(call.descriptor, handle, parent);
-            return self.refuse();
+
+            fn refuse(&mut self) {
+                self.status = NO_MEMORY;
+            }
         }
-        Some(result)
+    )*};
+}
+
+creations!(Alloc, AllocWithRights, AllocMemory);
+
+impl Creation for Heap {
+    fn object(&self) -> NewObject {
+        NewObject { client: self.client, parent: self.parent, object: self.object, class: CARD_MEMORY }
     }
 
-    fn bytes(&self) -> u64 {
-        self.size.get::<u64>(0).saturating_add(self.is_limit.into())
+    fn refuse(&mut self) {
+        self.status = NO_MEMORY;
     }
+}
 
-    fn refuse(&self) -> Option<c_int> {
-        self.params.set(self.status, NO_MEMORY);
+impl WithParams for Alloc {
+    fn params(&self) -> *mut c_void {
+        self.params
+    }
+}
+
+impl WithParams for AllocWithRights {
+    fn params(&self) -> *mut c_void {
+        self.params
+    }
+}
+
+/// `None` for addresses alone, and for the host's memory.
+pub fn from_heap<const BEFORE: usize, const BETWEEN: usize>(
+    call: Call,
+    params: Params<Heap>,
+    rest: Params<HeapRest<BEFORE, BETWEEN>>,
+) -> Option<c_int> {
+    let is_on_card =
+        params.read().flags & FLAG_VIRTUAL == 0 && rest.read().attributes & ATTRIBUTE_LOCATION == 0;
+    is_on_card.then(|| charge(call, params, || rest.read().size))?
+}
+
+/// `bytes` reads the size, which the driver overwrites with what it gave. `None` if the card is not known.
+pub fn charge<T: Creation>(call: Call, params: Params<T>, bytes: impl Fn() -> u64) -> Option<c_int> {
+    let refuse = || {
+        params.update(T::refuse);
         Some(0)
+    };
+    let NewObject { client, parent, .. } = params.read().object();
+    let taken = process::with(|process| {
+        Some(process.take(process.card_to_charge(Handle { client, object: parent })?, bytes()))
+    })??;
+    let Ok(mut memory) = taken else { return refuse() };
+
+    let (result, answer) = call.ask(params);
+    let given = answer.map(|answer| (Handle { client, object: answer.object().object }, bytes()));
+    let settled = process::with(move |process| {
+        if let Some((handle, bytes)) = given {
+            process.settle(&mut memory, bytes)?;
+            process.objects.add(handle, parent, Some(memory));
+        }
+        Ok(())
+    });
+    if let (Some(Err(Refused)), Some((handle, _))) = (settled, given) {
+        ask::free(call.descriptor, handle, parent);
+        return refuse();
     }
+    Some(result)
 }

@@ -4,6 +4,9 @@ use core::ffi::c_int;
 
 use vramshare_cap::{Handle, View};
 
+use super::abi::{
+    Control, ExportObject, ExportObjects, FbInfo, FbInfoCount, FbInfoList, Heap, ImportObject, ImportObjects,
+};
 use crate::{
     descriptors::{self, Role},
     params::Params,
@@ -24,53 +27,92 @@ const FREES: [u32; 2] = [0x12, 0x16];
 /// What the driver keeps for itself, which is no part of a share.
 const TAX: u32 = 0x10;
 
-/// Call it after a control has succeeded.
-pub fn follow(object: Handle, outer: Params) -> Option<()> {
-    let (params, size) = (outer.follow(16)?, outer.get::<u32>(24));
-    let handle = |offset| Handle { object: params.get(offset), ..object };
-    // Where the list is, and how long and from which position.
-    let listed = |list: usize, count: usize| {
-        let positions =
-            (0..params.get::<u16>(count)).map(move |at| (at, params.get::<u16>(count + 2).wrapping_add(at)));
-        positions.map(move |(at, position)| (position, handle(list + 4 * usize::from(at))))
-    };
-    match (outer.get::<u32>(8), size) {
-        (FB_GET_INFO, 16) => show_share(object, params.get(0), params.follow(8)?),
-        (FB_GET_INFO_V2, 4..) => show_share(object, params.get::<u32>(0).min((size - 4) / 8), params.at(4)),
-        (EXPORT_OBJECT, 24) => export(params.get(16), [(0, handle(12))]),
-        (EXPORT_OBJECTS, 2128) => export(params.get(0), listed(76, 2124).take(512)),
-        (IMPORT_OBJECT, 20) => import(params.get(0), params.get(12), [(0, handle(16))]),
-        (IMPORT_OBJECTS, 652) => import(params.get(0), params.get(4), listed(8, 648).take(128)),
+/// # Safety
+/// The driver has just accepted the control, and so has checked its pointers.
+pub unsafe fn follow(control: Control) -> Option<()> {
+    let Control { client, object, command, params, size, .. } = control;
+    let handle = |object| Handle { client, object };
+    match command {
+        FB_GET_INFO => {
+            // SAFETY: the struct is the command's own, and its list is as long as it says.
+            let list = unsafe {
+                let FbInfoList { count, list } = inner(&control)?;
+                Params::new(list)?.array(count as usize)
+            };
+            show_share(handle(object), list)
+        }
+        FB_GET_INFO_V2 => {
+            let room = (size as usize).checked_sub(size_of::<FbInfoCount>())? / size_of::<FbInfo>();
+            // SAFETY: the list is kept within the struct's size.
+            let list = unsafe {
+                let start = Params::<FbInfoCount>::new(params.cast())?;
+                start.after::<FbInfo>(1).array(room.min(start.read().count as usize))
+            };
+            show_share(handle(object), list)
+        }
+        EXPORT_OBJECT => {
+            // SAFETY: it is the command's own struct.
+            let it: ExportObject = unsafe { inner(&control) }?;
+            export(it.descriptor, [(0, handle(it.exported.object))])
+        }
+        EXPORT_OBJECTS => {
+            // SAFETY: it is the command's own struct.
+            let it: ExportObjects = unsafe { inner(&control) }?;
+            export(it.descriptor, listed(client, &it.objects, it.count, it.first_position))
+        }
+        IMPORT_OBJECT => {
+            // SAFETY: it is the command's own struct.
+            let it: ImportObject = unsafe { inner(&control) }?;
+            import(it.descriptor, it.exported.parent, [(0, handle(it.exported.object))])
+        }
+        IMPORT_OBJECTS => {
+            // SAFETY: it is the command's own struct.
+            let it: ImportObjects = unsafe { inner(&control) }?;
+            import(it.descriptor, it.parent, listed(client, &it.objects, it.count, it.first_position))
+        }
         _ => None,
     }
+}
+
+/// `None` if the control's struct has another size, as it may in a release that we do not know.
+///
+/// # Safety
+/// The control's pointer is valid, and any bytes are a valid `T`.
+unsafe fn inner<T>(control: &Control) -> Option<T> {
+    // SAFETY: the size is checked before anything is read.
+    let params = unsafe { Params::<T>::new(control.params.cast()) };
+    params.filter(|_| control.size as usize == size_of::<T>()).map(Params::read)
+}
+
+/// Each handle with its position in the descriptor.
+fn listed(client: u32, objects: &[u32], count: u16, first: u16) -> impl Iterator<Item = (u16, Handle)> {
+    (0..count).zip(objects).map(move |(at, &object)| (first.wrapping_add(at), Handle { client, object }))
 }
 
 fn view(object: Handle) -> Option<View> {
     process::with(|process| process.view(process.objects.card(object)?))?
 }
 
-/// The list has pairs of an index and KiB. No figure is raised, so no more shows as free than the card has.
-fn show_share(subdevice: Handle, count: u32, list: Params) -> Option<()> {
-    let pairs = (0..count as usize).map(|at| list.at(8 * at));
-    pairs.clone().find(|pair| TOTALS.contains(&pair.get(0)) || FREES.contains(&pair.get(0)))?;
+/// No figure is raised, so no more shows as free than the card has.
+fn show_share(subdevice: Handle, list: impl Iterator<Item = Params<FbInfo>> + Clone) -> Option<()> {
+    list.clone().map(|info| info.read().index).find(|it| TOTALS.contains(it) || FREES.contains(it))?;
     let View { total, free } = view(subdevice)?;
-    for pair in pairs {
-        let most = match pair.get::<u32>(0) {
+    for info in list {
+        let most = match info.read().index {
             index if TOTALS.contains(&index) => total,
             index if FREES.contains(&index) => free,
             TAX => 0,
             _ => continue,
         };
-        pair.set(4, u64::from(pair.get::<u32>(4)).min(most >> 10) as u32);
+        info.update(|info| info.kib = u64::from(info.kib).min(most >> 10) as u32);
     }
     Some(())
 }
 
-pub fn show_heap(device: Handle, params: Params) -> Option<()> {
-    let View { total, free } = view(device)?;
-    for (offset, most) in [(24, total), (32, free)] {
-        params.set(offset, params.get::<u64>(offset).min(most));
-    }
+pub fn show_heap(params: Params<Heap>) -> Option<()> {
+    let Heap { client, parent: device, .. } = params.read();
+    let View { total, free } = view(Handle { client, object: device })?;
+    params.update(|heap| (heap.total, heap.free) = (heap.total.min(total), heap.free.min(free)));
     Some(())
 }
 
