@@ -7,6 +7,7 @@ use vramshare_runtime::probes;
 use vramshare_shared::usage::NodeUsage;
 
 use crate::{
+    decide::cap,
     metrics::{self, Counters},
     state::{SharedState, State},
 };
@@ -17,7 +18,7 @@ pub async fn serve(listener: TcpListener, node: String, state: SharedState, coun
     let unready = move || (!probed.read(State::is_synced)).then_some("waiting for the API server");
     let scrape = move || metrics::render(&node, &scraped, &counters);
     let report = |state: &State| NodeUsage {
-        capped: state.cap.pods.iter().map(|(uid, refusals)| (uid.clone(), refusals.count)).collect(),
+        capped: cap::capped_pods(state).map(|(uid, refusals)| (uid.clone(), refusals.count)).collect(),
         ..state.usage.report(Timestamp::now())
     };
     let usage = async move || Json(state.read(report));

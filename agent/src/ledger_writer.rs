@@ -283,7 +283,8 @@ impl LedgerWriter {
 
     /// It does not wait for the API server: the kubelet may be waiting for the caller.
     fn announce(&self, before: &GpuNodeSpec, after: &GpuNodeSpec) {
-        for (subject, notice) in announce::events(&self.options.node_name, before, after) {
+        let (node, now) = (&self.options.node_name, Timestamp::now());
+        for (subject, notice) in self.state.read(|state| announce::events(node, before, after, state, now)) {
             tokio::spawn(self.events.publish(subject, notice));
         }
         if before.agent.state != after.agent.state {

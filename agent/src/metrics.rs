@@ -10,7 +10,10 @@ use prometheus_client::{
 };
 use vramshare_shared::ledger::{AgentState, ViolationKind};
 
-use crate::{decide::cap, state::SharedState};
+use crate::{
+    decide::{cap, proof},
+    state::SharedState,
+};
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -43,16 +46,16 @@ pub fn render(node: &str, state: &SharedState, counters: &Counters) -> String {
     let booked = gauge("card_booked_bytes", "Memory reserved on the card");
     let used = gauge("card_used_bytes", "Memory in use on the card; absent without a fresh reading");
     let outside = gauge("card_outside_bytes", "Memory held by processes outside any sharing pod");
+    let short = gauge("card_short_bytes", "Memory that running pods have booked, and that others hold");
     let healthy = gauge("card_healthy", "0 while the card is withdrawn for a fault");
     let cordoned = gauge("card_cordoned", "1 while an operator has closed the card to new pods");
     let pod_booked = gauge("pod_booked_bytes", "Memory that a started pod holds on a card");
     let pod_used =
         gauge("pod_used_bytes", "Memory that a pod uses on a card; absent without a fresh reading");
-    let violation =
-        gauge("pod_violation", "1 while a pod is outside its share for longer than the grace period");
+    let violation = gauge("pod_violation", "1 while a pod is named for using a card beyond a booking");
     let proved = gauge(
         "memory_cap_proved",
-        "Whether the memory cap holds on this node; absent while nobody is to be capped",
+        "Whether the memory cap holds on this node; absent while nobody is to be capped, or it is untried",
     );
     let idle = gauge(
         "pod_idle_seconds",
@@ -91,10 +94,11 @@ pub fn render(node: &str, state: &SharedState, counters: &Counters) -> String {
         for (namespace, total) in state.gib_hours.totals() {
             gib_hours.get_or_create(&labels([("node", node), ("namespace", namespace)])).inc_by(total);
         }
-        if cap::is_wanted(state) {
-            proved(&labels([("node", node)]), cap::proof(state).is_some().into());
+        if proof::is_wanted(state) && (proof::standing(state).is_some() || cap::problem(state).is_some()) {
+            proved(&labels([("node", node)]), cap::feature(state).is_some().into());
         }
-        for (pod, refusals) in state.cap.pods.iter().filter_map(|(uid, it)| Some((state.pods.get(uid)?, it)))
+        for (pod, refusals) in
+            cap::capped_pods(state).filter_map(|(uid, it)| Some((state.pods.get(uid)?, it)))
         {
             let of_pod = labels([("node", node), ("namespace", &pod.namespace), ("pod", &pod.name)]);
             refused_allocations.get_or_create(&of_pod).inc_by(refusals.count);
@@ -111,6 +115,7 @@ pub fn render(node: &str, state: &SharedState, counters: &Counters) -> String {
             capacity(&of_card, card.capacity_mib.bytes());
             booked(&of_card, spec.booked(card).bytes());
             booked_compute(&of_card, spec.booked_compute(card).percent());
+            short(&of_card, card.short_mib.bytes());
             healthy(&of_card, card.fault.is_none().into());
             cordoned(&of_card, spec.cordoned.contains(&card.uuid).into());
             let reading = usage.cards.get(&card.uuid);
@@ -139,11 +144,16 @@ pub fn render(node: &str, state: &SharedState, counters: &Counters) -> String {
                     None if users.is_some() && held.cards.contains_key(&card.uuid) => pod_used(&of_pod, 0),
                     _ => {}
                 }
-                if let Some(found) = held.violation.as_ref().filter(|found| found.card == card.uuid) {
-                    let kind =
-                        if found.kind == ViolationKind::OverShare { "over_share" } else { "wrong_card" };
-                    violation(&[of_pod, labels([("kind", kind)])].concat(), 1);
-                }
+            }
+            for offender in spec.offenders().filter(|it| it.violation.card == card.uuid) {
+                let kind = match offender.violation.kind {
+                    ViolationKind::OverShare => "over_share",
+                    ViolationKind::NoShare => "no_share",
+                    ViolationKind::WrongCard | ViolationKind::Unknown(_) => "wrong_card",
+                };
+                let of_pod =
+                    labels([("namespace", offender.namespace), ("pod", &offender.pod.name), ("kind", kind)]);
+                violation(&[place.clone(), of_pod].concat(), 1);
             }
         }
     });

@@ -51,10 +51,13 @@ pub struct Options {
     /// Hold each container to its share, unless its namespace says otherwise.
     #[arg(long)]
     pub memory_cap: bool,
+    /// Also have NVIDIA's toolkit set the driver's own limit, on nodes that have driver 615 or later and cgroup v2.
+    #[arg(long)]
+    pub driver_limit: bool,
     /// Have the pods on each card take turns, so that each gets its share of the card's time.
     #[arg(long)]
     pub compute_shares: bool,
-    /// How long a pod may stay outside its share before it is reported.
+    /// How long a pod may stay outside its share before it is reported, while that takes no memory that another has booked.
     #[arg(long, default_value_t = 60)]
     pub grace_seconds: u32,
     #[command(flatten)]

@@ -11,6 +11,7 @@ use vramshare_shared::{
 };
 
 use crate::{
+    decide::overuse::names_card,
     host::kubelet,
     options::Options,
     proto::pod_resources::ContainerDevices,
@@ -59,7 +60,7 @@ async fn others_offers(options: &Options) -> Option<Vec<ContainerDevices>> {
 
 fn clash(options: &Options, state: &State, offers: &[ContainerDevices]) -> Option<String> {
     let rival = |card: &Card| {
-        let serving = offers.iter().filter(|offer| offer.device_ids.iter().any(|id| is_part_of(id, card)));
+        let serving = offers.iter().filter(|offer| offer.device_ids.iter().any(|id| names_card(id, card)));
         serving.map(|offer| &offer.resource_name).min()
     };
     let shared = state.shared_cards().filter_map(|card| Some((card.index, rival(card)?))).collect_vec();
@@ -72,21 +73,4 @@ fn clash(options: &Options, state: &State, offers: &[ContainerDevices]) -> Optio
         options.node_name,
         annotation::EXCLUDE_CARDS
     ))
-}
-
-/// NVIDIA's and HAMi's plugins name devices after the card's UUID, and GKE's after its device file.
-fn is_part_of(device_id: &str, card: &Card) -> bool {
-    device_id.starts_with(&card.uuid) || device_id.split('/').next() == Some(&format!("nvidia{}", card.minor))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_device_is_matched_by_uuid_or_by_the_whole_minor_number() {
-        let card = Card { uuid: "GPU-a".into(), index: 0, minor: 1, ..Default::default() };
-        let ids = ["GPU-a", "GPU-a::3", "nvidia1", "nvidia1/vgpu0", "nvidia10", "nvidia0", "GPU-b"];
-        assert_eq!(ids.map(|id| is_part_of(id, &card)), [true, true, true, true, false, false, false]);
-    }
 }

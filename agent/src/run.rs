@@ -1,6 +1,6 @@
 //! Starting the parts, and stopping them in order.
 
-use std::{sync::Arc, time::Duration};
+use std::{os::unix::fs::MetadataExt, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
 use tokio::{
@@ -8,7 +8,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     sync::watch,
     task::JoinSet,
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tracing::{info, warn};
 use vramshare_runtime::events::Events;
@@ -28,6 +28,7 @@ use crate::{
     usage, watches,
 };
 
+const FOLDER_CHECK: Duration = Duration::from_secs(2);
 const WITHOUT_DRIVER: Duration = Duration::from_secs(10);
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -71,15 +72,16 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let (survey, surveys) = watch::channel(Survey::default());
     let xids = record.read(|record| record.xids.clone());
     tasks.spawn(nvml::survey(options.driver_root.clone(), options.xids.clone(), xids, survey));
-    tasks.spawn(usage::attribute(options.clone(), state.clone(), record, surveys));
+    tasks.spawn(usage::attribute(options.clone(), state.clone(), record, cap.files(), surveys));
     tasks.spawn(ledger.clone().keep());
     tasks.spawn(cap.clone().keep_proved());
-    tasks.spawn(cap.report());
+    tasks.spawn(cap.keep_files());
     tasks.spawn(annotations::keep(options.clone(), client, state.clone()));
     tasks.spawn(device_plugin::serve(Arc::new(allocator)));
     tasks.spawn(rivals::watch(options.clone(), state.clone()));
     tokio::select! {
         _ = terminate.recv() => {}
+        () = is_removed(&options.state_dir) => warn!("the state folder has been removed; exiting, to be given a new one"),
         () = stays_without_driver(&state), if options.driver_root.is_none() => {
             bail!("the runtime gave this container no working NVIDIA driver; exiting, so that the next may get one")
         }
@@ -92,6 +94,13 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     state.update(|state| state.is_stopping = true);
     ledger.drain().await;
     Ok(())
+}
+
+/// A container keeps its mount of a folder that the node has removed, and can write nothing there.
+async fn is_removed(folder: &Path) {
+    while folder.metadata().is_ok_and(|folder| folder.nlink() > 0) {
+        sleep(FOLDER_CHECK).await;
+    }
 }
 
 /// NVIDIA's runtime hands out the driver only as a container starts, and starts it without while the driver is not

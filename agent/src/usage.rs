@@ -7,10 +7,14 @@ use std::{
 
 use itertools::Itertools;
 use tokio::{sync::watch, task::spawn_blocking};
+use vramshare_shared::{Mib, api::Reservation, usage::CardUsage};
 
 use crate::{
-    decide::usage::{Owner, card_usage, sharers},
-    host::{device_files, processes, record_file::RecordFile},
+    decide::{
+        proof,
+        usage::{Owner, card_usage, known_pods},
+    },
+    host::{cap_files::CapFiles, checkpoint, device_files, processes, record_file::RecordFile},
     options::Options,
     state::{SharedState, State, Survey},
 };
@@ -19,51 +23,86 @@ pub async fn attribute(
     options: Arc<Options>,
     state: SharedState,
     record: Arc<RecordFile>,
+    files: CapFiles,
     mut surveys: watch::Receiver<Survey>,
 ) {
     state.until(State::has_listed).await;
     while surveys.changed().await.is_ok() {
-        let mut survey = surveys.borrow_and_update().clone();
-        if let Some(probe) = state.read(|state| state.cap.probe_pid) {
-            let readings = survey.cards.iter_mut().flat_map(|sighting| &mut sighting.reading);
-            readings
-                .flat_map(|reading| &mut reading.processes)
-                .for_each(|processes| _ = processes.remove(&probe));
-        }
+        let survey = surveys.borrow_and_update().clone();
         record.change(|record| record.xids.clone_from(&survey.xids));
         let record_problem = record.check();
-
-        let sharers = state.read(sharers);
-        let uids: HashSet<_> = sharers.keys().cloned().collect();
-        let readings = survey.cards.iter().flat_map(|sighting| &sighting.reading);
-        let with_memory = readings.clone().flat_map(|reading| &reading.processes).flat_map(BTreeMap::keys);
-        let with_work = readings.flat_map(|reading| &reading.utilization.by_process).flat_map(BTreeMap::keys);
-        let pids = with_memory.chain(with_work).copied().unique().collect_vec();
-        let find = move || {
-            let owners = pids.into_iter().map(|pid| (pid, processes::pod_of(pid, &uids)));
-            owners.filter(|(pid, pod)| pod.is_some() || processes::exists(*pid)).collect()
-        };
-        let owners: HashMap<u32, Option<String>> = spawn_blocking(find).await.unwrap_or_default();
-        let owner = |pid| match owners.get(&pid) {
-            Some(uid) => uid.as_ref().and_then(|uid| sharers.get(uid)).map_or(Owner::Outside, Owner::Pod),
-            None => Owner::Unseen,
-        };
         let device_problem = options.handover.problem(&device_files::missing(options.dev_dir.as_deref()));
 
+        let (shared, files, folder) = (state.clone(), files.clone(), options.device_plugin_dir.clone());
+        let look = spawn_blocking(move || {
+            let survey = without_the_probe(survey, &shared);
+            let cards = read_cards(&survey, &shared, &files);
+            // The checkpoint can be megabytes long, so it is read only where it decides something.
+            let asks =
+                |uid: &str| shared.read(|state| state.pods.get(uid).is_some_and(|pod| pod.asks_for_devices));
+            let decides = cards.values().flat_map(|usage| &usage.others).any(|pod| asks(&pod.uid));
+            (survey, cards, decides.then(|| checkpoint::given_by_others(&folder).ok()).flatten())
+        });
+        let Ok((survey, cards, given_by_others)) = look.await else { return };
+
         state.update(|state| {
-            let reservations = state.ledger.iter().flat_map(|ledger| &ledger.spec.reservations);
-            let started = reservations.filter(|held| held.is_started()).collect_vec();
-            let cards = survey.cards.iter().filter_map(|sighting| {
-                let uuid = &sighting.card.uuid;
-                let holders =
-                    started.iter().copied().filter(|held| held.cards.contains_key(uuid)).collect_vec();
-                let usage = card_usage(sighting.reading.as_ref()?, uuid, &holders, owner);
-                Some((uuid.clone(), usage))
-            });
-            state.usage.record(cards.collect(), &started);
+            let started = state.ledger.iter().flat_map(|ledger| ledger.spec.started()).collect_vec();
+            state.usage.record(cards, &started);
             state.gib_hours.count(&started, jiff::Timestamp::now());
-            (state.survey, state.record_problem, state.device_problem) =
-                (Some(survey), record_problem, device_problem);
+            (state.survey, state.given_by_others) = (Some(survey), given_by_others);
+            (state.record_problem, state.device_problem) = (record_problem, device_problem);
         });
     }
+}
+
+fn without_the_probe(mut survey: Survey, state: &SharedState) -> Survey {
+    let Some(group) = state.read(|state| state.cap.probe_group) else { return survey };
+    for reading in survey.cards.iter_mut().flat_map(|sighting| &mut sighting.reading) {
+        let all = reading.processes.iter_mut();
+        let probes = all.flat_map(|all| all.extract_if(.., |pid, _| processes::is_in_group(*pid, group)));
+        reading.used = reading.used - Mib::from_bytes_down(probes.filter_map(|(_, bytes)| bytes).sum());
+    }
+    survey
+}
+
+/// By UUID, for the cards that have answered.
+fn read_cards(survey: &Survey, state: &SharedState, files: &CapFiles) -> BTreeMap<String, CardUsage> {
+    let (pods, started, has_foreign_pids) = state.read(|state| {
+        let started: Vec<Reservation> =
+            state.spec().iter().flat_map(|spec| spec.started()).cloned().collect();
+        (known_pods(state), started, proof::standing(state).is_some_and(|proof| proof.costs.foreign_pids))
+    });
+    // Before the processes are looked up, so that one which ends in between counts as unseen, and not as uncapped.
+    let capped: HashMap<_, _> = started
+        .iter()
+        .filter_map(|held| Some((held.uid()?, files.live_processes(held.uid()?, held.cards.keys())?)))
+        .collect();
+
+    let readings = survey.cards.iter().flat_map(|sighting| &sighting.reading);
+    let with_memory = readings.clone().flat_map(|reading| &reading.processes).flat_map(BTreeMap::keys);
+    let with_work = readings.flat_map(|reading| &reading.utilization.by_process).flat_map(BTreeMap::keys);
+    // A foreign PID that is in use here too is another process's.
+    let pids = with_memory.chain(with_work).copied().unique().filter(|_| !has_foreign_pids);
+    let uids: HashSet<_> = pods.keys().cloned().collect();
+    let owners = pids.map(|pid| (pid, processes::pod_of(pid, &uids)));
+    let owners: HashMap<_, _> =
+        owners.filter(|(pid, pod)| pod.is_some() || processes::exists(*pid)).collect();
+    let owner = |pid| match owners.get(&pid).map(|uid| pods.get(uid.as_ref()?)) {
+        Some(Some((pod, true))) => Owner::Pod(pod),
+        Some(Some((pod, false))) => Owner::Other(pod),
+        Some(None) => Owner::Outside,
+        None => Owner::Unseen,
+    };
+
+    let cards = survey.cards.iter().filter_map(|sighting| {
+        let uuid = &sighting.card.uuid;
+        let holders = started.iter().filter(|held| held.cards.contains_key(uuid)).collect_vec();
+        let mut usage = card_usage(sighting.reading.as_ref()?, uuid, &holders, owner);
+        for pod in usage.pods.iter_mut().flatten() {
+            let live = capped.get(&*pod.uid).and_then(|by_card| by_card.get(uuid));
+            pod.capped_processes = live.map_or(0, |count| pod.processes.min(*count));
+        }
+        Some((uuid.clone(), usage))
+    });
+    cards.collect()
 }

@@ -20,7 +20,7 @@ legacySchedulerNames: []
 aliyunUnit: GiB
 # Without autoscaling.pools: the largest card that an autoscaler may add, such as 80Gi. Requests up to that size wait and are not refused.
 largestCard: ""
-# Memory kept back on every card, such as 256Mi.
+# Memory kept back on every card for processes outside any share, such as 256Mi. At most 32Gi.
 headroom: "0"
 # Refuse sharing pods in namespaces that lack the label vramshare.io/enabled=true.
 requireOptIn: true
@@ -56,13 +56,19 @@ autoscaling:
   consolidateAfter: 5m
 
 enforcement:
-  # Each container sees its share as the card's size, and is refused more. It has not yet run on a real card.
+  # Each container sees its share as the card's size, and is refused more, on every node that has proved the cap.
   # A namespace's label vramshare.io/memory-cap overrides it: true, false or required.
-  memoryCap: false
+  memoryCap: true
+  # Also have NVIDIA's toolkit set the driver's own limit, from driver 615. Where the toolkit cannot, no capped container
+  # starts, so check each kind of node with `kubectl vramshare doctor --run-pod --node NODE`.
+  driverLimit: false
   # Pods get the shares of their cards' time that they ask for. It has not yet run on a real card.
   computeShares: false
-  # What happens to a pod that stays above its share: warn or evict.
-  policy: warn
+  # What happens to a pod that uses a card beyond a booking. A namespace's label vramshare.io/enforcement overrides it.
+  # protect: it is evicted once that cuts into memory that another pod has booked.
+  # evict: it is also evicted after gracePeriod. warn: it is only named.
+  policy: protect
+  # For how long such use may go unnamed while it harms nobody.
   gracePeriod: 60s
 
 queue:
@@ -70,8 +76,9 @@ queue:
   preemption: true
   # How long a pod waits before it claims cards, which then drain for it. 0: never.
   claimAfter: 5m
-# Evict the pods of a card that has failed, so that their controllers start them elsewhere.
-evictFromFailedCards: false
+# Which pods are evicted from a card that has failed. replaceable: those that a controller starts again elsewhere.
+# true: bare pods and DaemonSets' too. false: none.
+evictFromFailedCards: replaceable
 
 # How a container gets its card: env, jit-cdi, volume-mounts, cdi, cdi-annotations or device-nodes.
 handover: env
@@ -102,6 +109,7 @@ tls:
 log:
   # text or json.
   format: text
+  # error, warn, info, debug or trace, and then any MODULE=LEVEL, with commas between.
   level: info
 
 webhook:

@@ -337,6 +337,7 @@ spec:
             - --recovery-seconds=300
             - --ignored-xids=13,31,43,45,68,109
             - "--host-state-dir=/var/lib/vramshare"
+            - --memory-cap
             - --handover=env
             - --log-format=text
           env:
@@ -448,8 +449,10 @@ spec:
             - --placement=auto
             - --policy=fragmentation
             - --agent-http-port=8080
-            - --enforcement=warn
+            - --enforcement=protect
+            - --memory-cap
             - --claim-after=300s
+            - --evict-from-failed-cards=replaceable
             - --drain-seconds=5
             - --log-format=text
             - --tls-lifetime=8760h
@@ -538,15 +541,19 @@ webhooks:
         expression: |-
           [object].exists(p,
             has(p.metadata) && (
-              has(p.metadata.labels) &&
-                p.metadata.labels.exists(key, key.startsWith("vramshare.io/") || key.startsWith("sharedgpu/")) ||
-              has(p.metadata.annotations) &&
-                p.metadata.annotations.exists(key, key.startsWith("vramshare.io/"))) ||
+              has(p.metadata.labels) && p.metadata.labels.exists(key,
+                (key.startsWith("vramshare.io/") || key.startsWith("sharedgpu/")) &&
+                  !key.matches("^(vramshare.io/enabled|sharedgpu/(gpu_model|priority|group_(name|headcount|threshold)))$") &&
+                  !p.metadata.labels[key].matches("^0+([.]0*)?%?$")) ||
+              has(p.metadata.annotations) && p.metadata.annotations.exists(key,
+                (key.startsWith("vramshare.io/")) &&
+                  !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|group(-size)?|compute(-limit)?)$") &&
+                  !p.metadata.annotations[key].matches("^0+([.]0*)?%?$"))) ||
             has(p.spec) && ["containers", "initContainers"].exists(list,
               list in p.spec && p.spec[list] != null && p.spec[list].exists(c,
                 has(c.resources) && ["limits", "requests"].exists(side,
                   side in c.resources && c.resources[side].exists(key,
-                    key.startsWith("vramshare.io/") || key in ["aliyun.com/gpu-mem","aliyun.com/gpu-count"])))))
+                    (key.startsWith("vramshare.io/") || key in ["aliyun.com/gpu-mem","aliyun.com/gpu-count"]) && c.resources[side][key] != "0")))))
   - name: workloads.vramshare.io
     admissionReviewVersions: [v1]
     clientConfig:
@@ -573,15 +580,15 @@ webhooks:
         expression: |-
           [has(object.spec.jobTemplate) ? object.spec.jobTemplate.spec.template : object.spec.template].exists(p,
             has(p.metadata) && (
-              has(p.metadata.labels) &&
-                p.metadata.labels.exists(key, key.startsWith("vramshare.io/") || key.startsWith("sharedgpu/")) ||
-              has(p.metadata.annotations) &&
-                p.metadata.annotations.exists(key, key.startsWith("vramshare.io/"))) ||
+              has(p.metadata.labels) && p.metadata.labels.exists(key,
+                (key.startsWith("vramshare.io/") || key.startsWith("sharedgpu/"))) ||
+              has(p.metadata.annotations) && p.metadata.annotations.exists(key,
+                (key.startsWith("vramshare.io/")))) ||
             has(p.spec) && ["containers", "initContainers"].exists(list,
               list in p.spec && p.spec[list] != null && p.spec[list].exists(c,
                 has(c.resources) && ["limits", "requests"].exists(side,
                   side in c.resources && c.resources[side].exists(key,
-                    key.startsWith("vramshare.io/") || key in ["aliyun.com/gpu-mem","aliyun.com/gpu-count"])))))
+                    (key.startsWith("vramshare.io/") || key in ["aliyun.com/gpu-mem","aliyun.com/gpu-count"]) && c.resources[side][key] != "0")))))
   - name: guard.vramshare.io
     admissionReviewVersions: [v1]
     clientConfig:
@@ -605,15 +612,19 @@ webhooks:
         expression: |-
           [object].exists(p,
             has(p.metadata) && (
-              has(p.metadata.labels) &&
-                p.metadata.labels.exists(key, key.startsWith("vramshare.io/") || key.startsWith("sharedgpu/")) ||
-              has(p.metadata.annotations) &&
-                p.metadata.annotations.exists(key, key.startsWith("vramshare.io/"))) ||
+              has(p.metadata.labels) && p.metadata.labels.exists(key,
+                (key.startsWith("vramshare.io/") || key.startsWith("sharedgpu/")) &&
+                  !key.matches("^(vramshare.io/enabled|sharedgpu/(gpu_model|priority|group_(name|headcount|threshold)))$") &&
+                  !p.metadata.labels[key].matches("^0+([.]0*)?%?$")) ||
+              has(p.metadata.annotations) && p.metadata.annotations.exists(key,
+                (key.startsWith("vramshare.io/")) &&
+                  !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|group(-size)?|compute(-limit)?)$") &&
+                  !p.metadata.annotations[key].matches("^0+([.]0*)?%?$"))) ||
             has(p.spec) && ["containers", "initContainers"].exists(list,
               list in p.spec && p.spec[list] != null && p.spec[list].exists(c,
                 has(c.resources) && ["limits", "requests"].exists(side,
                   side in c.resources && c.resources[side].exists(key,
-                    key.startsWith("vramshare.io/") || key in ["aliyun.com/gpu-mem","aliyun.com/gpu-count"])))))
+                    (key.startsWith("vramshare.io/") || key in ["aliyun.com/gpu-mem","aliyun.com/gpu-count"]) && c.resources[side][key] != "0")))))
   - name: workloads-guard.vramshare.io
     admissionReviewVersions: [v1]
     clientConfig:
@@ -641,18 +652,18 @@ webhooks:
         expression: |-
           [has(object.spec.jobTemplate) ? object.spec.jobTemplate.spec.template : object.spec.template].exists(p,
             has(p.metadata) && (
-              has(p.metadata.labels) &&
-                p.metadata.labels.exists(key, key.startsWith("vramshare.io/") || key.startsWith("sharedgpu/")) ||
-              has(p.metadata.annotations) &&
-                p.metadata.annotations.exists(key, key.startsWith("vramshare.io/"))) ||
+              has(p.metadata.labels) && p.metadata.labels.exists(key,
+                (key.startsWith("vramshare.io/") || key.startsWith("sharedgpu/"))) ||
+              has(p.metadata.annotations) && p.metadata.annotations.exists(key,
+                (key.startsWith("vramshare.io/")))) ||
             has(p.spec) && ["containers", "initContainers"].exists(list,
               list in p.spec && p.spec[list] != null && p.spec[list].exists(c,
                 has(c.resources) && ["limits", "requests"].exists(side,
                   side in c.resources && c.resources[side].exists(key,
-                    key.startsWith("vramshare.io/") || key in ["aliyun.com/gpu-mem","aliyun.com/gpu-count"])))))
-  # A pod that asks for no share and names a scheduler that is gone would stay Pending with no event.
-  # This hook fails open, so that an outage touches no such pod.
-  - name: schedulers.vramshare.io
+                    (key.startsWith("vramshare.io/") || key in ["aliyun.com/gpu-mem","aliyun.com/gpu-count"]) && c.resources[side][key] != "0")))))
+  # A pod that asks for no GPU would get every card of its node from a CUDA image, and would stay Pending if it names a
+  # scheduler that is gone. This hook fails open, so that an outage stops no such pod.
+  - name: no-share.vramshare.io
     admissionReviewVersions: [v1]
     clientConfig:
       service:
@@ -662,6 +673,7 @@ webhooks:
     namespaceSelector:
       matchExpressions:
         - {key: vramshare.io/enabled, operator: In, values: ["true"]}
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: ["vramshare-system"]}
     # The first hook has seen to these pods, and a selector costs the API server far less than a match condition.
     objectSelector:
       matchExpressions:
@@ -671,11 +683,9 @@ webhooks:
     failurePolicy: Ignore
     timeoutSeconds: 2
     sideEffects: None
-    matchConditions:
-      - name: names-a-legacy-scheduler
-        expression: |-
-          has(object.spec.schedulerName) && object.spec.schedulerName in ["gpushare-scheduler","gpushare-schd-extender","kubeshare-scheduler"]
-  # A second apply of a pod's file must not undo what the first hook wrote, and a debugging container must get no card.
+    # Another webhook may add a container, or a device.
+    reinvocationPolicy: IfNeeded
+  # A second apply of a pod's file must not undo what these hooks wrote, and a debugging container must get no card.
   - name: updates.vramshare.io
     admissionReviewVersions: [v1]
     clientConfig:
@@ -694,9 +704,9 @@ webhooks:
     matchConditions:
       - name: changes-the-spec-or-the-request
         expression: |-
-          object.spec.schedulerName != oldObject.spec.schedulerName ||
+          object.spec != oldObject.spec ||
           has(oldObject.metadata.labels) && "vramshare.io/reservation" in oldObject.metadata.labels && (
-            object.spec != oldObject.spec || ["labels", "annotations"].exists(map,
+            ["labels", "annotations"].exists(map,
               map in object.metadata && object.metadata[map].exists(key,
                 key.matches("^(vramshare.io/|sharedgpu/|nvidia.com/|hami.io/|gpu-)") &&
                 !key.matches("/(gpu-uuid|gpu-index|reserved-node)$") &&

@@ -14,6 +14,18 @@ pub fn is_sidecar(init: &Container) -> bool {
     init.restart_policy.as_deref() == Some("Always")
 }
 
+pub fn is_privileged(container: &Container) -> bool {
+    container.security_context.as_ref().is_some_and(|context| context.privileged == Some(true))
+}
+
+/// Whether a container asks for some of an extended resource, which a device plugin may serve. No name tells a GPU's from
+/// another device's, since operators can rename them.
+pub fn asks_for_devices(spec: &PodSpec) -> bool {
+    let limits = all_containers(spec).flat_map(|it| &it.resources).flat_map(|it| &it.limits).flatten();
+    let mut extended = limits.filter(|(name, _)| name.contains('/') && !name.contains("kubernetes.io/"));
+    extended.any(|(_, amount)| quantity::units(&amount.0) != Ok(0))
+}
+
 /// A container's limit for a resource, or else its request.
 pub fn resource_of<'a>(container: &'a Container, resource: &str) -> Option<&'a str> {
     let resources = container.resources.as_ref()?;

@@ -11,6 +11,7 @@ pub mod admission;
 pub mod api;
 pub mod cluster;
 mod containers;
+pub mod enforcement;
 pub mod ledger;
 pub mod memory_cap;
 pub mod names;

@@ -17,7 +17,7 @@ pub mod resource {
 pub mod label {
     /// On a namespace, opts it in. On a node, runs the agent there.
     pub const ENABLED: &str = "vramshare.io/enabled";
-    /// On a namespace: `warn` or `evict`.
+    /// On a namespace: `protect`, `evict` or `warn`.
     pub const ENFORCEMENT: &str = "vramshare.io/enforcement";
     /// On a namespace: `true`, `false` or `required`.
     pub const MEMORY_CAP: &str = "vramshare.io/memory-cap";
@@ -96,6 +96,8 @@ pub mod aliyun {
 
 pub mod env {
     pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
+    /// Marks the `void` that a pod with no request was given.
+    pub const NO_GPU: &str = "VRAMSHARE_NO_GPU";
     pub const TICKET: &str = "VRAMSHARE_TICKET";
     pub const UUIDS: &str = "VRAMSHARE_GPU_UUIDS";
     pub const BYTES: &str = "VRAMSHARE_GPU_MEM_BYTES";

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Mib,
+    enforcement::{Enforcement, FailedCardEviction},
     pools::Pool,
     request::{self, Asked, Denial, Policy, Spellings},
 };
@@ -20,8 +21,8 @@ pub struct Settings {
     pub strict: bool,
     /// The largest card that an autoscaler may add. With it, a request that no present card can serve waits.
     pub largest_card: Option<Mib>,
-    /// Whether to evict pods that stay outside their share, in namespaces that do not say.
-    pub evict: bool,
+    /// For namespaces that do not say.
+    pub enforcement: Enforcement,
     /// Whether pods are held to their shares, in namespaces that do not say.
     pub memory_cap: bool,
     /// Whether pods get their shares of the cards' time.
@@ -30,8 +31,7 @@ pub struct Settings {
     pub preemption: bool,
     /// How long a pod waits before it claims cards. `None` for never.
     pub claim_after: Option<SignedDuration>,
-    /// Whether to evict the pods of a card that has failed.
-    pub evict_from_failed_cards: bool,
+    pub failed_cards: FailedCardEviction,
     /// The scheduler for sharing pods that name none, the default one or a legacy one.
     pub scheduler: Option<String>,
     /// Names left in manifests for schedulers that vramshare replaces.

@@ -46,12 +46,26 @@ pub struct CardUsage {
     pub outside_mib: Mib,
     /// The sharing pods that have processes on the card. `None` where the driver lists no processes.
     pub pods: Option<Vec<PodUsage>>,
+    /// The node's other pods that have. Their memory is a part of the outside memory.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub others: Vec<PodUsage>,
     /// The percentage of the time in which a kernel ran. `None` where the driver does not say.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub utilization: Option<u32>,
     /// By UID, for the pods that hold the card. Empty where the driver does not say who uses it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub activity: BTreeMap<String, Activity>,
+}
+
+impl CardUsage {
+    /// The pods that have processes on the card, with a share or not.
+    pub fn users(&self) -> impl Iterator<Item = &PodUsage> {
+        self.pods.iter().flatten().chain(&self.others)
+    }
+
+    pub fn user(&self, uid: &str) -> Option<&PodUsage> {
+        self.users().find(|pod| pod.uid == uid)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -63,7 +77,7 @@ pub struct Activity {
     pub idle_seconds: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodUsage {
     pub namespace: String,
@@ -71,6 +85,11 @@ pub struct PodUsage {
     pub uid: String,
     /// `None` where the driver gives no figure for a process.
     pub used_mib: Option<Mib>,
+    /// How many of its processes use the card, and how many of those the memory cap holds.
+    #[serde(default)]
+    pub processes: u32,
+    #[serde(default)]
+    pub capped_processes: u32,
 }
 
 /// All that the owner of some pods may know of their node.
@@ -99,12 +118,13 @@ impl OwnShares {
             for card in usage.cards.values_mut() {
                 card.pods.iter_mut().for_each(|pods| pods.retain(|pod| is_own(&pod.uid)));
                 card.activity.retain(|uid, _| is_own(uid));
-                (card.used_mib, card.outside_mib, card.utilization) = Default::default();
+                (card.used_mib, card.outside_mib, card.others, card.utilization) = Default::default();
             }
             usage
         });
         let cards = spec.cards.iter().filter(|card| is_used(&card.uuid));
-        let cards = cards.map(|card| Card { outside_mib: Mib::ZERO, ..card.clone() }).collect();
+        let cards =
+            cards.map(|card| Card { outside_mib: Mib::ZERO, short_mib: Mib::ZERO, ..card.clone() }).collect();
         Self { ledger: GpuNode::new(node, GpuNodeSpec { cards, reservations, ..Default::default() }), usage }
     }
 }

@@ -7,7 +7,8 @@ use vramshare_dev::chaos;
 
 #[tokio::test]
 async fn a_minute_of_churn_and_faults_breaks_no_promise() -> Result<()> {
-    let report = chaos::run(chaos::cluster(), 1, Duration::from_secs(60), Duration::from_secs(3)).await?;
+    let spec = chaos::cluster().set("enforcement.computeShares=true");
+    let report = chaos::run(spec, 1, Duration::from_secs(60), Duration::from_secs(3)).await?;
     assert!(report.is_clean(), "{report}");
     assert!(report.pods_run >= 20 && report.faults.len() >= 3, "too little happened:\n{report}");
     Ok(())

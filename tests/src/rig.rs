@@ -9,6 +9,7 @@ use nvml_sim::{Card, Driver};
 use tempfile::TempDir;
 use tokio::process::Command;
 use vramshare_cap::{CardLimit, Limits, Uuid, file, usage};
+use vramshare_probe::report::Report;
 use vramshare_turns::{Terms, WHOLE, file as turns};
 
 use crate::host::checkout;
@@ -48,7 +49,7 @@ impl Rig {
             pod: mib << 20,
         };
         let cards = rig.driver.cards.iter().zip(mib).map(limit).collect();
-        fs::write(rig.path(file::LIMITS), Limits { container: 0, overhead: 0, cards }.to_string())?;
+        fs::write(rig.path(file::LIMITS), Limits { cards, ..Default::default() }.to_string())?;
         fs::write(rig.path(file::USAGE), vec![0; usage::BYTES])?;
         fs::set_permissions(rig.path(file::USAGE), Permissions::from_mode(0o666))?;
         Ok(rig)
@@ -113,9 +114,21 @@ impl Rig {
         command
             .env_clear()
             .env("PATH", "/usr/bin:/bin")
-            .envs(["DRIVER_SIM", "LD_LIBRARY_PATH"].map(|name| (name, self.path(""))));
+            .env("DRIVER_SIM", self.path(""))
+            // libcuda loads its compiler by name.
+            .env("LD_LIBRARY_PATH", format!("{}:{}", self.path("").display(), self.path("cuda").display()));
         command.args(["--", "env", &format!("LD_PRELOAD={preloads}")]).arg(program.as_ref());
         command
+    }
+
+    /// What the probe reports, and its last words. NVIDIA's libcuda needs the preloaded driver.
+    pub async fn probe(&self, preloads_driver: bool) -> Result<(Vec<Report>, String)> {
+        let preloads = if preloads_driver { self.preloads(false) } else { String::new() };
+        let mut probe = self.command(&preloads, self.path("built/vramshare-probe"));
+        let output = probe.arg(self.path("")).args(["libcuda.so.1", "libnvidia-ml.so.1"]).output().await?;
+        let reports: Result<_, _> =
+            serde_json::Deserializer::from_slice(&output.stdout).into_iter().collect();
+        Ok((reports?, String::from_utf8(output.stderr)?))
     }
 
     /// One of the workspace's programs, under the cap.

@@ -9,6 +9,7 @@ use serde_json::Value;
 use vramshare_runtime::logs;
 use vramshare_shared::{
     Mib, Settings, SignedDuration, Unit,
+    enforcement::{Enforcement, FailedCardEviction},
     names::POOL_TAINT,
     pools::Pool,
     quantity,
@@ -71,8 +72,8 @@ pub struct Options {
     /// The largest card that an autoscaler may add, such as 80Gi. Requests up to it wait and are not denied.
     #[arg(long)]
     largest_card: Option<Mib>,
-    /// What happens to a pod that stays outside its share, where its namespace does not say.
-    #[arg(long, value_enum, default_value_t = Enforcement::Warn)]
+    /// What happens to a pod that uses a card beyond a booking, where its namespace does not say: protect, evict or warn.
+    #[arg(long, default_value = "protect")]
     enforcement: Enforcement,
     /// Whether the agents hold pods to their shares, where their namespace does not say.
     #[arg(long)]
@@ -86,9 +87,9 @@ pub struct Options {
     /// How long a pod waits before it claims cards, such as 5m; 0 for never.
     #[arg(long, default_value = "5m", value_parser = duration)]
     claim_after: SignedDuration,
-    /// Evict the pods of a card that has failed.
-    #[arg(long)]
-    evict_from_failed_cards: bool,
+    /// Which pods to evict from a card that has failed: replaceable, true for all, or false.
+    #[arg(long, default_value = "replaceable", num_args = 0..=1, default_missing_value = "true")]
+    evict_from_failed_cards: FailedCardEviction,
     /// A pool of GPU nodes, as JSON in the form of the chart's autoscaling.pools. May be repeated.
     #[arg(long, value_parser = pool)]
     pool: Vec<Pool>,
@@ -117,12 +118,6 @@ enum PlacementMode {
     Auto,
     /// Every pod runs where it is reserved.
     Strict,
-}
-
-#[derive(ValueEnum, Clone, Copy, Debug, PartialEq)]
-enum Enforcement {
-    Warn,
-    Evict,
 }
 
 #[derive(Clone, Debug)]
@@ -175,12 +170,12 @@ impl Options {
             policy: self.policy,
             strict: self.placement == PlacementMode::Strict,
             largest_card: self.largest_card,
-            evict: self.enforcement == Enforcement::Evict,
+            enforcement: self.enforcement,
             memory_cap: self.memory_cap,
             compute_shares: self.compute_shares,
             preemption: !self.no_preemption,
             claim_after: Some(self.claim_after).filter(|time| !time.is_zero()),
-            evict_from_failed_cards: self.evict_from_failed_cards,
+            failed_cards: self.evict_from_failed_cards,
             scheduler: Some(self.scheduler_name.clone()),
             legacy_schedulers: built_in.chain(self.legacy_scheduler_name.iter().cloned()).collect(),
             runtime_class: self.runtime_class.clone().filter(|name| !name.is_empty()),

@@ -108,7 +108,8 @@ pub async fn serve_admission(
     let routes = Router::new()
         .route("/mutate", post(mutate))
         .route("/bindings", post(check_binding))
-        .route("/scheduler", judge(Reviewer::rename_scheduler))
+        // During an upgrade the replicas of both releases must answer at one path.
+        .route("/scheduler", judge(Reviewer::without_share))
         .route("/updates", judge(Reviewer::update))
         .route("/usage/{uids}", get(usage))
         .route("/guard", judge(Reviewer::guard))

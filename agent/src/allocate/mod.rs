@@ -100,9 +100,8 @@ impl Allocator {
         }
         let (options, node) = (&self.options, &self.options.node_name);
         let arrival = start::vet(pod, options.adopt).map_err(anyhow::Error::msg)?;
-        let turn = timeout_at(deadline - AFTER_THE_PROBE, self.cap.take_turn()).await;
+        timeout_at(deadline - AFTER_THE_PROBE, self.cap.wait_for_first_proof()).await.ok();
         let held = self.ledger.start(&arrival, pod.is_admitted, deadline).await;
-        drop(turn);
         let held =
             held.map_err(|cause| anyhow!("the pod needs {} of node {node}, but: {cause}", arrival.request))?;
         let answered = self.record.read(|record| record.answers_to(&pod.uid).count(served));
@@ -114,7 +113,7 @@ impl Allocator {
         let container = container::find(pod, listed, served, devices, answered)
             .context("the pod has no GPU container")?;
         let share = container::share_of(pod, container).unwrap_or(arrival.request.amount);
-        let enforced = self.cap.prepare(pod, &held, &cards, share).await?;
+        let enforced = self.cap.prepare(pod, &held, &cards, &container.name, share).await?;
         let (unit, for_jax) = (options.aliyun_unit, !container.sets_jax_fraction);
         let variables = variables::of_share(&held, &cards, share, unit, for_jax, enforced.is_capped);
         info!(

@@ -1,37 +1,33 @@
-//! The library that holds containers to their shares: proving its memory cap, giving it to containers, and reporting what it
-//! refuses.
+//! The library that holds containers to their shares: proving its memory cap, giving it to containers, and keeping their
+//! files.
 
 mod probe;
-mod report;
+mod upkeep;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
-use tokio::{
-    sync::{Mutex, MutexGuard},
-    task::spawn_blocking,
-    time::sleep,
-};
+use tokio::{sync::Mutex, task::spawn_blocking};
 use vramshare_cap::Uuid;
-use vramshare_runtime::{
-    Backoff,
-    events::{Events, Subject},
-};
+use vramshare_runtime::events::{Events, Subject};
 use vramshare_shared::{
     api::{Amount, Card, Reservation},
     plan::Notice,
 };
+use vramshare_turns::Terms;
 
 use crate::{
-    decide::{cap, compute, handover::Enforced},
-    host::{cap_files::CapFiles, processes, record_file::RecordFile},
+    decide::{cap, compute, handover::Enforced, proof},
+    host::{
+        cap_files::{CapFiles, Contents},
+        processes,
+        record_file::RecordFile,
+    },
     options::Options,
-    state::{LocalPod, SharedState},
+    state::{LocalPod, SharedState, State},
 };
 
-const FIRST_RETRY: Duration = Duration::from_secs(5);
-const LONGEST_RETRY: Duration = Duration::from_secs(3600);
-const UNPROVED: &str = "the memory cap is not proved on this node";
+const UNPROVED: &str = "the memory cap is not proved on this node, as no card has had room for the probe";
 const ODD_UUID: &str = "a card's UUID has an unknown form";
 
 pub struct MemoryCap {
@@ -40,8 +36,8 @@ pub struct MemoryCap {
     record: Arc<RecordFile>,
     events: Events,
     files: CapFiles,
-    /// Held by the probe, and while a pod's reservation starts. So the probe takes no pod's room.
-    turn: Mutex<()>,
+    /// Held while the pods' files are written or looked over, so that half-written ones are not taken for damaged.
+    writing: Mutex<()>,
 }
 
 impl MemoryCap {
@@ -55,49 +51,13 @@ impl MemoryCap {
                 "compute shares are not enforced, as agent.stateDir is mounted noexec; choose another folder".into()
             });
             state.cap.proof = record.read(|record| record.cap_proof.clone());
+            state.cap.pods = files.refusals(&files.pods());
         });
-        Self { options, state, record, events, files, turn: Mutex::new(()) }
+        Self { options, state, record, events, files, writing: Mutex::new(()) }
     }
 
-    /// Proves the cap whenever that is due. A failure can pass, as while a node boots, so it is tried again.
-    pub async fn keep_proved(self: Arc<Self>) {
-        let prove = async {
-            loop {
-                self.state.until(|state| cap::card_to_probe(state).is_some()).await;
-                let _turn = self.turn.lock().await;
-                let due = self
-                    .state
-                    .read(|state| Some((cap::card_to_probe(state)?.clone(), cap::driver(state)?.to_owned())));
-                if let Some((card, driver)) = due {
-                    self.prove(&card, driver).await;
-                }
-            }
-        };
-        let allow_retries = async {
-            loop {
-                let driver = self.state.read(|state| cap::driver(state).map(String::from));
-                tokio::select! {
-                    () = self.allow_retries() => {}
-                    () = self.state.until(|state| cap::driver(state) != driver.as_deref()) => {}
-                }
-            }
-        };
-        tokio::join!(prove, allow_retries);
-    }
-
-    async fn allow_retries(&self) {
-        let mut backoff = Backoff::new(FIRST_RETRY, LONGEST_RETRY);
-        loop {
-            self.state.until(|state| state.cap.failure.is_some() && !state.cap.may_retry).await;
-            sleep(backoff.fail()).await;
-            self.state.update(|state| state.cap.may_retry = state.cap.failure.is_some());
-        }
-    }
-
-    /// Waits for a probe that is due, so that a node's first pod is capped too.
-    pub async fn take_turn(&self) -> MutexGuard<'_, ()> {
-        self.state.until(|state| cap::card_to_probe(state).is_none()).await;
-        self.turn.lock().await
+    pub fn files(&self) -> CapFiles {
+        self.files.clone()
     }
 
     /// It fails only for a pod that requires the cap. Any other runs with what can be had, and an event.
@@ -106,6 +66,7 @@ impl MemoryCap {
         pod: &LocalPod,
         held: &Reservation,
         cards: &[Card],
+        container: &str,
         share: Amount,
     ) -> anyhow::Result<Enforced> {
         let uncapped = |error: anyhow::Error| match cap::requires(pod) {
@@ -117,20 +78,16 @@ impl MemoryCap {
         };
         let limits = self.state.read(|state| {
             cap::applies_to(state, pod).then(|| {
-                let proof =
-                    cap::proof(state).with_context(|| cap::problem(state).unwrap_or(UNPROVED.into()))?;
-                let limits = cap::limits(held, cards, share, proof).context(ODD_UUID)?;
-                anyhow::Ok((cap::driver_variables(&limits, proof, processes::has_cgroup_v2()), limits))
+                let unproved = || cap::problem(state).unwrap_or(UNPROVED.into());
+                let (proof, spec) = proof::standing(state).zip(state.spec()).with_context(unproved)?;
+                let limits = cap::limits(spec, held, cards, share, proof.costs).context(ODD_UUID)?;
+                let variables = (self.options.driver_limit)
+                    .then(|| cap::driver_variables(&limits, proof, processes::has_cgroup_v2()));
+                anyhow::Ok((variables.unwrap_or_default(), limits))
             })
         });
         let (variables, limits) = limits.transpose().or_else(|error| uncapped(error).map(|()| None))?.unzip();
-        let turns = self.state.read(|state| {
-            compute::terms(state, pod, held).map(|terms| {
-                state.compute.problem.iter().try_for_each(|problem| Err(anyhow!("{problem}")))?;
-                let cards: Option<_> = held.cards.keys().map(|uuid| Uuid::parse(uuid)).collect();
-                anyhow::Ok((terms, cards.context(ODD_UUID)?))
-            })
-        });
+        let turns = self.state.read(|state| Self::turns(state, pod, held));
         let unshared = |error: &anyhow::Error| self.warn(pod, "ComputeNotShared", error);
         let turns = turns.and_then(|turns| turns.inspect_err(unshared).ok());
 
@@ -139,7 +96,12 @@ impl MemoryCap {
             return Ok(Enforced::default());
         }
         let (files, uid) = (self.files.clone(), pod.uid.clone());
-        let mounts = spawn_blocking(move || files.prepare_container(&uid, limits, turns)).await?;
+        let contents = Contents { name: container.into(), limits, turns };
+        let _turn = self.writing.lock().await;
+        let mounts = spawn_blocking(move || files.prepare_container(&uid, contents)).await?;
+        if is_capped && mounts.is_ok() {
+            self.state.update(|state| _ = state.cap.pods.entry(pod.uid.clone()).or_default());
+        }
         match mounts.context("the library's files cannot be written to the node's folder agent.stateDir") {
             Ok(mounts) => Ok(Enforced { is_capped, mounts, variables: variables.unwrap_or_default() }),
             Err(error) => {
@@ -147,6 +109,19 @@ impl MemoryCap {
                 is_capped.then(|| uncapped(error)).transpose().map(|_| Enforced::default())
             }
         }
+    }
+
+    /// `None` for a pod that takes no turns.
+    fn turns(
+        state: &State,
+        pod: &LocalPod,
+        held: &Reservation,
+    ) -> Option<anyhow::Result<(Terms, Vec<Uuid>)>> {
+        compute::terms(state, pod, held).map(|terms| {
+            state.compute.problem.iter().try_for_each(|problem| Err(anyhow!("{problem}")))?;
+            let cards: Option<_> = held.cards.keys().map(|uuid| Uuid::parse(uuid)).collect();
+            Ok((terms, cards.context(ODD_UUID)?))
+        })
     }
 
     fn warn(&self, pod: &LocalPod, reason: &str, error: &anyhow::Error) {

@@ -1,12 +1,22 @@
 //! The events that a write of the ledger calls for.
 
+use jiff::Timestamp;
 use vramshare_runtime::events::Subject;
 use vramshare_shared::{
-    api::{GpuNodeSpec, Reservation, ViolationKind, feature},
+    api::{GpuNodeSpec, Reservation, Uncapped, feature},
     plan::Notice,
 };
 
-pub fn events(node: &str, before: &GpuNodeSpec, after: &GpuNodeSpec) -> Vec<(Subject, Notice)> {
+use super::overuse;
+use crate::state::State;
+
+pub fn events(
+    node: &str,
+    before: &GpuNodeSpec,
+    after: &GpuNodeSpec,
+    state: &State,
+    now: Timestamp,
+) -> Vec<(Subject, Notice)> {
     let mut events = Vec::new();
     let mut tell = |subject, is_warning, reason: &str, message: &str| {
         events.push((subject, Notice { is_warning, reason: reason.into(), message: message.into() }));
@@ -41,14 +51,26 @@ pub fn events(node: &str, before: &GpuNodeSpec, after: &GpuNodeSpec) -> Vec<(Sub
         }
     }
 
-    for held in after
-        .reservations
-        .iter()
-        .filter(|held| before.reservation(&held.id).is_none_or(|it| it.violation.is_none()))
-    {
-        if let (Some(violation), Some(offence), Some(pod)) = (&held.violation, held.offence(), holder(held)) {
-            let reason = if violation.kind == ViolationKind::OverShare { "OverShare" } else { "WrongCard" };
-            tell(pod, true, reason, &format!("the pod {offence}"));
+    for offender in after.offenders().filter(|it| before.offenders().all(|old| old.pod != it.pod)) {
+        let subject = Subject::pod(offender.namespace, &offender.pod.name, &offender.pod.uid, offender.id);
+        if let Some(offence) = offender.offence() {
+            tell(subject, true, &format!("{:?}", offender.violation.kind), &format!("the pod {offence}"));
+        }
+    }
+    for card in after.cards.iter().filter(|card| !card.short_mib.is_zero()) {
+        let was_short = before.card(&card.uuid).is_some_and(|card| !card.short_mib.is_zero());
+        let is_news =
+            |held: &Reservation| !was_short || held.uid().and_then(|uid| before.started_by(uid)).is_none();
+        for (held, message) in overuse::losses(after, card, state, now).filter(|(held, _)| is_news(held)) {
+            holder(held).into_iter().for_each(|pod| tell(pod, true, "GpuMemoryTaken", &message));
+        }
+    }
+    // A pod that starts without the cap is told then, with the cause.
+    for held in after.started().filter(|held| held.uncapped != Some(Uncapped::StartedWithout)) {
+        let earlier = before.reservation(&held.id).and_then(|old| old.uncapped);
+        if let Some((why, pod)) = held.uncapped.filter(|why| earlier != Some(*why)).zip(holder(held)) {
+            let (cause, fix) = why.words();
+            tell(pod, true, "NotCapped", &format!("the pod {cause}; {fix}"));
         }
     }
     events
@@ -61,7 +83,7 @@ fn holder(held: &Reservation) -> Option<Subject> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::decide::testing::{reserved, started, state};
+    use crate::decide::testing::{NOW, reserved, started, state};
 
     #[test]
     fn a_fault_is_told_once_to_the_node_and_to_the_pods_that_run_on_the_card() {
@@ -74,6 +96,7 @@ mod tests {
         };
         let mut after = before.clone();
         after.cards[0].fault = Some("Xid 79".into());
+        let events = |node, before, after| events(node, before, after, &state([]), NOW);
         let told: Vec<_> = events("a", &before, &after).into_iter().map(|(subject, _)| subject).collect();
         assert_eq!(told, [Subject::pod("ns", "on-it", "on-it", Some("on-it")), Subject::node("a")]);
         assert_eq!(events("a", &after, &after), []);

@@ -1,83 +1,86 @@
-//! Whether a pod is to be capped, whether this node can do it, and with which limits.
+//! Whether a pod is to be capped, whether it is, and with which limits.
 
+use jiff::Timestamp;
 use vramshare_cap::{CardLimit, Limits, Uuid, usage::Refusals};
+use vramshare_probe::report::Costs;
 use vramshare_shared::{
     Mib,
-    api::{Amount, Card, Reservation, feature},
-    memory_cap::MemoryCap,
+    api::{Amount, Card, GpuNodeSpec, Reservation, Uncapped, feature},
     names::env,
     plan::Notice,
-    text::count,
+    text::{count, quote},
+    usage::CardUsage,
 };
 
+use super::proof;
 use crate::state::{LocalPod, Proof, State};
 
-/// The probe's limit: a large card's context, and a sample.
-pub const PROBE_LIMIT: Mib = Mib::new(1536);
-/// The probe also tries to pass its limit, and the driver takes some memory that is not counted.
-const PROBE_ROOM: Mib = Mib::gib(2);
 /// The first driver that can limit a cgroup.
 const DRIVER_WITH_LIMITS: u32 = 615;
-
-/// A label that cannot be read caps, though the webhook admits no pod meanwhile.
-fn is_on(label: Option<&String>, state: &State) -> bool {
-    MemoryCap::of(label.map(String::as_str), state.cap.is_on) != Ok(MemoryCap::Off)
-}
+/// A card keeps memory back for one pod in each GiB, and for this many at most.
+const MOST_ALLOWANCES: u64 = 32;
+/// So that a measure which neighbours have spoilt cannot take much of a card.
+const LARGEST_ALLOWANCE: Mib = Mib::new(32);
 
 pub fn requires(pod: &LocalPod) -> bool {
     pod.wants.as_ref().is_some_and(|wants| wants.request.requires.contains(feature::MEMORY_CAP))
 }
 
 pub fn applies_to(state: &State, pod: &LocalPod) -> bool {
-    requires(pod) || is_on(state.cap.labels.get(&pod.namespace), state)
+    requires(pod) || state.cap.is_on_with(state.cap.labels.get(&pod.namespace))
 }
 
-/// No CUDA program is run on a node of a cluster that caps nobody.
-pub fn is_wanted(state: &State) -> bool {
-    state.cap.is_on || state.cap.labels.values().any(|label| is_on(Some(label), state))
+pub fn feature(state: &State) -> Option<&'static str> {
+    proof::standing(state).filter(|_| state.cap.folder_problem.is_none()).map(|_| feature::MEMORY_CAP)
 }
 
-pub fn driver(state: &State) -> Option<&str> {
-    state.survey.as_ref()?.driver_version.as_deref()
-}
-
-/// An earlier library's proof stands until this one has had room for its own.
-pub fn proof(state: &State) -> Option<&Proof> {
-    state.cap.proof.as_ref().filter(|proof| Some(&*proof.driver) == driver(state))
-}
-
-fn failure(state: &State) -> Option<&str> {
-    state.cap.failure.as_ref().filter(|(version, _)| Some(&**version) == driver(state)).map(|(_, why)| &**why)
-}
-
-/// The card to run the probe on, if that is due and there is room. No pod starts while it runs, so only started ones count.
-pub fn card_to_probe(state: &State) -> Option<&Card> {
-    let is_settled = (failure(state).is_some() && !state.cap.may_retry)
-        || proof(state).is_some_and(|it| it.library == state.cap.library);
-    let spec = state.spec().filter(|_| is_wanted(state) && driver(state).is_some() && !is_settled)?;
-    let rooms = spec.rooms_beside(spec.started());
-    let unused = |card: &Card| {
-        let sighting = state.survey.as_ref()?.cards.iter().find(|it| it.card.uuid == card.uuid)?;
-        Some(card.capacity_mib - sighting.reading.as_ref()?.used)
-    };
-    let free =
-        spec.cards.iter().zip(rooms).filter_map(|(card, room)| Some((card, room.free.min(unused(card)?))));
-    free.filter(|(_, free)| *free >= PROBE_ROOM).max_by_key(|(_, free)| *free).map(|(card, _)| card)
-}
-
-/// Why pods that should be capped are not, and the fix. `None` also while the proof is under way.
+/// Why new pods that should be capped are not, and the fix.
 pub fn problem(state: &State) -> Option<String> {
-    let driver = driver(state).filter(|_| is_wanted(state) && proof(state).is_none())?;
-    match failure(state) {
-        Some(why) => Some(format!(
+    let driver = proof::driver(state).filter(|_| proof::is_wanted(state))?;
+    state.cap.folder_problem.clone().or_else(|| {
+        Some(format!(
             "the memory cap failed its proof on driver {driver}, so pods run uncapped: {}; it is tried again within \
              the hour, or when the agent restarts",
-            why.replace("; ", ", ")
-        )),
-        None => (state.spec().is_some_and(|spec| !spec.cards.is_empty()) && card_to_probe(state).is_none()).then(|| {
-            format!("the memory cap is not proved yet, so pods run uncapped; free {PROBE_ROOM} of a card for a moment")
-        }),
+            proof::failure(state)?.replace("; ", ", ")
+        ))
+    })
+}
+
+/// Why a running pod that is to be capped is not.
+pub fn uncapped(state: &State, held: &Reservation, now: Timestamp) -> Option<Uncapped> {
+    let pod = state.pods.get(held.uid()?).filter(|pod| pod.is_admitted && !pod.is_finished)?;
+    if state.cap.pods.contains_key(&pod.uid) {
+        let shows_it =
+            |usage: &&CardUsage| usage.user(&pod.uid).is_some_and(|it| it.capped_processes < it.processes);
+        let is_bypassed =
+            |uuid: &String| state.usage.last_two(uuid, now).is_some_and(|both| both.iter().all(shows_it));
+        held.cards.keys().any(is_bypassed).then_some(Uncapped::Bypassed)
+    } else if state.cap.lost.contains(&pod.uid) || held.uncapped == Some(Uncapped::FilesLost) {
+        Some(Uncapped::FilesLost)
+    } else {
+        applies_to(state, pod).then_some(Uncapped::StartedWithout)
     }
+}
+
+/// The pods that the cap holds, by UID.
+pub fn capped_pods(state: &State) -> impl Iterator<Item = (&String, &Refusals)> {
+    let why_not = |uid| state.spec()?.started_by(uid)?.uncapped;
+    state.cap.pods.iter().filter(move |(uid, _)| why_not(uid).is_none())
+}
+
+/// What a card keeps back for a pod's first process, of the memory that NVML puts down to nobody. The library charges
+/// the rest, and all of it for further processes, so the card has enough however many there are.
+fn allowance(costs: Costs) -> Mib {
+    Mib::from_bytes_up(costs.uncharged).min(LARGEST_ALLOWANCE)
+}
+
+fn allowances(card: &Card) -> u64 {
+    (card.total_mib.get() / 1024).min(MOST_ALLOWANCES)
+}
+
+/// It comes off the card's capacity.
+pub fn kept_back(state: &State, card: &Card) -> Mib {
+    proof::standing(state).map_or(Mib::ZERO, |proof| allowance(proof.costs) * allowances(card))
 }
 
 /// A container's share of one of its pod's cards.
@@ -86,31 +89,57 @@ pub fn share_on(held: &Reservation, card: &Card, share: Amount) -> Mib {
 }
 
 /// The container's number is left to its folder.
-pub fn limits(held: &Reservation, cards: &[Card], share: Amount, proof: &Proof) -> Option<Limits> {
+pub fn limits(
+    spec: &GpuNodeSpec,
+    held: &Reservation,
+    cards: &[Card],
+    share: Amount,
+    costs: Costs,
+) -> Option<Limits> {
     let limit = |(uuid, pod): (&String, &Mib)| {
         let container = share_on(held, cards.iter().find(|card| card.uuid == *uuid)?, share).bytes();
         Some(CardLimit { uuid: Uuid::parse(uuid)?, container, pod: pod.bytes() })
     };
+    let has_one_left = |card: &Card| {
+        let neighbours =
+            spec.started().filter(|other| other.id != held.id && other.cards.contains_key(&card.uuid));
+        (neighbours.count() as u64) < allowances(card)
+    };
     Some(Limits {
         container: 0,
-        overhead: proof.overhead,
+        overhead: costs.total(),
+        allowance: if cards.iter().all(has_one_left) { allowance(costs).bytes() } else { 0 },
         cards: held.cards.iter().map(limit).collect::<Option<_>>()?,
     })
 }
 
 /// What has NVIDIA's toolkit set the driver's own limit. It would fail the container under cgroup v1.
+///
+/// The request is 0, where the toolkit would take it to be the limit. From Linux 6.14 a request is added to every parent
+/// cgroup, and stays there when the container ends.
 pub fn driver_variables(limits: &Limits, proof: &Proof, has_cgroup_v2: bool) -> Vec<(String, String)> {
     let release = proof.driver.split('.').next().and_then(|number| number.parse().ok());
-    let largest = limits.cards.iter().map(|card| Mib::from_bytes_up(card.container).get()).max();
+    let largest =
+        limits.cards.iter().map(|card| Mib::from_bytes_up(card.container + limits.allowance).get()).max();
     let mib = largest.filter(|_| has_cgroup_v2 && release >= Some(DRIVER_WITH_LIMITS));
-    mib.iter().flat_map(|mib| env::DRIVER_LIMITS.map(|name| (name.to_owned(), mib.to_string()))).collect()
+    let variables = mib.into_iter().flat_map(|mib| env::DRIVER_LIMITS.into_iter().zip([0, mib]));
+    variables.map(|(name, mib)| (name.to_owned(), mib.to_string())).collect()
 }
 
-pub fn refusal_notice(pod: &LocalPod, refusals: Refusals) -> Notice {
-    let share = pod.wants.as_ref().map(|wants| wants.request.to_string()).unwrap_or_default();
+/// `container` is the name and the share of the one that was last refused, if its library says.
+pub fn refusal_notice(pod: &LocalPod, refusals: Refusals, container: Option<(String, Mib)>) -> Notice {
+    let share = match container {
+        Some((name, share)) => format!("the share of container {} is {share}", quote(&name)),
+        None => {
+            format!(
+                "the pod's share is {}",
+                pod.wants.as_ref().map(|it| it.request.to_string()).unwrap_or_default()
+            )
+        }
+    };
     let message = format!(
-        "the memory cap has refused {}, the latest of {}: the pod's share is {share}, which also holds each process's CUDA \
-         context; ask for more, or use less",
+        "the memory cap has refused {}, the latest of {}: {share}, which also holds each process's CUDA context; ask for \
+         more, or use less",
         count(refusals.count as usize, "allocation"),
         Mib::from_bytes_up(refusals.last_bytes)
     );
@@ -119,34 +148,10 @@ pub fn refusal_notice(pod: &LocalPod, refusals: Refusals) -> Notice {
 
 #[cfg(test)]
 mod tests {
-    use vramshare_shared::api::{GpuNode, GpuNodeSpec, Request};
+    use vramshare_shared::api::Request;
 
     use super::*;
-    use crate::{
-        decide::testing::{NOW, gib, pod, reserved, started, state},
-        state::Reading,
-    };
-
-    /// The cap is on, and the two cards of 16 GiB are idle.
-    fn node(reservations: Vec<Reservation>) -> State {
-        let mut state = state([]);
-        let spec = GpuNodeSpec {
-            cards: state.shared_cards().cloned().collect(),
-            reservations,
-            ..Default::default()
-        };
-        let survey = state.survey.as_mut().unwrap();
-        survey.driver_version = Some("570.1".into());
-        for sighting in &mut survey.cards {
-            sighting.reading = Some(Reading { at: NOW, ..Default::default() });
-        }
-        (state.ledger, state.cap.is_on) = (Some(GpuNode::new("a", spec)), true);
-        state
-    }
-
-    fn proved(driver: &str, library: u64) -> Proof {
-        Proof { driver: driver.into(), library, overhead: 0 }
-    }
+    use crate::decide::testing::{NOW, gib, pod, proved, started, state};
 
     #[test]
     fn a_namespaces_label_beats_the_setting_either_way_and_a_requirement_beats_both() {
@@ -163,49 +168,31 @@ mod tests {
     }
 
     #[test]
-    fn the_probe_goes_where_started_pods_leave_most_room_and_otherwise_waits_and_says_so() {
-        let index = |state: &State| card_to_probe(state).map(|card| card.index);
-        let roomy = node(vec![started("a", 1, 4), reserved("b", 0, 16)]);
-        assert_eq!((index(&roomy), problem(&roomy)), (Some(0), None));
-
-        let mut full = node(vec![started("a", 0, 15)]);
-        full.survey.as_mut().unwrap().cards[1].reading.as_mut().unwrap().used = Mib::gib(15);
-        assert_eq!(index(&full), None);
-        assert!(problem(&full).unwrap().contains("free 2 GiB"));
-
-        let mut unwanted = node(Vec::new());
-        unwanted.cap.is_on = false;
-        assert_eq!((index(&unwanted), problem(&unwanted)), (None, None));
+    fn a_running_pod_with_no_files_is_uncapped_where_the_cap_is_on_or_it_had_them() {
+        let mut state = state([LocalPod { is_admitted: true, ..pod("p", gib(1)) }, pod("starting", gib(1))]);
+        let why = |state: &State, name| uncapped(state, &started(name, 0, 1), NOW);
+        assert_eq!(why(&state, "p"), None);
+        state.cap.is_on = true;
+        assert_eq!([why(&state, "p"), why(&state, "starting")], [Some(Uncapped::StartedWithout), None]);
+        state.cap.lost.insert("p".into());
+        assert_eq!(why(&state, "p"), Some(Uncapped::FilesLost));
+        state.cap.pods.insert("p".into(), Refusals::default());
+        assert_eq!(why(&state, "p"), None);
     }
 
-    #[test]
-    fn a_proof_and_a_failure_hold_for_one_driver_and_a_new_library_is_probed_without_a_gap() {
-        let seen = |proof_of, failure: Option<&str>| {
-            let mut state = node(Vec::new());
-            (state.cap.proof, state.cap.failure) =
-                (proof_of, failure.map(|driver| (driver.into(), "why".into())));
-            (proof(&state).is_some(), card_to_probe(&state).is_some(), problem(&state).is_some())
-        };
-        assert_eq!(seen(Some(proved("570.1", 0)), None), (true, false, false));
-        assert_eq!(seen(Some(proved("570.1", 7)), None), (true, true, false));
-        assert_eq!(seen(Some(proved("565.1", 0)), None), (false, true, false));
-        assert_eq!(seen(None, Some("570.1")), (false, false, true));
-        assert_eq!(seen(None, Some("565.1")), (false, true, false));
+    fn card(number: u128, gib: u64) -> Card {
+        let (uuid, size) = (Uuid(number).to_string(), Mib::gib(gib));
+        Card { uuid, total_mib: size, capacity_mib: size, ..Default::default() }
     }
 
     #[test]
     fn each_card_of_a_pod_has_its_own_limits_in_one_order_for_all_containers() {
-        let card = |number, gib| Card {
-            uuid: Uuid(number).to_string(),
-            capacity_mib: Mib::gib(gib),
-            ..Default::default()
-        };
         let cards = [card(2, 24), card(1, 16)];
         let mut held = started("p", 0, 1);
         held.cards =
             cards.iter().map(|card| (card.uuid.clone(), Mib::new(card.capacity_mib.get() / 2))).collect();
         let in_gib = |share| {
-            let limits = limits(&held, &cards, share, &proved("570.1", 0)).unwrap();
+            let limits = limits(&GpuNodeSpec::default(), &held, &cards, share, Costs::default()).unwrap();
             limits
                 .cards
                 .iter()
@@ -217,16 +204,31 @@ mod tests {
     }
 
     #[test]
-    fn the_drivers_own_limit_is_asked_for_only_where_it_cannot_fail_the_container() {
+    fn a_cards_pods_are_allowed_what_it_keeps_back_and_no_more_however_many_they_are() {
+        for (size, uncharged, wanted) in [(15, 9, 135), (80, 9, 288), (80, 500, 1024)] {
+            let (cards, mut state, mut spec) = ([card(1, size)], state([]), GpuNodeSpec::default());
+            let costs = Costs { overhead: 100 << 20, uncharged: uncharged << 20, foreign_pids: false };
+            state.survey.as_mut().unwrap().driver_version = Some("570.1".into());
+            state.cap.proof = Some(Proof { costs, ..proved("570.1", 0) });
+            let allowed = (0..50).map(|number| {
+                let shares = [(cards[0].uuid.clone(), Mib::new(300))].into();
+                let held = Reservation { cards: shares, ..started(&number.to_string(), 0, 0) };
+                spec.reservations.push(held.clone());
+                let limits = limits(&spec, &held, &cards, Amount::Whole, costs).unwrap();
+                assert_eq!(limits.overhead, (100 + uncharged) << 20);
+                limits.allowance >> 20
+            });
+            assert_eq!([allowed.sum(), kept_back(&state, &cards[0]).get()], [wanted; 2]);
+        }
+    }
+
+    #[test]
+    fn the_drivers_own_limit_has_no_request_and_is_asked_for_only_where_the_toolkit_has_it() {
         let cards = vec![CardLimit { uuid: Uuid(1), container: 4 << 30, pod: 8 << 30 }];
-        let limits = Limits { container: 0, overhead: 0, cards };
-        let values = |driver, is_v2| {
-            driver_variables(&limits, &proved(driver, 0), is_v2)
-                .into_iter()
-                .map(|(_, mib)| mib)
-                .collect::<Vec<_>>()
-        };
-        assert_eq!(values("615.20.03", true), ["4096", "4096"]);
-        assert!(values("615.20.03", false).is_empty() && values("595.45.04", true).is_empty());
+        let limits = Limits { cards, ..Default::default() };
+        let variables = |driver, is_v2| driver_variables(&limits, &proved(driver, 0), is_v2);
+        let wanted = [("NVIDIA_GPU_MEMORY_REQUEST", "0"), ("NVIDIA_GPU_MEMORY_LIMIT", "4096")];
+        assert_eq!(variables("615.20.03", true), wanted.map(|(name, mib)| (name.into(), mib.into())));
+        assert!(variables("615.20.03", false).is_empty() && variables("595.45.04", true).is_empty());
     }
 }

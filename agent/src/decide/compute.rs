@@ -23,7 +23,8 @@ pub fn terms(state: &State, pod: &LocalPod, held: &Reservation) -> Option<Terms>
 }
 
 pub fn feature(state: &State) -> Option<&'static str> {
-    (state.compute.is_on && state.compute.problem.is_none()).then_some(feature::COMPUTE_SHARES)
+    let is_ready = state.compute.problem.is_none() && state.cap.folder_problem.is_none();
+    (state.compute.is_on && is_ready).then_some(feature::COMPUTE_SHARES)
 }
 
 #[cfg(test)]

@@ -11,6 +11,8 @@ pub mod container;
 pub mod devices;
 pub mod handover;
 pub mod identify;
+pub mod overuse;
+pub mod proof;
 pub mod release;
 pub mod repair;
 pub mod start;

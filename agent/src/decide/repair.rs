@@ -13,7 +13,7 @@ use vramshare_shared::{
     text::quote,
 };
 
-use super::{cap, compute};
+use super::{cap, compute, overuse, proof};
 use crate::state::{LOST, LocalPod, PluginState, Record, State, Wants};
 
 pub struct Knowledge<'a> {
@@ -45,12 +45,9 @@ impl Knowledge<'_> {
                 let readable = pod.wants.iter().filter(|wants| !wants.has_unreadable_ticket);
                 readable.for_each(|wants| held.follow(&wants.request));
             }
-            let found = held.uid().and_then(|uid| self.state.usage.violation(uid, self.grace, self.now));
-            // A violation that goes on is not written again, or it would be a steady stream of writes.
-            if held.violation.as_ref().map(|v| (v.kind, &v.card)) != found.map(|v| (v.kind, &v.card)) {
-                held.violation = found.cloned();
-            }
+            held.uncapped = cap::uncapped(self.state, held, self.now);
         }
+        overuse::note(spec, self.state, self.grace, self.now);
         spec.agent = Agent { unknown: std::mem::take(&mut spec.agent.unknown), ..self.agent(spec) };
     }
 
@@ -59,9 +56,12 @@ impl Knowledge<'_> {
         let sighting = |uuid: &str| sightings().find(|sighting| sighting.card.uuid == uuid);
         let mut cards: Vec<_> = self.state.shared_cards().cloned().collect();
         for card in &mut cards {
-            card.capacity_mib = card.capacity_mib - self.headroom;
+            card.capacity_mib = card.capacity_mib - cap::kept_back(self.state, card) - self.headroom;
+            card.headroom_mib = self.headroom;
             card.outside_mib = self.state.usage.outside(&card.uuid);
-            card.unknown = spec.card(&card.uuid).map(|stored| stored.unknown.clone()).unwrap_or_default();
+            if let Some(stored) = spec.card(&card.uuid) {
+                (card.short_mib, card.unknown) = (stored.short_mib, stored.unknown.clone());
+            }
         }
         // A card stays in the ledger for as long as a pod holds it.
         for card in spec.cards.iter().filter(|card| !spec.booked(card).is_zero()) {
@@ -162,6 +162,8 @@ impl Knowledge<'_> {
             PluginState::Registered { cards, .. } if *cards != state.card_sizes() => {
                 (AgentState::Starting, None)
             }
+            // No pod is to start uncapped because it came first, or to be booked on a capacity that the proof then lowers.
+            PluginState::Registered { .. } if proof::is_awaited(state, spec) => (AgentState::Starting, None),
             PluginState::Registered { .. } => {
                 let stray = state.choice.as_ref().and_then(|choice| choice.stray(all_cards));
                 let stray = stray.map(|item| {
@@ -172,6 +174,7 @@ impl Knowledge<'_> {
                 });
                 let problems = [
                     &state.clash,
+                    &no_capacity(spec),
                     &overbooked(spec),
                     &state.record_problem,
                     &state.process_problem,
@@ -184,9 +187,8 @@ impl Knowledge<'_> {
         };
         let registered_at =
             if let PluginState::Registered { at, .. } = state.plugin { Some(MicroTime(at)) } else { None };
-        let proved = cap::proof(state).map(|_| feature::MEMORY_CAP);
-        let features =
-            feature::ALL.into_iter().chain(proved).chain(compute::feature(state)).map(String::from).collect();
+        let offered = cap::feature(state).into_iter().chain(compute::feature(state));
+        let features = feature::ALL.into_iter().chain(offered).map(String::from).collect();
         Agent {
             state: status,
             message,
@@ -200,7 +202,15 @@ impl Knowledge<'_> {
     }
 }
 
-/// Only pods that were running already can come to this: adopted ones, or any after the headroom was raised.
+fn no_capacity(spec: &GpuNodeSpec) -> Option<String> {
+    let card = spec.cards.iter().find(|card| card.capacity_mib.is_zero() && !card.headroom_mib.is_zero())?;
+    Some(format!(
+        "the headroom of {} leaves nothing of card {}'s {}; lower the chart's headroom",
+        card.headroom_mib, card.index, card.total_mib
+    ))
+}
+
+/// Only pods that were running already can come to this: adopted ones, or any after the capacity was lowered.
 fn overbooked(spec: &GpuNodeSpec) -> Option<String> {
     let card = spec.cards.iter().find(|card| spec.is_overbooked(card))?;
     Some(format!(

@@ -10,7 +10,7 @@ use vramshare_shared::{
     },
 };
 
-use crate::state::{CardChoice, LocalPod, PluginState, Sighting, State, Survey};
+use crate::state::{CardChoice, LocalPod, PluginState, Proof, Sighting, State, Survey};
 
 pub const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 
@@ -27,6 +27,10 @@ pub fn state(pods: impl IntoIterator<Item = LocalPod>) -> State {
     state.plugin = PluginState::Registered { at: NOW, cards: state.card_sizes() };
     pods.into_iter().for_each(|pod| state.pods.observe(pod));
     state
+}
+
+pub fn proved(driver: &str, library: u64) -> Proof {
+    Proof { driver: driver.into(), library, costs: Default::default() }
 }
 
 pub fn gib(gib: u64) -> Request {

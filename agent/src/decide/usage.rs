@@ -15,28 +15,25 @@ use crate::state::{Reading, State, Utilization};
 #[derive(Clone, Copy)]
 pub enum Owner<'a> {
     Pod(&'a PodUsage),
+    /// A pod that has no share.
+    Other(&'a PodUsage),
     Outside,
     /// The node's /proc lacks it, so it may be anyone's.
     Unseen,
 }
 
-/// The pods whose memory is not "outside", by UID.
-pub fn sharers(state: &State) -> HashMap<String, PodUsage> {
-    let entry = |namespace: &str, name: &str, uid: &str| {
+/// The node's pods, by UID, each with whether it has a share. The memory of the others is "outside".
+pub fn known_pods(state: &State) -> HashMap<String, (PodUsage, bool)> {
+    let entry = |namespace: &str, name: &str, uid: &str, has_share| {
         let (namespace, name) = (namespace.to_owned(), name.to_owned());
-        (uid.to_owned(), PodUsage { namespace, name, uid: uid.to_owned(), used_mib: None })
+        (uid.to_owned(), (PodUsage { namespace, name, uid: uid.to_owned(), ..Default::default() }, has_share))
     };
-    let bound = state
-        .pods
-        .iter()
-        .filter(|pod| pod.wants.is_some())
-        .map(|pod| entry(&pod.namespace, &pod.name, &pod.uid));
+    let bound = state.pods.iter().map(|pod| entry(&pod.namespace, &pod.name, &pod.uid, pod.wants.is_some()));
     let reservations = state.ledger.iter().flat_map(|ledger| &ledger.spec.reservations);
     bound
-        .chain(
-            reservations
-                .filter_map(|held| held.pod.as_ref().map(|pod| entry(&held.namespace, &pod.name, &pod.uid))),
-        )
+        .chain(reservations.filter_map(|held| {
+            held.pod.as_ref().map(|pod| entry(&held.namespace, &pod.name, &pod.uid, true))
+        }))
         .collect()
 }
 
@@ -47,34 +44,27 @@ pub fn card_usage<'a>(
     holders: &[&Reservation],
     owner: impl Fn(u32) -> Owner<'a>,
 ) -> CardUsage {
-    let mut by_pod: BTreeMap<&str, (&PodUsage, Option<u64>)> = BTreeMap::new();
+    let [mut by_pod, mut by_other] = [Tally::new(), Tally::new()];
     let (mut outside, mut is_complete, mut has_unseen) = (0u64, reading.processes.is_some(), false);
     for (pid, bytes) in reading.processes.iter().flatten() {
-        match owner(*pid) {
-            Owner::Pod(pod) => {
-                let (_, sum) = by_pod.entry(&pod.uid).or_insert((pod, Some(0)));
-                *sum = sum.zip(*bytes).map(|(sum, bytes)| sum.saturating_add(bytes));
-            }
-            Owner::Outside => {
-                outside = outside.saturating_add(bytes.unwrap_or(0));
-                is_complete &= bytes.is_some();
-            }
+        let owner = owner(*pid);
+        match owner {
+            Owner::Pod(pod) => add(&mut by_pod, pod, *bytes),
+            Owner::Other(pod) => add(&mut by_other, pod, *bytes),
+            Owner::Outside => {}
             Owner::Unseen => (is_complete, has_unseen) = (false, true),
+        }
+        if matches!(owner, Owner::Other(_) | Owner::Outside) {
+            outside = outside.saturating_add(bytes.unwrap_or(0));
+            is_complete &= bytes.is_some();
         }
     }
     let unknown = holders.iter().filter(|_| has_unseen).filter_map(|held| {
         let pod = held.pod.as_ref().filter(|pod| !by_pod.contains_key(&*pod.uid))?;
-        Some(PodUsage {
-            namespace: held.namespace.clone(),
-            name: pod.name.clone(),
-            uid: pod.uid.clone(),
-            used_mib: None,
-        })
+        let (namespace, name, uid) = (held.namespace.clone(), pod.name.clone(), pod.uid.clone());
+        Some(PodUsage { namespace, name, uid, ..Default::default() })
     });
-    let known = by_pod
-        .values()
-        .map(|(pod, bytes)| PodUsage { used_mib: bytes.map(Mib::from_bytes_up), ..(*pod).clone() });
-    let pods = known.chain(unknown).collect_vec();
+    let pods = totals(&by_pod).chain(unknown).collect_vec();
     // Where the driver will not say who holds what, all that the pods cannot account for is taken to be outside.
     let of_pods =
         pods.iter().map(|pod| pod.used_mib).sum::<Option<Mib>>().filter(|_| reading.processes.is_some());
@@ -86,9 +76,24 @@ pub fn card_usage<'a>(
         used_mib: reading.used,
         outside_mib: Mib::from_bytes_up(outside).max(unexplained),
         pods: reading.processes.is_some().then_some(pods),
+        others: totals(&by_other).collect(),
         utilization: reading.utilization.card,
         activity: activity(reading, holders, owner).unwrap_or_default(),
     }
+}
+
+/// By UID, each pod with the bytes of each of its processes.
+type Tally<'a> = BTreeMap<&'a str, (&'a PodUsage, Vec<Option<u64>>)>;
+
+fn add<'a>(tally: &mut Tally<'a>, pod: &'a PodUsage, bytes: Option<u64>) {
+    tally.entry(&pod.uid).or_insert((pod, Vec::new())).1.push(bytes);
+}
+
+fn totals(tally: &Tally<'_>) -> impl Iterator<Item = PodUsage> {
+    tally.values().map(|(pod, sizes)| {
+        let bytes = sizes.iter().try_fold(0, |sum: u64, bytes| Some(sum.saturating_add((*bytes)?)));
+        PodUsage { used_mib: bytes.map(Mib::from_bytes_up), processes: sizes.len() as u32, ..(*pod).clone() }
+    })
 }
 
 /// `None` unless the driver says who uses the card. Some find no samples however busy it is.
@@ -118,13 +123,11 @@ fn activity<'a>(
 
 #[cfg(test)]
 mod tests {
-    use jiff::{SignedDuration, Timestamp};
+    use jiff::Timestamp;
     use vramshare_shared::ledger::{PodRef, Reservation};
 
     use super::*;
     use crate::state::Usage;
-
-    const GRACE: SignedDuration = SignedDuration::from_secs(4);
 
     fn at(second: i64) -> Timestamp {
         Timestamp::from_second(second).unwrap()
@@ -137,7 +140,7 @@ mod tests {
 
     /// Odd PIDs are the pod's, 2 is outside, and any other is unseen.
     fn read(reading: Reading) -> CardUsage {
-        let pod = PodUsage { namespace: "n".into(), name: "p".into(), uid: "u".into(), used_mib: None };
+        let pod = PodUsage { namespace: "n".into(), name: "p".into(), uid: "u".into(), ..Default::default() };
         card_usage(&reading, "GPU-a", &[&held()], |pid| match pid {
             2 => Owner::Outside,
             _ if pid % 2 == 1 => Owner::Pod(&pod),
@@ -229,22 +232,5 @@ mod tests {
             all.outside("GPU-a").get() / 1024
         });
         assert_eq!(seen, [0, 0, 0, 0, 5, 5]);
-    }
-
-    #[test]
-    fn a_violation_needs_an_unbroken_run_of_fresh_readings() {
-        let over = |second| Some(usage(second, 10, Some(&[(1, Some(10))])));
-        let mut all = Usage::default();
-        for card in [over(0), over(2), None, over(6), over(8)] {
-            record(&mut all, card);
-        }
-        assert_eq!(
-            all.violation("u", GRACE, at(8)),
-            None,
-            "the missing reading starts the grace period again"
-        );
-        record(&mut all, over(10));
-        assert_eq!(all.violation("u", GRACE, at(10)).unwrap().used_mib, Mib::gib(10));
-        assert_eq!(all.violation("u", GRACE, at(25)), None, "the reading is stale");
     }
 }

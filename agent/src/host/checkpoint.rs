@@ -11,7 +11,7 @@ use std::{
 use k8s_openapi::ByteString;
 use prost::Message;
 use serde::Deserialize;
-use vramshare_shared::names::env;
+use vramshare_shared::names::{PREFIX, env, resource};
 
 use crate::proto::device_plugin::ContainerAllocateResponse;
 
@@ -33,6 +33,8 @@ struct Data {
 struct Entry {
     #[serde(rename = "PodUID")]
     uid: String,
+    #[serde(rename = "ContainerName", default)]
+    container: String,
     #[serde(rename = "ResourceName", default)]
     resource: String,
     /// By NUMA node.
@@ -40,6 +42,19 @@ struct Entry {
     devices: Option<HashMap<String, Vec<String>>>,
     #[serde(rename = "AllocResp")]
     answer: Option<ByteString>,
+}
+
+impl Entry {
+    fn answer(&self) -> anyhow::Result<ContainerAllocateResponse> {
+        Ok(ContainerAllocateResponse::decode(self.answer.as_ref().map_or(&[][..], |bytes| &bytes.0))?)
+    }
+
+    /// The UUIDs or NVML indexes that the runtime was told.
+    fn cards(&self) -> anyhow::Result<Vec<String>> {
+        let variables = self.answer()?.envs;
+        let list = variables.get(env::UUIDS).or(variables.get(env::VISIBLE_DEVICES));
+        Ok(list.iter().flat_map(|list| list.split(',')).map(String::from).collect())
+    }
 }
 
 fn entries(device_plugin_dir: &Path) -> anyhow::Result<Vec<Entry>> {
@@ -61,12 +76,30 @@ pub fn holders(device_plugin_dir: &Path, resource: &str) -> anyhow::Result<BTree
 pub fn given_cards(device_plugin_dir: &Path) -> anyhow::Result<HashMap<String, Vec<String>>> {
     let mut given: HashMap<_, Vec<_>> = HashMap::new();
     for entry in entries(device_plugin_dir)? {
-        let variables = ContainerAllocateResponse::decode(&*entry.answer.unwrap_or_default().0)?.envs;
-        let list = variables.get(env::UUIDS).or(variables.get(env::VISIBLE_DEVICES));
-        given
-            .entry(entry.uid)
-            .or_default()
-            .extend(list.iter().flat_map(|list| list.split(',')).map(String::from));
+        given.entry(entry.uid.clone()).or_default().extend(entry.cards()?);
     }
     Ok(given)
+}
+
+/// The same for other plugins' resources, and with their device IDs.
+pub fn given_by_others(device_plugin_dir: &Path) -> anyhow::Result<HashMap<String, Vec<String>>> {
+    let is_ours =
+        |entry: &Entry| entry.resource.starts_with(PREFIX) || entry.resource == resource::ALIYUN_MEM;
+    let mut given: HashMap<_, Vec<_>> = HashMap::new();
+    for entry in entries(device_plugin_dir)?.into_iter().filter(|entry| !is_ours(entry)) {
+        let cards = entry.cards()?;
+        let devices = entry.devices.unwrap_or_default().into_values().flatten();
+        given.entry(entry.uid).or_default().extend(devices.chain(cards));
+    }
+    Ok(given)
+}
+
+/// The name of the container that mounts this folder of the node.
+pub fn container_with(device_plugin_dir: &Path, folder: &Path) -> Option<String> {
+    let mounts_it = |entry: &Entry| {
+        entry
+            .answer()
+            .is_ok_and(|answer| answer.mounts.iter().any(|mount| folder == Path::new(&mount.host_path)))
+    };
+    entries(device_plugin_dir).ok()?.into_iter().find(mounts_it).map(|entry| entry.container)
 }

@@ -3,7 +3,10 @@
 
 use std::{collections::HashSet, fs, io, path::Path};
 
-use nix::errno::Errno;
+use nix::{
+    errno::Errno,
+    unistd::{Pid, getpgid},
+};
 
 pub const PROC: &str = "/proc";
 
@@ -19,6 +22,10 @@ pub fn pod_of(pid: u32, known: &HashSet<String>) -> Option<String> {
 /// False for a process that has ended, or that is in another PID namespace, as every one is where nodes are containers.
 pub fn exists(pid: u32) -> bool {
     Path::new(PROC).join(pid.to_string()).exists()
+}
+
+pub fn is_in_group(pid: u32, group: u32) -> bool {
+    getpgid(Some(Pid::from_raw(pid.cast_signed()))).is_ok_and(|own| own.as_raw() == group.cast_signed())
 }
 
 /// Which of the `known` pods have a process. It fails if any process cannot be read, as that may be one of theirs.

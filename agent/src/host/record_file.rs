@@ -52,9 +52,10 @@ impl RecordFile {
         }
     }
 
-    /// Saves what is unsaved, or else tries whether it could. Returns why it cannot, and the fix.
+    /// Saves what is unsaved or has been removed, or else tries whether it could. Returns why it cannot, and the fix.
     pub fn check(&self) -> Option<String> {
         let (record, is_saved) = &mut *self.record.lock();
+        *is_saved &= self.path.exists();
         let finish = |draft| if *is_saved { fs::remove_file(draft) } else { fs::rename(draft, &self.path) };
         let result = self.write_draft(record).and_then(finish);
         *is_saved |= result.is_ok();

@@ -1,9 +1,11 @@
 //! What the agent knows of the memory cap.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use vramshare_cap::usage::Refusals;
+use vramshare_probe::report::Costs;
+use vramshare_shared::{Mib, memory_cap::MemoryCap};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cap {
@@ -18,16 +20,29 @@ pub struct Cap {
     pub failure: Option<(String, String)>,
     /// Whether the pause after that failure is over.
     pub may_retry: bool,
-    /// While the probe runs. Its memory is not an outsider's.
-    pub probe_pid: Option<u32>,
-    /// By UID, for the capped pods.
+    /// The largest limit that the probe has found too small for its work.
+    pub too_small: Mib,
+    /// The probe's process group, while it runs. Its memory is not an outsider's.
+    pub probe_group: Option<u32>,
+    /// Why no container could be given the library's files, and the fix.
+    pub folder_problem: Option<String>,
+    /// By UID, for the pods that have the cap's files.
     pub pods: BTreeMap<String, Refusals>,
+    /// The UIDs of the pods whose files have gone from under them.
+    pub lost: BTreeSet<String>,
+}
+
+impl Cap {
+    /// For a namespace with this label. One that cannot be read caps, though the webhook admits no pod meanwhile.
+    pub fn is_on_with(&self, label: Option<&String>) -> bool {
+        MemoryCap::of(label.map(String::as_str), self.is_on) != Ok(MemoryCap::Off)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Proof {
     pub driver: String,
     pub library: u64,
-    /// Bytes that the driver takes for each process, beyond what the library counts.
-    pub overhead: u64,
+    #[serde(flatten)]
+    pub costs: Costs,
 }

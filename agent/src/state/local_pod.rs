@@ -55,6 +55,12 @@ pub struct LocalPod {
     /// The containers that ask for a served resource, in the order of the kubelet's calls.
     pub containers: Vec<GpuContainer>,
     pub wants: Option<Wants>,
+    /// Whether it is a DaemonSet's.
+    pub is_daemon: bool,
+    /// Whether another device plugin may have given it a card.
+    pub asks_for_devices: bool,
+    /// Whether something may have done so of which the kubelet keeps no record.
+    pub may_have_another_sharer: bool,
 }
 
 /// Where a pod stands in the stream of events that the kubelet works through, by resource version.
@@ -126,6 +132,9 @@ impl LocalPod {
             wants: if containers.is_empty() { None } else { wants(pod, unit) },
             containers,
             is_deleted: false,
+            is_daemon: pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet"),
+            asks_for_devices: pod.spec.as_ref().is_some_and(request::asks_for_devices),
+            may_have_another_sharer: request::may_have_another_sharer(pod),
         }
     }
 

@@ -33,7 +33,7 @@ pub use self::{
     pods::{Pods, Standing},
     record::{Answers, FatalXid, Record},
     survey::{LOST, Reading, Sighting, Survey, Utilization},
-    usage::Usage,
+    usage::{Usage, beyond_bookings, excess},
 };
 
 #[derive(Default)]
@@ -63,6 +63,9 @@ pub struct State {
     pub nvidia_plugin: bool,
     /// By UID, the UUIDs or indexes that pods were given before this agent served.
     pub given: HashMap<String, Vec<String>>,
+    /// By UID, what other plugins have given to pods that use a card: device IDs, UUIDs or indexes. `None` if the kubelet's
+    /// checkpoint cannot be read.
+    pub given_by_others: Option<HashMap<String, Vec<String>>>,
     /// Which device file containers would lack, and the fix.
     pub device_problem: Option<String>,
     /// Why the record cannot be saved, and the fix.

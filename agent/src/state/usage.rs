@@ -1,13 +1,13 @@
-//! The latest readings of each card, and who they show outside their share or idle.
+//! The latest readings of each card, and who they show beyond their bookings or idle.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use vramshare_probe::TOLERANCE;
 use vramshare_shared::{
     Mib,
-    api::{Reservation, Violation, ViolationKind},
-    usage::{CardUsage, NodeUsage},
+    api::Reservation,
+    usage::{CardUsage, NodeUsage, PodUsage},
 };
 
 /// A reading older than this counts as missing.
@@ -19,9 +19,11 @@ const STEP_MIB: u64 = 64;
 #[derive(Default)]
 pub struct Usage {
     cards: BTreeMap<String, CardUsage>,
+    /// The readings before those.
+    earlier: BTreeMap<String, CardUsage>,
     outside: HashMap<String, VecDeque<Mib>>,
-    /// By pod UID: what it is doing wrong, and since when every reading has shown that.
-    offences: HashMap<String, (Violation, Timestamp)>,
+    /// By card and pod UID: since when every reading has shown the pod beyond its booking there, if it has one.
+    beyond_since: HashMap<(String, String), Timestamp>,
     /// By card and pod UID: the first and the last of the readings that have shown no work, with only short gaps.
     idle: HashMap<(String, String), [Timestamp; 2]>,
 }
@@ -46,17 +48,31 @@ impl Usage {
             history.push_front(usage.outside_mib + beyond_bookings(uuid, usage, started));
             history.truncate(SMOOTHING);
         }
-        let offences = started.iter().filter_map(|held| {
-            let (uid, found) = (held.uid()?, offence(held, &cards)?);
-            let earlier = self
-                .offences
-                .get(uid)
-                .filter(|(last, _)| found.seen_at.0.duration_since(last.seen_at.0) < FRESH);
-            let since = earlier.map_or(found.seen_at.0, |(_, since)| *since);
-            Some((uid.to_owned(), (found, since)))
-        });
-        self.offences = offences.collect();
-        self.cards = cards;
+        self.earlier = std::mem::replace(&mut self.cards, cards);
+        let mut beyond_since = HashMap::new();
+        for (uuid, usage) in &self.cards {
+            let is_unbroken = self.last_two(uuid, usage.read_at).is_some();
+            for pod in usage.users().filter(|pod| !excess(pod, booked(started, &pod.uid, uuid)).is_zero()) {
+                let key = (uuid.clone(), pod.uid.clone());
+                let since = self.beyond_since.get(&key).filter(|_| is_unbroken).copied();
+                beyond_since.insert(key, since.unwrap_or(usage.read_at));
+            }
+        }
+        self.beyond_since = beyond_since;
+    }
+
+    /// A card's latest reading and the one before, if they are fresh. What only one shows may be a process that has just
+    /// begun or ended.
+    pub fn last_two(&self, uuid: &str, now: Timestamp) -> Option<[&CardUsage; 2]> {
+        let (latest, earlier) = self.cards.get(uuid).zip(self.earlier.get(uuid))?;
+        (now.duration_since(latest.read_at) < FRESH && latest.read_at.duration_since(earlier.read_at) < FRESH)
+            .then_some([latest, earlier])
+    }
+
+    /// For how long the readings have shown a pod beyond its booking on a card. It is zero after the first.
+    pub fn time_beyond(&self, uuid: &str, uid: &str) -> Option<SignedDuration> {
+        let since = self.beyond_since.get(&(uuid.to_owned(), uid.to_owned()))?;
+        Some(self.cards.get(uuid)?.read_at.duration_since(*since))
     }
 
     pub fn report(&self, now: Timestamp) -> NodeUsage {
@@ -79,30 +95,26 @@ impl Usage {
         let has_pod = |usage: &CardUsage| usage.pods.iter().flatten().any(|pod| pod.uid == uid);
         self.cards.iter().filter(|(_, usage)| has_pod(usage)).map(|(uuid, _)| uuid.as_str()).collect()
     }
+}
 
-    /// What a pod has been doing wrong for the whole grace period, by a fresh reading.
-    pub fn violation(&self, uid: &str, grace: SignedDuration, now: Timestamp) -> Option<&Violation> {
-        let (found, since) = self.offences.get(uid)?;
-        (found.seen_at.0.duration_since(*since) >= grace && now.duration_since(found.seen_at.0) < FRESH)
-            .then_some(found)
-    }
+/// What a pod uses beyond a booking. NVML's figure for a capped process may pass the cap's own count by a little.
+pub fn excess(pod: &PodUsage, booked: Mib) -> Mib {
+    let beyond = pod.used_mib.unwrap_or_default() - booked;
+    if beyond.bytes() > TOLERANCE * u64::from(pod.capped_processes) { beyond } else { Mib::ZERO }
+}
+
+fn booked(started: &[&Reservation], uid: &str, uuid: &str) -> Mib {
+    started.iter().find(|held| held.uid() == Some(uid)).map_or(Mib::ZERO, |held| held.on(uuid))
 }
 
 /// It holds new pods back as outside memory does, or they would be sent to a card that is full.
-fn beyond_bookings(uuid: &str, usage: &CardUsage, started: &[&Reservation]) -> Mib {
-    let booked = |uid: &str| started.iter().find(|held| held.uid() == Some(uid)).map(|held| held.on(uuid));
-    usage.pods.iter().flatten().filter_map(|pod| Some(pod.used_mib? - booked(&pod.uid)?)).sum()
-}
-
-fn offence(held: &Reservation, cards: &BTreeMap<String, CardUsage>) -> Option<Violation> {
-    cards.iter().find_map(|(uuid, usage)| {
-        let used_mib = usage.pods.as_ref()?.iter().find(|pod| Some(&*pod.uid) == held.uid())?.used_mib?;
-        let kind = match held.cards.get(uuid) {
-            Some(share) if used_mib <= *share => return None,
-            Some(_) => ViolationKind::OverShare,
-            None => ViolationKind::WrongCard,
-        };
-        let seen_at = MicroTime(Timestamp::from_second(usage.read_at.as_second()).ok()?);
-        Some(Violation { kind, card: uuid.clone(), used_mib, seen_at })
-    })
+pub fn beyond_bookings(uuid: &str, usage: &CardUsage, started: &[&Reservation]) -> Mib {
+    let is_started = |pod: &&PodUsage| started.iter().any(|held| held.uid() == Some(&pod.uid));
+    usage
+        .pods
+        .iter()
+        .flatten()
+        .filter(is_started)
+        .map(|pod| excess(pod, booked(started, &pod.uid, uuid)))
+        .sum()
 }

@@ -97,7 +97,8 @@ impl Account {
         let card = self.position(card)?;
         self.usage.reap(card, self.slot, locks);
         let CardLimit { container, pod, .. } = self.limits.cards[card];
-        Some(View { total: container.min(pod), free: self.room(card).unwrap_or(0) })
+        let total = container.min(pod);
+        Some(View { total, free: self.room(card).unwrap_or(0).min(total) })
     }
 
     pub fn only_card(&self) -> Option<Uuid> {
@@ -112,7 +113,8 @@ impl Account {
     fn room(&self, card: usize) -> Option<u64> {
         let (limit, [container, pod]) =
             (self.limits.cards[card], self.usage.held(self.limits.container, card));
-        Some(limit.container.checked_sub(container)?.min(limit.pod.checked_sub(pod)?))
+        let left = |limit: u64, held| limit.saturating_add(self.limits.allowance).checked_sub(held);
+        Some(left(limit.container, container)?.min(left(limit.pod, pod)?))
     }
 
     /// Processes that race for the last bytes all step back and look again. Each looks with nothing added, so the last to
@@ -135,7 +137,7 @@ impl Account {
     }
 
     fn refuse(&self, bytes: u64) -> Refused {
-        self.usage.note_refusal(bytes);
+        self.usage.note_refusal(self.limits.container, bytes);
         Refused
     }
 }

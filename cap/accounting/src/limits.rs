@@ -1,4 +1,4 @@
-//! The limits file. A container gets it together with the library that reads it, so the two are of one release.
+//! The limits file. A container gets it together with the library that reads it. A later agent reads it too.
 
 use alloc::vec::Vec;
 use core::fmt;
@@ -27,12 +27,14 @@ impl fmt::Display for Uuid {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Limits {
     /// Tells this container's slots from those of the pod's other containers.
     pub container: u64,
     /// Bytes that the driver takes for each process on a card, and that no request shows.
     pub overhead: u64,
+    /// Bytes of that which the card has kept back for the pod, and which it may therefore take beyond its share.
+    pub allowance: u64,
     /// In the same order for all containers of a pod. Nothing may be taken of any other card.
     pub cards: Vec<CardLimit>,
 }
@@ -48,21 +50,26 @@ pub struct CardLimit {
 impl Limits {
     /// Reads what `Display` writes.
     pub fn parse(text: &str) -> Option<Self> {
-        let mut words = text.split_ascii_whitespace();
-        let mut number = |name| words.next().filter(|word| *word == name).and(words.next())?.parse().ok();
+        let mut words = text.split_ascii_whitespace().peekable();
+        let mut number = |name| words.next_if_eq(&name).and_then(|_| words.next())?.parse().ok();
         let (container, overhead) = (number("container")?, number("overhead")?);
+        let allowance = number("allowance").unwrap_or(0);
         let mut cards = Vec::new();
         while let Some(uuid) = words.next() {
             let mut bytes = || words.next()?.parse().ok();
             cards.push(CardLimit { uuid: Uuid::parse(uuid)?, container: bytes()?, pod: bytes()? });
         }
-        (cards.len() <= CARDS).then_some(Self { container, overhead, cards })
+        (cards.len() <= CARDS).then_some(Self { container, overhead, allowance, cards })
     }
 }
 
 impl fmt::Display for Limits {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "container {}\noverhead {}", self.container, self.overhead)?;
+        writeln!(
+            f,
+            "container {}\noverhead {}\nallowance {}",
+            self.container, self.overhead, self.allowance
+        )?;
         self.cards.iter().try_for_each(|card| writeln!(f, "{} {} {}", card.uuid, card.container, card.pod))
     }
 }

@@ -21,6 +21,8 @@ const REFUSALS: usize = 0;
 const LAST_REFUSED: usize = 1;
 /// No slot from this one on has ever been owned.
 const SLOTS_USED: usize = 2;
+/// The number of the container that was last refused, plus 1. The first release of the library leaves it 0.
+const LAST_CONTAINER: usize = 3;
 const HEADER: usize = 8;
 /// The owner's container, then the cards.
 const SLOT: usize = 1 + CARDS;
@@ -38,13 +40,45 @@ pub trait SlotLocks {
 pub struct Refusals {
     pub count: u64,
     pub last_bytes: u64,
+    pub last_container: Option<u64>,
 }
 
 impl Refusals {
-    /// From the first bytes of the file.
-    pub fn read(start: [u8; 16]) -> Self {
-        let word = |at: usize| u64::from_ne_bytes(start.as_chunks().0[at]);
-        Self { count: word(REFUSALS), last_bytes: word(LAST_REFUSED) }
+    fn read(word: impl Fn(usize) -> u64) -> Self {
+        let last_container = word(LAST_CONTAINER).checked_sub(1);
+        Self { count: word(REFUSALS), last_bytes: word(LAST_REFUSED), last_container }
+    }
+}
+
+/// A table's bytes as a reader outside the pod has copied them. What the copy lacks counts as zeros.
+#[derive(Clone, Copy)]
+pub struct Snapshot<'a>(pub &'a [u8]);
+
+impl Snapshot<'_> {
+    /// How much of the file [`Self::bytes_in_use`] and [`Self::refusals`] need.
+    pub const HEADER_BYTES: usize = 8 * HEADER;
+
+    /// How much of the file has ever been written.
+    pub fn bytes_in_use(self) -> usize {
+        8 * (HEADER + self.slots_used() * SLOT)
+    }
+
+    pub fn refusals(self) -> Refusals {
+        Refusals::read(|at| self.word(at))
+    }
+
+    /// The slots that hold some of a card, each with its bytes. Their processes may have ended.
+    pub fn holders(self, card: usize) -> impl Iterator<Item = (usize, u64)> {
+        let bytes = move |slot| (slot, self.word(HEADER + slot * SLOT + 1 + card));
+        (0..self.slots_used()).map(bytes).filter(|(_, bytes)| *bytes > 0)
+    }
+
+    fn word(self, at: usize) -> u64 {
+        self.0.as_chunks().0.get(at).copied().map_or(0, u64::from_ne_bytes)
+    }
+
+    fn slots_used(self) -> usize {
+        self.word(SLOTS_USED).min(SLOTS as u64) as usize
     }
 }
 
@@ -74,10 +108,11 @@ impl Usage {
     }
 
     pub fn refusals(self) -> Refusals {
-        Refusals { count: self.0[REFUSALS].load(SeqCst), last_bytes: self.0[LAST_REFUSED].load(SeqCst) }
+        Refusals::read(|at| self.0[at].load(SeqCst))
     }
 
-    pub(crate) fn note_refusal(self, bytes: u64) {
+    pub(crate) fn note_refusal(self, container: u64, bytes: u64) {
+        self.0[LAST_CONTAINER].store(container.wrapping_add(1), SeqCst);
         self.0[LAST_REFUSED].store(bytes, SeqCst);
         self.0[REFUSALS].fetch_add(1, SeqCst);
     }

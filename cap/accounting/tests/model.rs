@@ -46,7 +46,7 @@ impl SlotLocks for Locks {
 
 fn limits(container: u64, overhead: u64) -> Limits {
     let card = |card| CardLimit { uuid: Uuid(card), container: CONTAINER_LIMIT, pod: POD_LIMIT };
-    Limits { container, overhead, cards: vec![card(0), card(1)] }
+    Limits { container, overhead, allowance: 0, cards: vec![card(0), card(1)] }
 }
 
 fn handle(object: u32) -> Handle {
@@ -311,9 +311,9 @@ proptest! {
     }
 
     #[test]
-    fn limits_are_read_back_as_they_were_written(container: u64, overhead: u64, cards in vec(any::<(u128, u64, u64)>(), 0..=32)) {
+    fn limits_are_read_back_as_they_were_written(container: u64, overhead: u64, allowance: u64, cards in vec(any::<(u128, u64, u64)>(), 0..=32)) {
         let cards = cards.into_iter().map(|(uuid, container, pod)| CardLimit { uuid: Uuid(uuid), container, pod });
-        let limits = Limits { container, overhead, cards: cards.collect() };
+        let limits = Limits { container, overhead, allowance, cards: cards.collect() };
         prop_assert!(limits.to_string().len() < 4096);
         prop_assert_eq!(Limits::parse(&limits.to_string()), Some(limits));
     }
@@ -349,4 +349,17 @@ fn a_neighbours_card_and_a_process_past_the_last_slot_are_refused() {
     };
     assert!(!take(0, 2));
     assert_eq!((0..=SLOTS).filter(|process| take(*process, 0)).count(), SLOTS);
+}
+
+#[test]
+fn an_allowance_pays_for_a_part_of_the_first_process_and_is_never_shown() {
+    let (usage, mut locks) = (Usage::private(), Locks::default());
+    let mut account = Account::new(Limits { allowance: 5, ..limits(3, OVERHEAD) }, usage);
+    assert_eq!(
+        account.view(Uuid(0), &mut locks),
+        Some(View { total: CONTAINER_LIMIT, free: CONTAINER_LIMIT })
+    );
+    let most = CONTAINER_LIMIT - OVERHEAD + 5;
+    assert_eq!([most + 1, most].map(|bytes| account.take(Uuid(0), bytes, &mut locks).is_ok()), [false, true]);
+    assert_eq!(usage.refusals().last_container, Some(3));
 }

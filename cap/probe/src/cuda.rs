@@ -1,6 +1,9 @@
 //! CUDA's driver interface, by name.
 
-use std::{ffi::OsStr, mem::ManuallyDrop};
+use std::{
+    ffi::{CStr, OsStr},
+    mem::ManuallyDrop,
+};
 
 use anyhow::{Context, Result, ensure};
 use libloading::Library;
@@ -9,13 +12,25 @@ pub const OUT_OF_MEMORY: u32 = 2;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{function} failed with CUDA error {result}")]
-pub struct Failure {
+struct Failure {
     function: String,
-    pub result: u32,
+    result: u32,
 }
 
-/// Unloading the driver under its own threads can crash, so it stays.
-pub struct Cuda(ManuallyDrop<Library>);
+pub struct Cuda {
+    /// Unloading the driver under its own threads can crash, so it stays.
+    library: ManuallyDrop<Library>,
+    context: u64,
+}
+
+/// Whether CUDA's answer was "out of memory".
+pub fn is_out_of_memory(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|it: &Failure| it.result == OUT_OF_MEMORY)
+}
+
+/// `cuLaunchKernel`: the function, the grid, the block, shared memory, the stream and the arguments.
+pub type Launch =
+    unsafe extern "C" fn(u64, u32, u32, u32, u32, u32, u32, u32, u64, *const *const u64, u64) -> u32;
 
 /// An integer, or a pointer to something that CUDA reads or fills in.
 pub trait Argument {
@@ -25,6 +40,12 @@ pub trait Argument {
 impl Argument for u64 {
     fn word(self) -> u64 {
         self
+    }
+}
+
+impl Argument for &CStr {
+    fn word(self) -> u64 {
+        self.as_ptr().expose_provenance() as u64
     }
 }
 
@@ -39,14 +60,60 @@ impl Cuda {
     pub fn start(library: &OsStr) -> Result<Self> {
         // SAFETY: it is the driver's library, whose initialisers are sound.
         let library = unsafe { Library::new(library) }.context("cannot load libcuda.so.1")?;
-        let (cuda, mut context) = (Self(ManuallyDrop::new(library)), 0u64);
+        let (mut cuda, mut context) = (Self { library: ManuallyDrop::new(library), context: 0 }, 0u64);
         // SAFETY: these are as cuda.h declares them.
         unsafe {
             cuda.call("cuInit", &[0])?;
             cuda.call("cuDevicePrimaryCtxRetain", &[(&mut context).word(), 0])?;
-            cuda.call("cuCtxSetCurrent", &[context])?;
         }
-        Ok(cuda)
+        cuda.context = context;
+        cuda.enter().map(|()| cuda)
+    }
+
+    /// Makes that context current on this thread.
+    pub fn enter(&self) -> Result<()> {
+        // SAFETY: it is as cuda.h declares it.
+        unsafe { self.call("cuCtxSetCurrent", &[self.context]) }
+    }
+
+    /// Whether the card has this `CUdevice_attribute`.
+    pub fn supports(&self, attribute: u64) -> Result<bool> {
+        let mut value = 0i32;
+        // SAFETY: it is as cuda.h declares it.
+        unsafe { self.call("cuDeviceGetAttribute", &[(&mut value).word(), attribute, 0]) }?;
+        Ok(value != 0)
+    }
+
+    /// A stream that does not wait for the default one.
+    pub fn new_stream(&self) -> Result<u64> {
+        const NON_BLOCKING: u64 = 1;
+        let mut stream = 0u64;
+        // SAFETY: it is as cuda.h declares it.
+        unsafe { self.call("cuStreamCreate", &[(&mut stream).word(), NON_BLOCKING]) }.map(|()| stream)
+    }
+
+    /// Has the driver compile a kernel from PTX.
+    pub fn load(&self, source: &CStr, name: &CStr) -> Result<u64> {
+        let [mut module, mut function] = [0u64; 2];
+        // SAFETY: these are as cuda.h declares them.
+        unsafe {
+            self.call("cuModuleLoadData", &[(&mut module).word(), source.word()])?;
+            self.call("cuModuleGetFunction", &[(&mut function).word(), module, name.word()])?;
+        }
+        Ok(function)
+    }
+
+    /// A graph of what `launch` puts into the stream.
+    pub fn capture(&self, stream: u64, launch: impl FnOnce() -> Result<()>) -> Result<u64> {
+        let [mut graph, mut executable] = [0u64; 2];
+        // SAFETY: these are as cuda.h declares them.
+        unsafe {
+            self.call("cuStreamBeginCapture_v2", &[stream, 0])?;
+            launch()?;
+            self.call("cuStreamEndCapture", &[stream, (&mut graph).word()])?;
+            self.call("cuGraphInstantiateWithFlags", &[(&mut executable).word(), graph, 0])?;
+        }
+        Ok(executable)
     }
 
     /// Returns the function's `CUresult`.
@@ -73,7 +140,7 @@ impl Cuda {
     /// # Safety
     /// `F` is its type.
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
-        Ok(*unsafe { self.0.get::<F>(name.as_bytes()) }
+        Ok(*unsafe { self.library.get::<F>(name.as_bytes()) }
             .with_context(|| format!("libcuda.so.1 has no {name}"))?)
     }
 

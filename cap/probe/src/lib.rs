@@ -3,10 +3,20 @@
 #[expect(unsafe_code, reason = "CUDA's interface is C")]
 mod cuda;
 mod meter;
+pub mod report;
 
 pub use self::{
-    cuda::{Argument, Cuda, Failure, OUT_OF_MEMORY},
+    cuda::{Argument, Cuda, Launch, OUT_OF_MEMORY, is_out_of_memory},
     meter::{Meter, Reading, TOLERANCE},
 };
 
 pub const MIB: u64 = 1 << 20;
+
+/// This process's whole command, with the loader that it may have been started by.
+pub fn own_command() -> std::io::Result<std::process::Command> {
+    let line = std::fs::read_to_string("/proc/self/cmdline")?;
+    let mut words = line.split_terminator('\0');
+    let mut command = std::process::Command::new(words.next().unwrap_or_default());
+    command.args(words);
+    Ok(command)
+}

@@ -5,12 +5,11 @@ use std::{
     ffi::OsStr,
     fs,
     path::{Path, PathBuf},
-    sync::atomic::Ordering,
 };
 
 use anyhow::{Context, Result};
-use nvml_wrapper::{Nvml, enums::device::UsedGpuMemory};
-use vramshare_cap::{CardLimit, Limits, Usage, file};
+use nvml_wrapper::{Device, Nvml, enums::device::UsedGpuMemory};
+use vramshare_cap::{CardLimit, Limits, file, usage::Snapshot};
 
 use crate::MIB;
 
@@ -20,11 +19,11 @@ pub const TOLERANCE: u64 = 16 * MIB;
 pub struct Meter {
     nvml: Nvml,
     folder: PathBuf,
-    container: u64,
     pub card: CardLimit,
+    /// What the library charges each process beyond its requests.
+    pub overhead: u64,
     /// The card's processes before this one.
     others: Vec<u32>,
-    copy: Usage,
 }
 
 /// In bytes.
@@ -48,24 +47,26 @@ impl Meter {
             .context("the limits are damaged")?;
         let card = *limits.cards.first().context("the limits name no card")?;
         let nvml = Nvml::builder().lib_path(nvml).init().context("cannot start NVML")?;
-        let (folder, container, copy) = (folder.into(), limits.container, Usage::private());
-        let mut meter = Self { nvml, folder, container, card, others: Vec::new(), copy };
+        let mut meter =
+            Self { nvml, folder: folder.into(), card, overhead: limits.overhead, others: Vec::new() };
         meter.others = meter.processes()?.into_keys().collect();
         Ok(meter)
     }
 
     /// The card's size, as `nvidia-smi` would show it.
     pub fn total(&self) -> Result<u64> {
-        Ok(self.nvml.device_by_uuid(self.card.uuid.to_string())?.memory_info()?.total)
+        Ok(self.device()?.memory_info()?.total)
     }
 
-    /// What all processes of the container are charged.
+    /// What all processes of the pod are charged.
     pub fn counted(&self) -> Result<u64> {
         let bytes = fs::read(self.folder.join(file::USAGE))?;
-        for (word, bytes) in self.copy.0.iter().zip(bytes.as_chunks().0) {
-            word.store(u64::from_ne_bytes(*bytes), Ordering::Relaxed);
-        }
-        Ok(self.copy.held(self.container, 0)[0])
+        Ok(Snapshot(&bytes).holders(0).map(|(_, bytes)| bytes).sum())
+    }
+
+    /// Whether the driver names processes as this node's /proc does. It does not where the node is a container.
+    pub fn knows_own_pid(&self) -> Result<bool> {
+        Ok(self.processes()?.contains_key(&std::process::id()))
     }
 
     /// In a PID namespace the driver knows this process by another number. It is then the one that is new.
@@ -78,10 +79,26 @@ impl Meter {
         Ok(Reading { counted: self.counted()?, reported })
     }
 
+    /// What the card has in use beyond the figures of its processes, and how many those are. A neighbour may allocate
+    /// between the two queries, so it is the middle one of several looks. Under the cap NVML does not show it.
+    pub fn unowned(&self) -> Result<(i64, usize)> {
+        let look = |_| {
+            let processes = self.processes()?;
+            let used = self.device()?.memory_info()?.used;
+            Ok((used as i64 - processes.values().flatten().sum::<u64>() as i64, processes.len()))
+        };
+        let mut looks = (0..5).map(look).collect::<Result<Vec<_>>>()?;
+        looks.sort_unstable();
+        Ok(looks[2])
+    }
+
+    fn device(&self) -> Result<Device<'_>> {
+        Ok(self.nvml.device_by_uuid(self.card.uuid.to_string())?)
+    }
+
     fn processes(&self) -> Result<BTreeMap<u32, Option<u64>>> {
-        let device = self.nvml.device_by_uuid(self.card.uuid.to_string())?;
         let processes =
-            device.running_compute_processes().context("NVML does not list the card's processes")?;
+            self.device()?.running_compute_processes().context("NVML does not list the card's processes")?;
         let sized = processes.into_iter().map(|process| match process.used_gpu_memory {
             UsedGpuMemory::Used(bytes) => (process.pid, Some(bytes)),
             UsedGpuMemory::Unavailable => (process.pid, None),

@@ -5,6 +5,7 @@ use vramshare_shared::{
     Settings,
     admission::{max_gpu_mem, misses_shares},
     cluster::{Cluster as Index, GPU_QUOTA, Labels},
+    enforcement::Enforcement,
     memory_cap::MemoryCap,
     names::{label, resource},
     request::HAMI_RESOURCES,
@@ -30,7 +31,7 @@ fn of_labels(namespace: &str, labels: &Labels) -> Vec<Finding> {
     let judge = |(key, value): (&String, &String)| {
         let (is_read, values) = match key.as_str() {
             label::ENABLED => (["true", "false"].contains(&value.as_str()), "true"),
-            label::ENFORCEMENT => (["warn", "evict"].contains(&value.as_str()), "warn|evict"),
+            label::ENFORCEMENT => (value.parse::<Enforcement>().is_ok(), "protect|evict|warn"),
             label::MEMORY_CAP => (MemoryCap::of(Some(value), false).is_ok(), "true|false|required"),
             label::MAX_GPU_MEM => (max_gpu_mem(labels).is_ok(), "8Gi"),
             _ => return None,

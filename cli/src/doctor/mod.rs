@@ -16,6 +16,7 @@ mod pools;
 mod programs;
 mod rights;
 mod rivals;
+mod shares;
 mod test_pod;
 
 use std::process::ExitCode;
@@ -74,6 +75,7 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
             Default::default()
         }
     };
+    report.add("shares", Ok(shares::check(&index)));
     // With no leader, the webhook's own check has failed.
     let settings = read_settings(&cluster).await.unwrap_or_default();
     report.add("pools", Ok(pools::check(&facts, &index, &settings.pools)));

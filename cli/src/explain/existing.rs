@@ -42,7 +42,11 @@ pub fn explain(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
     });
     if let Some(((node, held), world)) = held.zip(world) {
         answer.places.push(Place::of(&world.index, &node.name, &held.cards));
-        answer.warnings.extend(held.offence().map(|offence| format!("it {offence}")));
+        let offenders = node.spec().into_iter().flat_map(|spec| spec.offenders());
+        let offence = offenders.filter(|it| it.id == Some(&held.id)).find_map(|it| it.offence());
+        answer.warnings.extend(offence.map(|offence| format!("it {offence}")));
+        let uncapped = held.uncapped.map(|why| why.words());
+        answer.warnings.extend(uncapped.map(|(cause, fix)| format!("it {cause}; {fix}")));
         let cards = node
             .spec()
             .into_iter()

@@ -5,7 +5,7 @@ use kube::ResourceExt;
 use serde::{Serialize, Serializer};
 use vramshare_shared::{
     Fraction, Mib,
-    api::{CardClaim, Compute},
+    api::{CardClaim, Compute, Uncapped},
     cluster::NodeFacts,
     ledger::{AgentState, Card, GpuNode, GpuNodeSpec, Reservation, ViolationKind},
     placement::Reason,
@@ -34,6 +34,8 @@ pub struct CardView {
     pub booked_mib: Mib,
     pub free_mib: Mib,
     pub outside_mib: Mib,
+    /// How much of what its running pods have booked is held by others.
+    pub short_mib: Mib,
     pub used_mib: Option<Mib>,
     /// The percentage of its time that is guaranteed to pods, and that is used.
     pub booked_compute_percent: f64,
@@ -46,9 +48,19 @@ pub struct CardView {
     pub cordoned: bool,
     pub cordon_reason: Option<String>,
     pub pods: Vec<Holder>,
+    /// The pods that use it, and have no share.
+    pub strays: Vec<StrayView>,
     pub claims: Vec<Claimant>,
     /// Consolidation or Rebalance, while its pods are being moved away.
     pub emptied_by: Option<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StrayView {
+    pub namespace: String,
+    pub name: String,
+    pub used_mib: Mib,
 }
 
 /// A waiting pod that gets what comes free on a card.
@@ -89,6 +101,8 @@ pub struct Holder {
     pub used_mib: Option<Mib>,
     /// How many allocations the memory cap has refused it, on all its cards. `None` unless it is known to be capped.
     pub refused_allocations: Option<u64>,
+    /// Why it is not capped, if it should be.
+    pub uncapped: Option<Uncapped>,
     #[serde(flatten, serialize_with = "in_percent")]
     pub compute: Compute,
     /// `None` where the driver does not say.
@@ -120,7 +134,14 @@ impl NodeView {
         let mut addresses = node.iter().flat_map(|node| &node.status).flat_map(|s| &s.addresses).flatten();
         let cards = spec.cards.iter().zip(spec.rooms()).map(|(card, room)| {
             let reading = usage.and_then(|usage| usage.cards.get(&card.uuid));
+            let strays =
+                spec.strays.iter().filter(|stray| stray.violation.card == card.uuid).map(|stray| StrayView {
+                    namespace: stray.namespace.clone(),
+                    name: stray.pod.name.clone(),
+                    used_mib: stray.violation.used_mib,
+                });
             CardView {
+                strays: strays.collect(),
                 index: card.index,
                 uuid: card.uuid.clone(),
                 model: card.model.clone(),
@@ -128,6 +149,7 @@ impl NodeView {
                 booked_mib: spec.booked(card),
                 free_mib: room.free,
                 outside_mib: card.outside_mib,
+                short_mib: card.short_mib,
                 used_mib: reading.map(|reading| reading.used_mib),
                 booked_compute_percent: spec.booked_compute(card).percent(),
                 utilization_percent: reading.and_then(|reading| reading.utilization),
@@ -164,6 +186,8 @@ impl NodeView {
                 && !card.cordoned
                 && !card.overbooked
                 && card.claims.is_empty()
+                && card.strays.is_empty()
+                && card.short_mib.is_zero()
                 && !card.pods.iter().any(Holder::is_outside_its_share)
         };
         self.problem.is_some() || self.memory_cap_problem.is_some() || !self.cards.iter().all(is_sound)
@@ -210,6 +234,7 @@ impl Holder {
             booked_mib: held.on(&card.uuid),
             used_mib,
             refused_allocations: usage.and_then(|usage| usage.capped.get(held.uid()?).copied()),
+            uncapped: held.uncapped,
             compute: held.compute,
             utilization_percent: activity.map(|activity| activity.utilization),
             idle_seconds: activity.map(|activity| activity.idle_seconds),

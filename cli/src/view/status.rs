@@ -268,6 +268,12 @@ fn render_nodes(nodes: &[&NodeView], with_pods: bool, page: &mut Page) {
             page.row(&line);
             let outside = (!card.outside_mib.is_zero())
                 .then(|| format!("{} in use outside any share", card.outside_mib));
+            let short = (!card.short_mib.is_zero())
+                .then(|| format!("{} of what its pods have booked is held by others", card.short_mib));
+            let strays = card
+                .strays
+                .iter()
+                .map(|it| format!("{}/{}: {} used: has no share", it.namespace, it.name, it.used_mib));
             let compute = (card.booked_compute_percent > 0.0)
                 .then(|| format!("{}% of its compute booked", card.booked_compute_percent));
             let pods = card.pods.iter().filter(|pod| with_pods || pod.is_outside_its_share()).map(describe);
@@ -281,7 +287,9 @@ fn render_nodes(nodes: &[&NodeView], with_pods: bool, page: &mut Page) {
                 .iter()
                 .map(|cause| format!("being emptied: {cause}"))
                 .chain(card.claims.iter().map(describe_claim));
-            for remark in closed.chain(outside).chain(compute).chain(pods).chain(claims) {
+            for remark in
+                closed.chain(outside).chain(short).chain(compute).chain(pods).chain(strays).chain(claims)
+            {
                 page.wrap("      ", "        ", &remark);
             }
         }

@@ -25,11 +25,18 @@ fn node(number: usize, used: Mib, edit: impl FnOnce(&mut GpuNodeSpec)) -> NodeVi
         held.pod = Some(PodRef { name: name.clone(), uid: name.clone() });
         spec.reservations.push(held);
         let used_mib = if index == 0 { used } else { Mib::new(used.get() / 2) };
-        let pod = PodUsage { namespace: "ml".into(), uid: name.clone(), name, used_mib: Some(used_mib) };
+        let pod = PodUsage {
+            namespace: "ml".into(),
+            uid: name.clone(),
+            name,
+            used_mib: Some(used_mib),
+            ..Default::default()
+        };
         let reading = CardUsage {
             read_at: Timestamp::UNIX_EPOCH,
             used_mib,
             outside_mib: Mib::ZERO,
+            others: Vec::new(),
             pods: Some(vec![pod]),
             utilization: Some(100),
             activity: Default::default(),

@@ -268,6 +268,7 @@ impl Row {
                 state => state_cell(&format!("{state:?}"), !pod.is_outside_its_share()),
             },
             match pod.refused_allocations {
+                _ if pod.uncapped.is_some() => state_cell("uncapped", false),
                 None => cell("-"),
                 Some(0) => state_cell("on", true),
                 Some(count) => state_cell(&format!("{count} refused"), false),

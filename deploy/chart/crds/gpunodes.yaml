@@ -96,7 +96,9 @@ spec:
                   description: A physical GPU.
                   properties:
                     capacityMib:
-                      description: The total, less the driver's reserved memory and the headroom.
+                      description: >-
+                        The total, less the driver's reserved memory, what it takes for processes, and
+                        the headroom.
                       format: int64
                       minimum: 0.0
                       type: integer
@@ -104,6 +106,11 @@ spec:
                       description: Why the card is withdrawn, if it is.
                       nullable: true
                       type: string
+                    headroomMib:
+                      description: Kept back for outside memory.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
                     index:
                       description: The index that nvidia-smi shows. It can shift, so nothing is booked by it.
                       format: int64
@@ -122,9 +129,14 @@ spec:
                     model:
                       type: string
                     outsideMib:
-                      description: >-
-                        Held outside any share, by other processes or by pods beyond their bookings,
-                        and therefore not handed out.
+                      description: |-
+                        Held outside any share, by other processes or by pods beyond their bookings. What the headroom does not absorb
+                        is not handed out.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    shortMib:
+                      description: How much of the memory that its running pods have booked is held by others.
                       format: int64
                       minimum: 0.0
                       type: integer
@@ -310,6 +322,10 @@ spec:
                       description: The pod's priority.
                       format: int64
                       type: integer
+                    uncapped:
+                      description: "Set while a pod that is to be capped is not: StartedWithout, FilesLost or Bypassed."
+                      nullable: true
+                      type: string
                     uncounted:
                       description: |-
                         The scheduler does not count this memory: the webhook never saw the pod, or the pod was force-deleted and
@@ -321,14 +337,16 @@ spec:
                         out may be under way, so the agent waits for the reconciler to confirm the pod.
                       type: boolean
                     violation:
-                      description: Set while the pod is outside its share for longer than the grace period.
+                      description: >-
+                        Set while the pod is outside its share for longer than the grace period, or
+                        while that card is short.
                       nullable: true
                       properties:
                         card:
                           description: The card's UUID.
                           type: string
                         kind:
-                          description: OverShare or WrongCard.
+                          description: OverShare, WrongCard or NoShare.
                           type: string
                         seenAt:
                           description: The time of a reading that showed it. Nobody is evicted on an old one.
@@ -359,6 +377,54 @@ spec:
                   - namespace
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
+                type: array
+              strays:
+                description: >-
+                  The pods that use a card and have no share, named as a reservation's violation
+                  is.
+                items:
+                  description: A pod that uses a card, and has no share.
+                  properties:
+                    namespace:
+                      type: string
+                    pod:
+                      properties:
+                        name:
+                          type: string
+                        uid:
+                          type: string
+                      required:
+                      - name
+                      - uid
+                      type: object
+                    violation:
+                      properties:
+                        card:
+                          description: The card's UUID.
+                          type: string
+                        kind:
+                          description: OverShare, WrongCard or NoShare.
+                          type: string
+                        seenAt:
+                          description: The time of a reading that showed it. Nobody is evicted on an old one.
+                          format: date-time
+                          type: string
+                        usedMib:
+                          description: An amount of memory in mebibytes.
+                          format: int64
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - card
+                      - kind
+                      - seenAt
+                      - usedMib
+                      type: object
+                  required:
+                  - namespace
+                  - pod
+                  - violation
+                  type: object
                 type: array
             required:
             - agent

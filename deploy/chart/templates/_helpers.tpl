@@ -79,13 +79,18 @@ livenessProbe:
   failureThreshold: 9
 {{- end }}
 
-{{/* Takes 90, "90s", "5m" or "1h". */}}
+{{/* Takes (list NAME VALUE): 0, or a time such as "90s", "5m" or "1h". */}}
 {{- define "vramshare.seconds" -}}
-{{- if kindIs "string" . -}}
-{{- mul (regexFind "^[0-9]+" .) (get (dict "s" 1 "m" 60 "h" 3600) (regexFind "[smh]$" .)) -}}
-{{- else -}}
-{{- int64 . -}}
+{{- $time := toString (last .) -}}
+{{- $unit := regexFind "[smh]$" $time -}}
+{{- if and (not $unit) (ne $time "0") -}}
+{{- fail (printf "%s is %s: add a unit, as in %ss or %sm" (first .) $time $time $time) -}}
 {{- end -}}
+{{- $seconds := mul (regexFind "^[0-9]+" $time) (get (dict "" 1 "s" 1 "m" 60 "h" 3600) $unit) -}}
+{{- if and (has (first .) (list "queue.claimAfter" "autoscaling.consolidateAfter")) (gt $seconds 3600000) -}}
+{{- fail (printf "%s is %s: write at most 1000h" (first .) $time) -}}
+{{- end -}}
+{{- $seconds -}}
 {{- end }}
 
 {{/* Takes (list NAME VALUE): a size, which must have a unit. */}}
@@ -97,6 +102,35 @@ livenessProbe:
 {{- $size -}}
 {{- end }}
 
+{{- define "vramshare.headroom" -}}
+{{- $size := include "vramshare.size" (list "headroom" .Values.headroom) -}}
+{{- $bytes := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
+{{- if gt (mulf (regexFind "^[0-9.]+" $size) (get $bytes (regexFind "[A-Za-z]*$" $size))) 34359738368.0 -}}
+{{- fail (printf "headroom is %s, and is kept back on every card: write at most 32Gi, such as 256Mi" $size) -}}
+{{- end -}}
+{{- $size -}}
+{{- end }}
+
+{{/* The agent writes and removes files there as root, so it must be a folder of its own. */}}
+{{- define "vramshare.stateDir" -}}
+{{- $folder := clean .Values.agent.stateDir -}}
+{{- $system := regexMatch "^/(home|mnt|opt|root|run|srv|tmp|var|var/(lib|log|run|tmp))?$|^/(bin|boot|dev|etc|lib|lib64|proc|sbin|sys|usr)(/|$)" $folder -}}
+{{- $kubelets := list .Values.agent.devicePluginDir .Values.agent.podResourcesDir (dir (clean .Values.agent.devicePluginDir)) -}}
+{{- if or (and $system (not (contains "vramshare" $folder))) (has $folder $kubelets) -}}
+{{- fail (printf "agent.stateDir is %s, which others use: give the agent a folder of its own, such as /var/lib/vramshare" $folder) -}}
+{{- end -}}
+{{- $folder -}}
+{{- end }}
+
+{{- define "vramshare.logLevel" -}}
+{{- range splitList "," .Values.log.level -}}
+{{- if not (regexMatch "(?i)^([a-z_:]+=)?(off|error|warn|warning|info|debug|trace)$" .) -}}
+{{- fail (printf "log.level has %q: write error, warn, info, debug or trace, or MODULE=LEVEL" .) -}}
+{{- end -}}
+{{- end -}}
+{{- quote .Values.log.level -}}
+{{- end }}
+
 {{/* Not empty when cert-manager issues the certificate. */}}
 {{- define "vramshare.usesCertManager" -}}
 {{- $installed := .Capabilities.APIVersions.Has "cert-manager.io/v1" -}}
@@ -106,7 +140,8 @@ livenessProbe:
 {{/*
 CEL that is true when `p`, a pod or a pod template, asks to share a card. It runs in the API server for
 every pod, and an error there would refuse the pod, so no field is read without a check that it exists.
-Takes the spellings to add to those that are always read.
+Takes the spellings to add to those that are always read, and "exact". With that, a zero does not count, and nor does a
+field that only refines a request. An outage then touches no pod that has inherited those.
 */}}
 {{- define "vramshare.asksToShare" -}}
 {{- $resources := list "aliyun.com/gpu-mem" "aliyun.com/gpu-count" -}}
@@ -114,15 +149,24 @@ Takes the spellings to add to those that are always read.
 {{- $resources = concat $resources (list "nvidia.com/gpumem" "nvidia.com/gpumem-percentage" "nvidia.com/gpucores") -}}
 {{- end -}}
 {{- if .nvidia }}{{ $resources = append $resources "nvidia.com/gpu" }}{{ end -}}
+{{- $zero := "^0+([.]0*)?%?$" -}}
 has(p.metadata) && (
-  has(p.metadata.labels) &&
-    p.metadata.labels.exists(key, key.startsWith("vramshare.io/") || key.startsWith("sharedgpu/")) ||
-  has(p.metadata.annotations) &&
-    p.metadata.annotations.exists(key, key.startsWith("vramshare.io/")
-    {{- if .kai }} || key in ["gpu-fraction", "gpu-memory"] || key.startsWith("nvidia.com/container."){{ end }})) ||
+  has(p.metadata.labels) && p.metadata.labels.exists(key,
+    (key.startsWith("vramshare.io/") || key.startsWith("sharedgpu/"))
+    {{- if .exact }} &&
+      !key.matches("^(vramshare.io/enabled|sharedgpu/(gpu_model|priority|group_(name|headcount|threshold)))$") &&
+      !p.metadata.labels[key].matches("{{ $zero }}")
+    {{- end }}) ||
+  has(p.metadata.annotations) && p.metadata.annotations.exists(key,
+    (key.startsWith("vramshare.io/")
+    {{- if .kai }} || key in ["gpu-fraction", "gpu-memory"] || key.startsWith("nvidia.com/container."){{ end }})
+    {{- if .exact }} &&
+      !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|group(-size)?|compute(-limit)?)$") &&
+      !p.metadata.annotations[key].matches("{{ $zero }}")
+    {{- end }})) ||
 has(p.spec) && ["containers", "initContainers"].exists(list,
   list in p.spec && p.spec[list] != null && p.spec[list].exists(c,
     has(c.resources) && ["limits", "requests"].exists(side,
       side in c.resources && c.resources[side].exists(key,
-        key.startsWith("vramshare.io/") || key in {{ toJson $resources }}))))
+        (key.startsWith("vramshare.io/") || key in {{ toJson $resources }}) && c.resources[side][key] != "0"))))
 {{- end }}

@@ -1,4 +1,5 @@
 {{- $agent := .Values.agent -}}
+{{- $stateDir := include "vramshare.stateDir" . -}}
 {{- $byMounts := eq .Values.handover "volume-mounts" -}}
 {{- $namesFiles := or .Values.passDeviceSpecs (eq .Values.handover "device-nodes") -}}
 {{- if and $agent.hostNetwork .Values.webhook.hostNetwork (eq (int $agent.httpPort) (int .Values.webhook.httpPort)) -}}
@@ -41,16 +42,19 @@ spec:
           args:
             - --http-listen=0.0.0.0:{{ $agent.httpPort }}
             - --aliyun-unit={{ .Values.aliyunUnit }}
-            - --headroom={{ include "vramshare.size" (list "headroom" .Values.headroom) }}
-            - --grace-seconds={{ include "vramshare.seconds" .Values.enforcement.gracePeriod }}
-            - --recovery-seconds={{ include "vramshare.seconds" $agent.recoveryPeriod }}
+            - --headroom={{ include "vramshare.headroom" . }}
+            - --grace-seconds={{ include "vramshare.seconds" (list "enforcement.gracePeriod" .Values.enforcement.gracePeriod) }}
+            - --recovery-seconds={{ include "vramshare.seconds" (list "agent.recoveryPeriod" $agent.recoveryPeriod) }}
             {{- /* An upgrade with --reuse-values has no such value. */}}
             {{- if kindIs "slice" $agent.ignoredXids }}
             - --ignored-xids{{ with $agent.ignoredXids }}={{ join "," . }}{{ end }}
             {{- end }}
-            - {{ printf "--host-state-dir=%s" $agent.stateDir | quote }}
+            - {{ printf "--host-state-dir=%s" $stateDir | quote }}
             {{- if .Values.enforcement.memoryCap }}
             - --memory-cap
+            {{- end }}
+            {{- if .Values.enforcement.driverLimit }}
+            - --driver-limit
             {{- end }}
             {{- if .Values.enforcement.computeShares }}
             - --compute-shares
@@ -84,7 +88,7 @@ spec:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: RUST_LOG
-              value: {{ .Values.log.level | quote }}
+              value: {{ include "vramshare.logLevel" . }}
             # These two ask the nvidia runtime for every card, for NVML, and for CUDA, with which the memory cap is proved.
             - {name: NVIDIA_VISIBLE_DEVICES, value: {{ ternary "runtime.nvidia.com/gpu=all" "all" (eq .Values.handover "jit-cdi") }}}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
@@ -127,7 +131,7 @@ spec:
         - name: pod-resources
           hostPath: {path: {{ quote $agent.podResourcesDir }}, type: Directory}
         - name: state
-          hostPath: {path: {{ quote $agent.stateDir }}, type: DirectoryOrCreate}
+          hostPath: {path: {{ quote $stateDir }}, type: DirectoryOrCreate}
         {{- with $agent.driverRoot }}
         - name: driver-root
           hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}

@@ -1,4 +1,4 @@
-{{- $lifetime := include "vramshare.seconds" .Values.tls.lifetime | int64 -}}
+{{- $lifetime := include "vramshare.seconds" (list "tls.lifetime" .Values.tls.lifetime) | int64 -}}
 {{- if not (include "vramshare.usesCertManager" .) -}}
 {{- if lt $lifetime 30 }}{{ fail "tls.lifetime must be 30s or more" }}{{ end -}}
 {{- if .Values.tls.issuerRef }}{{ fail "tls.issuerRef needs cert-manager: install it and set tls.mode=cert-manager" }}{{ end -}}

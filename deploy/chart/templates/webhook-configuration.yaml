@@ -27,7 +27,7 @@ webhooks:
   {{- $spellings := ternary $.Values.spellings dict .optedIn }}
   {{- /* HAMi's users ask for nvidia.com/gpu alone too. The hooks that fail open can tell them if nothing serves it. */}}
   {{- if and $spellings.hami (not .pods) }}{{ $spellings = set (deepCopy $spellings) "nvidia" true }}{{ end }}
-  {{- $asksToShare := include "vramshare.asksToShare" $spellings }}
+  {{- $asksToShare := include "vramshare.asksToShare" (set (deepCopy $spellings) "exact" .pods) }}
   - name: {{ .name }}.vramshare.io
     admissionReviewVersions: [v1]
     clientConfig:
@@ -76,12 +76,9 @@ webhooks:
             {{- $asksToShare | nindent 12 }})
     {{- end }}
   {{- end }}
-  {{- $legacy := concat (list "gpushare-scheduler" "gpushare-schd-extender" "kubeshare-scheduler") .Values.legacySchedulerNames }}
-  {{- if .Values.spellings.hami }}{{ $legacy = append $legacy "hami-scheduler" }}{{ end }}
-  {{- if .Values.spellings.kai }}{{ $legacy = append $legacy "kai-scheduler" }}{{ end }}
-  # A pod that asks for no share and names a scheduler that is gone would stay Pending with no event.
-  # This hook fails open, so that an outage touches no such pod.
-  - name: schedulers.vramshare.io
+  # A pod that asks for no GPU would get every card of its node from a CUDA image, and would stay Pending if it names a
+  # scheduler that is gone. This hook fails open, so that an outage stops no such pod.
+  - name: no-share.vramshare.io
     admissionReviewVersions: [v1]
     clientConfig:
       service:
@@ -91,6 +88,7 @@ webhooks:
     namespaceSelector:
       matchExpressions:
         - {key: vramshare.io/enabled, operator: In, values: ["true"]}
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [{{ quote .Release.Namespace }}]}
     # The first hook has seen to these pods, and a selector costs the API server far less than a match condition.
     objectSelector:
       matchExpressions:
@@ -100,15 +98,9 @@ webhooks:
     failurePolicy: Ignore
     timeoutSeconds: 2
     sideEffects: None
-    matchConditions:
-      - name: names-a-legacy-scheduler
-        expression: |-
-          has(object.spec.schedulerName) && object.spec.schedulerName in {{ toJson $legacy }}
-          {{- if and .Values.spellings.hami (not .Values.spellings.nvidia) }} ||
-            has(object.spec.containers) && object.spec.containers != null && object.spec.containers.exists(c,
-              has(c.resources) && has(c.resources.limits) && "nvidia.com/gpu" in c.resources.limits)
-          {{- end }}
-  # A second apply of a pod's file must not undo what the first hook wrote, and a debugging container must get no card.
+    # Another webhook may add a container, or a device.
+    reinvocationPolicy: IfNeeded
+  # A second apply of a pod's file must not undo what these hooks wrote, and a debugging container must get no card.
   - name: updates.vramshare.io
     admissionReviewVersions: [v1]
     clientConfig:
@@ -127,9 +119,9 @@ webhooks:
     matchConditions:
       - name: changes-the-spec-or-the-request
         expression: |-
-          object.spec.schedulerName != oldObject.spec.schedulerName ||
+          object.spec != oldObject.spec ||
           has(oldObject.metadata.labels) && "vramshare.io/reservation" in oldObject.metadata.labels && (
-            object.spec != oldObject.spec || ["labels", "annotations"].exists(map,
+            ["labels", "annotations"].exists(map,
               map in object.metadata && object.metadata[map].exists(key,
                 key.matches("^(vramshare.io/|sharedgpu/|nvidia.com/|hami.io/|gpu-)") &&
                 !key.matches("/(gpu-uuid|gpu-index|reserved-node)$") &&

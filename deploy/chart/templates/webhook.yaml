@@ -68,7 +68,7 @@ spec:
             - {{ printf "--pool=%s" (toJson .) | quote }}
             {{- end }}
             {{- if $autoscaling.consolidate }}
-            - --consolidate-after={{ include "vramshare.seconds" (dig "consolidateAfter" "5m" $autoscaling) }}s
+            - --consolidate-after={{ include "vramshare.seconds" (list "autoscaling.consolidateAfter" (dig "consolidateAfter" "5m" $autoscaling)) }}s
             {{- end }}
             {{- with .Values.runtimeClassName }}
             - --runtime-class={{ . }}
@@ -88,10 +88,8 @@ spec:
             {{- if not (dig "preemption" true $queue) }}
             - --no-preemption
             {{- end }}
-            - --claim-after={{ include "vramshare.seconds" (dig "claimAfter" "5m" $queue) }}s
-            {{- if .Values.evictFromFailedCards }}
-            - --evict-from-failed-cards
-            {{- end }}
+            - --claim-after={{ include "vramshare.seconds" (list "queue.claimAfter" (dig "claimAfter" "5m" $queue)) }}s
+            - --evict-from-failed-cards={{ .Values.evictFromFailedCards | default false }}
             - --drain-seconds={{ $webhook.drainSeconds }}
             - --log-format={{ .Values.log.format }}
             {{- if $certManager }}
@@ -105,7 +103,7 @@ spec:
             - name: POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: RUST_LOG
-              value: {{ .Values.log.level | quote }}
+              value: {{ include "vramshare.logLevel" . }}
           ports:
             - {name: https, containerPort: {{ $webhook.port }}}
             - {name: http, containerPort: {{ $webhook.httpPort }}}

@@ -7,7 +7,7 @@ use super::charge::{charge_of, is_lasting};
 use crate::{
     Settings, Timestamp,
     cluster::{Cluster, NodeState, PodFacts},
-    containers::{all_containers, is_sidecar},
+    containers::is_sidecar,
     ledger::choose_cards,
     names::{label, resource},
     placement::{Picker, Reason},
@@ -20,12 +20,7 @@ const LIMIT_RANGER: &str = "kubernetes.io/limit-ranger";
 
 pub(super) fn of_pod(pod: &Pod, asked: &Asked) -> Vec<String> {
     let Some(spec) = &pod.spec else { return Vec::new() };
-    let privileged = all_containers(spec)
-        .find(|it| it.security_context.as_ref().is_some_and(|it| it.privileged == Some(true)));
-    let privileged = privileged.map(|it| {
-        format!("container {} is privileged, so it can use every card of its node", quote(&it.name))
-    });
-    [of_init_container(spec, asked), privileged, of_limit_range(pod)].into_iter().flatten().collect()
+    [of_init_container(spec, asked), of_limit_range(pod)].into_iter().flatten().collect()
 }
 
 pub(super) fn of_limit_range(pod: &Pod) -> Option<String> {

@@ -4,6 +4,8 @@
 //! 2. [`Admission::step`] vets it, decides, and asks the caller for each read or write of a ledger.
 //! 3. [`Admission::answer`] writes the decision into the pod.
 //!
+//! A pod that asks for no share only passes through [`admit_without_share`].
+//!
 //! Later, [`deny_binding`] has a last look at the node that the scheduler has chosen, and [`keep_decision`] sees to
 //! updates of the pod.
 
@@ -13,6 +15,7 @@ mod charge;
 mod decide;
 mod enforcement;
 mod limits;
+mod no_share;
 mod other_queues;
 mod proposal;
 mod rewrite;
@@ -20,6 +23,7 @@ mod rewrite;
 mod rewrite_tests;
 mod steps;
 pub mod strip;
+mod undoing;
 mod updates;
 mod vet;
 
@@ -29,8 +33,8 @@ pub use self::{
     charge::{charge, charge_of},
     decide::{Decision, decide},
     limits::{max_gpu_mem, misses_shares},
+    no_share::admit_without_share,
     proposal::{Proposal, deny_if_sharing},
-    rewrite::replace_legacy_scheduler,
     steps::{Admission, Admitted, Booking, Step},
     updates::{keep_decision, warn_of_new_request},
     vet::vet,

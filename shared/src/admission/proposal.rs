@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::{
     cautions, charge_of, enforcement, limits, other_queues, rewrite,
     strip::{containers, strip},
+    undoing,
     vet::{fit_aliyun_units, resolve_percentages, vet},
 };
 use crate::{
@@ -35,8 +36,8 @@ impl Proposal {
     pub fn read(mut object: Value, namespace: &str, settings: &Settings) -> Result<Self, Denial> {
         let reports = [annotation::GPU_UUID, annotation::GPU_INDEX, annotation::RESERVED_NODE];
         let report = reports.into_iter().find(|key| object["metadata"]["annotations"].get(key).is_some());
-        let is_charged =
-            containers(&mut object).any(|it| !it["resources"]["limits"][resource::GPU_MEM].is_null());
+        let is_charged = containers(&mut object)
+            .any(|it| it["resources"]["limits"][resource::GPU_MEM].as_str().is_some_and(|size| size != "0"));
         let (mut pod, earlier) = strip(&mut object)
             .map_err(|error| Denial(format!("cannot read the pod: {}", shorten(&error.to_string(), 200))))?;
         pod.metadata.namespace = Some(namespace.to_owned());
@@ -94,6 +95,7 @@ impl Proposal {
         fit_aliyun_units(cluster, pod, asked, settings);
         resolve_percentages(cluster, pod, asked, settings);
         enforcement::vet(cluster, pod, asked, settings)?;
+        asked.warnings.extend(undoing::warn(pod, asked, settings));
         limits::check_quotas(cluster, namespace, asked, settings)?;
         limits::check_ranges(cluster, namespace, spec, asked)?;
         let warning = vet(cluster, asked, settings)?;
@@ -117,8 +119,11 @@ impl Proposal {
 
     /// All that there is to warn of, whether it asks for a share or not.
     pub fn warnings(&self, cluster: &Cluster, settings: &Settings) -> Result<Vec<String>, Denial> {
-        let of_spelling = || Vec::from_iter(cautions::warn_of_spelling(cluster, &self.pod, settings));
-        Ok(self.asked()?.map_or_else(of_spelling, |asked| asked.warnings.clone()))
+        let without_share = || {
+            let of_spelling = cautions::warn_of_spelling(cluster, &self.pod, settings);
+            Vec::from_iter(of_spelling.or_else(|| request::warn_of_refinement(&self.pod)))
+        };
+        Ok(self.asked()?.map_or_else(without_share, |asked| asked.warnings.clone()))
     }
 
     /// `None` if it asks for no share.

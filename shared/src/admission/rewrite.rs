@@ -36,7 +36,7 @@ pub(super) struct Decided {
 }
 
 /// Gives a pod the cluster's scheduler if it names one that vramshare replaces.
-pub fn replace_legacy_scheduler(object: &mut Value, settings: &Settings) {
+pub(super) fn replace_legacy_scheduler(object: &mut Value, settings: &Settings) {
     if let Some(name) = object.pointer_mut("/spec/schedulerName")
         && settings.legacy_schedulers.iter().any(|legacy| name == legacy)
     {
@@ -98,8 +98,10 @@ pub(super) fn apply(
         && containers(object).filter_map(|it| remove_variables(it, &env::DRIVER_LIMITS).then_some(())).count()
             > 0
     {
-        warnings
-            .push(format!("{} are dropped, as the memory cap sets them", env::DRIVER_LIMITS.join(" and ")));
+        warnings.push(format!(
+            "{} are dropped, as the memory cap sets the limit",
+            env::DRIVER_LIMITS.join(" and ")
+        ));
     }
     let ticket =
         Ticket { version: VERSION, id: decided.id, request, shares, steering, replaced, min_domains };

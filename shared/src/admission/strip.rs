@@ -45,7 +45,7 @@ pub fn strip(object: &mut Value) -> serde_json::Result<(Pod, Option<Ticket>)> {
     for container in containers(object) {
         let name = container.get("name").and_then(Value::as_str).unwrap_or_default();
         let replaced = ticket.as_ref().and_then(|ticket| ticket.replaced.get(name));
-        changed |= set_resource(container, resource::SHARE, None).is_some();
+        changed |= set_resource(container, resource::SHARE, None).is_some() | show_cards_again(container);
         for (resource, Replacement { was, now }) in replaced.into_iter().flatten() {
             // Whoever edits the copy means what they wrote.
             let current = container["resources"]["limits"][resource].as_str();
@@ -71,7 +71,7 @@ pub fn strip(object: &mut Value) -> serde_json::Result<(Pod, Option<Ticket>)> {
 }
 
 /// Leaves out the parts that say nothing of the request, since they may hold values that our types refuse.
-fn read(object: &mut Value) -> serde_json::Result<Pod> {
+pub(super) fn read(object: &mut Value) -> serde_json::Result<Pod> {
     let unused = ["/metadata/managedFields", "/status"];
     let taken = unused.map(|path| object.pointer_mut(path).map(Value::take));
     let pod = Pod::deserialize(&*object);
@@ -104,6 +104,11 @@ pub fn set_resource(container: &mut Value, resource: &str, amount: Option<&str>)
         None => container.get_mut("resources")?.get_mut(list)?.as_object_mut()?.remove(resource),
     });
     limit?.as_str().map(str::to_owned)
+}
+
+/// Undoes what a pod with no request is given. Returns whether the container had that.
+pub(super) fn show_cards_again(container: &mut Value) -> bool {
+    remove_variables(container, &[env::NO_GPU]) && remove_variables(container, &[env::VISIBLE_DEVICES])
 }
 
 /// Returns whether there were any.

@@ -5,7 +5,10 @@
 
 use serde_json::{Value, json};
 
-use super::strip::{VARIABLES, containers, remove_variables, set_resource, spread_rules, strip};
+use super::{
+    no_share::zero_hami_resources,
+    strip::{VARIABLES, containers, remove_variables, set_resource, spread_rules, strip},
+};
 use crate::{
     Settings,
     api::{
@@ -20,7 +23,7 @@ use crate::{
 pub fn keep_decision(mut new: Value, mut old: Value, settings: &Settings) -> Option<Value> {
     let (_, ticket) = strip(&mut old.clone()).ok()?;
     // Only what reads as a pod can be indexed as one.
-    strip(&mut new.clone()).ok().filter(|_| new["spec"].is_object())?;
+    let (pod, _) = strip(&mut new.clone()).ok().filter(|_| new["spec"].is_object())?;
     let is_replaced = |name: &str| {
         (name == "default-scheduler" && ticket.is_some())
             || settings.legacy_schedulers.iter().any(|it| it == name)
@@ -28,7 +31,13 @@ pub fn keep_decision(mut new: Value, mut old: Value, settings: &Settings) -> Opt
     if new["spec"]["schedulerName"].as_str().is_some_and(is_replaced) {
         new["spec"]["schedulerName"] = old["spec"]["schedulerName"].clone();
     }
-    let Some(ticket) = ticket else { return Some(new) };
+    let Some(ticket) = ticket else {
+        if settings.read(&pod) == Ok(None) {
+            zero_hami_resources(&mut new, &pod, settings);
+        }
+        keep_cards_hidden(&mut new, &mut old);
+        return Some(new);
+    };
     for container in containers(&mut new) {
         if let Some(stored) = containers(&mut old).find(|it| it["name"] == container["name"]) {
             keep_container(container, stored, &ticket);
@@ -71,13 +80,34 @@ fn keep_container(container: &mut Value, stored: &Value, ticket: &Ticket) {
             set_resource(container, resource, stored["resources"]["limits"][resource].as_str());
         }
     }
-    let is_dropped =
-        |name: &&str| stored["env"].as_array().into_iter().flatten().all(|it| it["name"] != *name);
+    let is_dropped = |name: &&str| !has_variable(stored, name);
     let ours: Vec<_> =
         VARIABLES.into_iter().chain(env::DRIVER_LIMITS.into_iter().filter(is_dropped)).collect();
+    keep_variables(container, stored, &ours);
+}
+
+/// For a pod with no request.
+fn keep_cards_hidden(new: &mut Value, old: &mut Value) {
+    let hidden: Vec<_> =
+        containers(old).filter(|it| has_variable(it, env::NO_GPU)).map(|it| it.clone()).collect();
+    for container in containers(new) {
+        if let Some(stored) = hidden.iter().find(|it| it["name"] == container["name"]) {
+            keep_variables(container, stored, &[env::VISIBLE_DEVICES, env::NO_GPU]);
+        }
+    }
+    if !hidden.is_empty() {
+        hide_cards_from_debuggers(&mut new["spec"], &old["spec"]);
+    }
+}
+
+fn has_variable(container: &Value, name: &str) -> bool {
+    container["env"].as_array().into_iter().flatten().any(|it| it["name"] == name)
+}
+
+fn keep_variables(container: &mut Value, stored: &Value, ours: &[&str]) {
     let authors = |container: &Value| {
         let mut only = json!({"env": container["env"].as_array().cloned().unwrap_or_default()});
-        remove_variables(&mut only, &ours);
+        remove_variables(&mut only, ours);
         only
     };
     if !stored["env"].is_null() && authors(container) == authors(stored) {

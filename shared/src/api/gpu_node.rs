@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     claim::CardClaim,
     links,
-    reservation::Reservation,
+    reservation::{Reservation, Stray},
     unknown::{UnknownFields, UnknownValue},
 };
 use crate::{Mib, Unit};
@@ -57,6 +57,9 @@ pub struct GpuNodeSpec {
     /// The waiting pods for which cards are being emptied.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub claims: Vec<CardClaim>,
+    /// The pods that use a card and have no share, named as a reservation's violation is.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub strays: Vec<Stray>,
     #[serde(flatten)]
     #[schemars(skip)]
     pub unknown: UnknownFields,
@@ -120,11 +123,18 @@ pub struct Card {
     pub minor: u32,
     pub model: String,
     pub total_mib: Mib,
-    /// The total, less the driver's reserved memory and the headroom.
+    /// The total, less the driver's reserved memory, what it takes for processes, and the headroom.
     pub capacity_mib: Mib,
-    /// Held outside any share, by other processes or by pods beyond their bookings, and therefore not handed out.
+    /// Kept back for outside memory.
+    #[serde(default, skip_serializing_if = "Mib::is_zero")]
+    pub headroom_mib: Mib,
+    /// Held outside any share, by other processes or by pods beyond their bookings. What the headroom does not absorb
+    /// is not handed out.
     #[serde(default, skip_serializing_if = "Mib::is_zero")]
     pub outside_mib: Mib,
+    /// How much of the memory that its running pods have booked is held by others.
+    #[serde(default, skip_serializing_if = "Mib::is_zero")]
+    pub short_mib: Mib,
     /// Why the card is withdrawn, if it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fault: Option<String>,

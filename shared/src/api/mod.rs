@@ -16,6 +16,7 @@ mod reservation;
 mod selector;
 pub mod ticket;
 mod unknown;
+mod violation;
 
 pub use self::{
     claim::CardClaim,
@@ -23,9 +24,10 @@ pub use self::{
     decode::Decoded,
     gpu_node::{Agent, AgentState, Card, GpuNode, GpuNodeSpec, Summary},
     request::{Amount, Group, Policy, Request},
-    reservation::{PodRef, Reservation, Shares, Violation, ViolationKind},
+    reservation::{PodRef, Reservation, Shares, Stray},
     selector::{CardSelector, ModelPattern},
     unknown::{UnknownFields, UnknownValue},
+    violation::{Uncapped, Violation, ViolationKind},
 };
 
 /// What an agent can do. The first release lists nothing.

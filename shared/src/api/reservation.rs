@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::{
     compute::Compute,
     request::{Amount, Request},
-    unknown::{UnknownFields, UnknownValue},
+    unknown::UnknownFields,
+    violation::{Uncapped, Violation},
 };
 use crate::Mib;
 
@@ -64,9 +65,13 @@ pub struct Reservation {
     /// out may be under way, so the agent waits for the reconciler to confirm the pod.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unplanned: bool,
-    /// Set while the pod is outside its share for longer than the grace period.
+    /// Set while the pod is outside its share for longer than the grace period, or while that card is short.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub violation: Option<Violation>,
+    /// Set while a pod that is to be capped is not: StartedWithout, FilesLost or Bypassed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub uncapped: Option<Uncapped>,
     #[serde(flatten)]
     #[schemars(skip)]
     pub unknown: UnknownFields,
@@ -78,25 +83,12 @@ pub struct PodRef {
     pub uid: String,
 }
 
+/// A pod that uses a card, and has no share.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Violation {
-    /// OverShare or WrongCard.
-    #[schemars(with = "String")]
-    pub kind: ViolationKind,
-    /// The card's UUID.
-    pub card: String,
-    pub used_mib: Mib,
-    /// The time of a reading that showed it. Nobody is evicted on an old one.
-    pub seen_at: MicroTime,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum ViolationKind {
-    OverShare,
-    WrongCard,
-    #[serde(untagged)]
-    Unknown(UnknownValue),
+pub struct Stray {
+    pub namespace: String,
+    pub pod: PodRef,
+    pub violation: Violation,
 }
 
 impl Reservation {
@@ -119,6 +111,7 @@ impl Reservation {
             uncounted: false,
             unplanned: false,
             violation: None,
+            uncapped: None,
             unknown: UnknownFields::default(),
         }
     }
@@ -148,18 +141,6 @@ impl Reservation {
     /// The UID of the pod that started it.
     pub fn uid(&self) -> Option<&str> {
         self.pod.as_ref().map(|pod| pod.uid.as_str())
-    }
-
-    /// What is wrong, in words, while there is a violation of a kind that this release knows.
-    pub fn offence(&self) -> Option<String> {
-        let Violation { kind, card, used_mib, .. } = self.violation.as_ref()?;
-        Some(match kind {
-            ViolationKind::OverShare => {
-                format!("uses {used_mib} of card {card}, but booked {}", self.on(card))
-            }
-            ViolationKind::WrongCard => format!("uses {used_mib} of card {card}, which is not its own"),
-            ViolationKind::Unknown(_) => return None,
-        })
     }
 }
 

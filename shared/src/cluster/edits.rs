@@ -29,9 +29,9 @@ pub enum Edit {
     Drop {
         id: String,
     },
-    /// Clears an old violation. If it still holds, the agent writes it again with a fresh reading.
+    /// Clears a pod's old violation. If it still holds, the agent writes it again with a fresh reading.
     Recheck {
-        id: String,
+        uid: String,
     },
     /// It replaces the pod's earlier claim on the node.
     Claim(Box<CardClaim>),
@@ -45,7 +45,8 @@ impl Edit {
         match self {
             Self::Reserve { reservation, .. } => &reservation.id,
             Self::Claim(claim) => &claim.id,
-            Self::Withdraw { id } | Self::Drop { id } | Self::Recheck { id } | Self::Unclaim { id } => id,
+            Self::Recheck { uid } => uid,
+            Self::Withdraw { id } | Self::Drop { id } | Self::Unclaim { id } => id,
         }
     }
 }

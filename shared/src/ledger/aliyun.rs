@@ -1,7 +1,7 @@
 //! Aliyun's plugin shows a card's total as units, the driver's reserved memory included.
 
 use crate::{
-    Mib, Unit,
+    Unit,
     api::{Amount, Card},
 };
 
@@ -10,9 +10,7 @@ impl Unit {
     pub fn meaning<'a>(self, amount: Amount, cards: impl IntoIterator<Item = &'a Card>) -> Amount {
         let Amount::Memory(size) = amount else { return amount };
         let shown = cards.into_iter().filter(|card| self.size(self.count(card.total_mib)) == size);
-        let whole = shown.map(|card| {
-            card.capacity_mib - if card.is_nearly_unused() { card.outside_mib } else { Mib::ZERO }
-        });
+        let whole = shown.map(Card::divisible);
         Amount::Memory(whole.filter(|whole| !whole.is_zero()).fold(size, Ord::min))
     }
 }

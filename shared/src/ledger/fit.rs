@@ -97,7 +97,7 @@ impl GpuNodeSpec {
     /// What `amount` comes to on the cards at these positions.
     pub fn shares(&self, positions: &[usize], amount: Amount) -> Shares {
         let cards = positions.iter().map(|&at| &self.cards[at]);
-        cards.map(|card| (card.uuid.clone(), amount.on(card.capacity_mib))).collect()
+        cards.map(|card| (card.uuid.clone(), amount.on(card.divisible()))).collect()
     }
 
     /// Whether each of these very cards has room for the request, and would give it the size that is noted.

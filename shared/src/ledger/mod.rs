@@ -6,6 +6,7 @@
 
 mod aliyun;
 mod fit;
+mod offenders;
 mod release;
 mod room;
 mod start;

@@ -52,9 +52,10 @@ impl GpuNodeSpec {
         for started in recorded {
             match self.reservations.iter_mut().find(|held| held.id == started.id) {
                 Some(held) => {
-                    // Other writers may change these two.
-                    let (violation, unknown) = (held.violation.take(), std::mem::take(&mut held.unknown));
-                    *held = Reservation { violation, unknown, ..started.clone() };
+                    // These are newer in the ledger than in the record.
+                    let (violation, uncapped) = (held.violation.take(), held.uncapped);
+                    let unknown = std::mem::take(&mut held.unknown);
+                    *held = Reservation { violation, uncapped, unknown, ..started.clone() };
                 }
                 None => self.reservations.push(started.clone()),
             }

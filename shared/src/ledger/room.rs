@@ -68,7 +68,7 @@ impl GpuNodeSpec {
             let (free, booked, compute) = unbooked(card, reservations.clone());
             let in_service = self.in_service(card);
             Room {
-                capacity: card.capacity_mib,
+                capacity: card.divisible(),
                 free: if in_service { free } else { Mib::ZERO },
                 compute: Fraction::ONE - compute,
                 idle: in_service && booked.is_zero() && card.is_nearly_unused(),
@@ -101,9 +101,19 @@ impl GpuNodeSpec {
 }
 
 impl Card {
-    /// A display server's few MiB should not keep a card from being handed out whole.
-    pub(super) fn is_nearly_unused(&self) -> bool {
-        self.outside_mib * 20 <= self.capacity_mib
+    /// The outside memory that comes off its capacity.
+    fn outside_beyond_headroom(&self) -> Mib {
+        self.outside_mib - self.headroom_mib
+    }
+
+    /// A display server's few MiB should not keep a card from being handed out whole, or in halves.
+    fn is_nearly_unused(&self) -> bool {
+        self.outside_beyond_headroom() * 20 <= self.capacity_mib
+    }
+
+    /// What a whole card comes to, and what a fraction is a part of.
+    pub fn divisible(&self) -> Mib {
+        self.capacity_mib - if self.is_nearly_unused() { self.outside_beyond_headroom() } else { Mib::ZERO }
     }
 }
 
@@ -120,12 +130,14 @@ fn unbooked<'a>(
             is_held_alone |= held.exclusive;
         }
     }
-    (if is_held_alone { Mib::ZERO } else { card.capacity_mib - card.outside_mib - booked }, booked, compute)
+    let free = card.capacity_mib - card.outside_beyond_headroom() - booked;
+    (if is_held_alone { Mib::ZERO } else { free }, booked, compute)
 }
 
 /// What one card can still give.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Room {
+    /// See [`Card::divisible`].
     pub capacity: Mib,
     pub free: Mib,
     /// Whether it can be held alone.

@@ -23,6 +23,9 @@ impl Cluster {
         later.retain(|held| edits.iter().all(|edit| edit.id() != held.id));
 
         let mut apply = |edit: &Edit| {
+            if let Edit::Recheck { uid } = edit {
+                ledger.spec.forget_violation(uid);
+            }
             let GpuNodeSpec { reservations, claims, .. } = &mut ledger.spec;
             let at = reservations.iter().position(|held| held.id == edit.id());
             match (edit, at) {
@@ -53,8 +56,7 @@ impl Cluster {
                     claims.push((**claim).clone());
                 }
                 (Edit::Unclaim { id }, _) => claims.retain(|claim| claim.id != *id),
-                (_, None) => {}
-                (Edit::Recheck { .. }, Some(at)) => reservations[at].violation = None,
+                (Edit::Recheck { .. }, _) | (_, None) => {}
                 (_, Some(at)) if reservations[at].is_started() => return false,
                 (Edit::Withdraw { .. }, Some(at)) => {
                     reservations[at].withdrawn_at.get_or_insert(MicroTime(now));

@@ -1,12 +1,16 @@
-//! Evicting pods that stay outside their share, or whose card has failed.
+//! Evicting pods that use a card beyond a booking, or whose card has failed.
 
+use std::{cmp::Reverse, collections::HashMap};
+
+use itertools::Itertools;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{Action, Notice, Pass, emptying::is_being_moved};
 use crate::{
-    Settings,
-    api::Reservation,
+    Mib, Settings,
+    api::AgentState,
     cluster::{Cluster, Edit, NodeState, PodFacts},
+    enforcement::{Enforcement, FailedCardEviction},
     names::label,
 };
 
@@ -18,7 +22,7 @@ const FAILURE_LASTS: SignedDuration = SignedDuration::from_secs(30);
 impl Pass<'_> {
     /// Returns whether the passing of time alone may call for more.
     pub(super) fn empty_failed_cards(&mut self, name: &str) -> bool {
-        let node = self.cluster.node(name).filter(|_| self.settings.evict_from_failed_cards);
+        let node = self.cluster.node(name).filter(|_| self.settings.failed_cards != FailedCardEviction::None);
         let Some((node, spec)) = node.and_then(|node| Some((node, node.spec()?))) else { return false };
         let mut has_failed = false;
         for (card, failure) in spec.cards.iter().filter_map(|card| Some((card, card.failure()?))) {
@@ -27,7 +31,8 @@ impl Pass<'_> {
                 *self.planner.failed_since.entry((name.to_owned(), card.uuid.clone())).or_insert(self.now);
             let is_lasting = self.now.duration_since(since) >= FAILURE_LASTS;
             let held = spec.started().filter(|held| is_lasting && held.cards.contains_key(&card.uuid));
-            for pod in held.filter_map(|held| node.bound.get(held.uid()?)).filter(|pod| !pod.terminating) {
+            let pods = held.filter_map(|held| node.bound.get(held.uid()?));
+            for pod in pods.filter(|pod| !pod.terminating && leaves_a_failed_card(self.settings, node, pod)) {
                 let message = format!("evicted because card {name}/{} has failed: {failure}", card.index);
                 let notice = Notice { is_warning: true, reason: Notice::FAILED_CARD.into(), message };
                 self.actions.push(Action::Evict { pod: pod.clone(), notice });
@@ -37,36 +42,72 @@ impl Pass<'_> {
     }
 }
 
-/// The eviction that a started reservation calls for, or the request for a fresh reading that must come first.
-pub(super) fn eviction(
+fn leaves_a_failed_card(settings: &Settings, node: &NodeState, pod: &PodFacts) -> bool {
+    // An agent that has no driver lists every card as lost, though the fault may be in its own container.
+    let sees_the_cards = node.spec().is_some_and(|spec| spec.agent.state != AgentState::NoDriver);
+    match settings.failed_cards {
+        FailedCardEviction::None => false,
+        FailedCardEviction::Replaceable => pod.has_controller && !pod.is_daemon && sees_the_cards,
+        FailedCardEviction::All => true,
+    }
+}
+
+/// The evictions that a node's offenders call for, or the requests for fresh readings that must come first.
+///
+/// On a card that is short, the largest excess goes first, and no more pods go than it takes to make up the shortfall.
+pub(super) fn evictions(
     cluster: &Cluster,
     settings: &Settings,
     now: Timestamp,
     node: &NodeState,
-    held: &Reservation,
-) -> Option<Action> {
-    let pod = node.bound.get(held.uid()?).filter(|pod| !pod.terminating)?;
-    let (age, offence) = (now.duration_since(held.violation.as_ref()?.seen_at.0), held.offence()?);
-    let chosen = cluster.namespaces.get(&pod.namespace).and_then(|labels| labels.get(label::ENFORCEMENT));
-    if !chosen.map_or(settings.evict, |policy| policy == "evict") {
-        return None;
-    }
-    if age.abs() >= READING_IS_FRESH {
-        return Some(Action::Edit { node: node.name.clone(), edit: Edit::Recheck { id: held.id.clone() } });
-    }
-    let message = format!("evicted because it {offence}");
-    let notice = Notice { is_warning: true, reason: "EvictedForGpuMemory".into(), message };
-    Some(Action::Evict { pod: pod.clone(), notice })
+) -> Vec<Action> {
+    let Some(spec) = node.spec() else { return Vec::new() };
+    let mut shortfalls = HashMap::new();
+    let staying = |uid: &String| node.bound.get(uid).filter(|pod| !pod.terminating);
+    let offenders =
+        spec.offenders().sorted_by_key(|it| (staying(&it.pod.uid).is_some(), Reverse(it.excess())));
+    let act = offenders.filter_map(|offender| {
+        let (violation, offence) = (offender.violation, offender.offence()?);
+        let whole = || spec.card(&violation.card).map_or(Mib::ZERO, |card| card.short_mib);
+        let short = shortfalls.entry(&violation.card).or_insert_with(whole);
+        let Some(pod) = staying(&offender.pod.uid) else {
+            *short = *short - violation.used_mib;
+            return None;
+        };
+        // A daemon's replacement would come straight back.
+        let does_harm = !short.is_zero() && !pod.is_daemon;
+        let label = cluster.namespaces.get(&pod.namespace).and_then(|labels| labels.get(label::ENFORCEMENT));
+        match label.and_then(|label| label.parse().ok()).unwrap_or(settings.enforcement) {
+            Enforcement::Protect if does_harm => {}
+            Enforcement::Evict => {}
+            Enforcement::Protect | Enforcement::Warn => return None,
+        }
+        if cluster.budgets.protection([&**pod].into_iter(), [].into_iter()).is_none() {
+            *short = *short - violation.used_mib;
+        }
+        if now.duration_since(violation.seen_at.0).abs() >= READING_IS_FRESH {
+            return Some(Action::Edit {
+                node: node.name.clone(),
+                edit: Edit::Recheck { uid: pod.uid.clone() },
+            });
+        }
+        let harm = if does_harm { ", and other pods have booked that memory" } else { "" };
+        let message = format!("evicted because it {offence}{harm}");
+        let notice = Notice { is_warning: true, reason: "EvictedForGpuMemory".into(), message };
+        Some(Action::Evict { pod: pod.clone(), notice })
+    });
+    act.collect()
 }
 
 /// Whether a planned eviction would still be planned. Ask just before sending it: the pod may be back within its share.
 pub fn eviction_stands(cluster: &Cluster, settings: &Settings, now: Timestamp, pod: &PodFacts) -> bool {
     let Some(node) = pod.node.as_ref().and_then(|node| cluster.node(node)) else { return false };
-    let mut own = node.written().iter().filter(|held| held.uid() == Some(&pod.uid));
+    let own = node.written().iter().filter(|held| held.uid() == Some(&pod.uid));
     let has_failed = |uuid: &String| node.spec().and_then(|spec| spec.card(uuid)?.failure()).is_some();
+    let is_of_it =
+        |action: &Action| matches!(action, Action::Evict { pod: victim, .. } if victim.uid == pod.uid);
     is_being_moved(cluster, pod)
-        || own.any(|held| {
-            (settings.evict_from_failed_cards && held.cards.keys().any(has_failed))
-                || matches!(eviction(cluster, settings, now, node, held), Some(Action::Evict { .. }))
-        })
+        || (own.flat_map(|held| held.cards.keys()).any(has_failed)
+            && leaves_a_failed_card(settings, node, pod))
+        || evictions(cluster, settings, now, node).iter().any(is_of_it)
 }

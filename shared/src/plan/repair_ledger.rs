@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Action, Pass, Planner, Verification, eviction::eviction, protecting::BINDS_SETTLE};
+use super::{Action, Pass, Planner, Verification, eviction::evictions, protecting::BINDS_SETTLE};
 use crate::{
     cluster::{Edit, Presence},
     ledger::AgentState,
@@ -41,15 +41,13 @@ impl Pass<'_> {
             return false;
         }
 
+        self.actions.extend(evictions(self.cluster, self.settings, self.now, node));
         let mut awaits_bind = false;
         for held in node.written() {
             if held.is_started() {
                 let Some(pod) = held.uid().and_then(|uid| node.bound.get(uid)) else { continue };
-                let actions = [
-                    self.show_reservation(pod, node, held),
-                    eviction(self.cluster, self.settings, self.now, node, held),
-                ];
-                self.actions.extend(actions.into_iter().flatten());
+                let patch = self.show_reservation(pod, node, held);
+                self.actions.extend(patch);
                 continue;
             }
             let id = held.id.clone();
@@ -101,6 +99,6 @@ impl Pass<'_> {
         awaits_bind
             || !node.expected.is_empty()
             || !node.unseen.is_empty()
-            || node.written().iter().any(|held| held.violation.is_some())
+            || node.spec().is_some_and(|spec| spec.offenders().next().is_some())
     }
 }

@@ -45,9 +45,7 @@ pub(super) fn read(source: Source<'_>) -> Result<Option<Reading>, Denial> {
         }
     }
     if shares.is_empty() {
-        return Err(Denial(format!(
-            "the pod has HAMi's resources, but asks for 0; remove them, or write {MEMORY}: 4096"
-        )));
+        return Ok(None);
     }
     let amount = total(source, &shares)?;
     let mut reading = Reading::new(MEMORY, amount, shares, matches!(amount, Amount::Memory(_)));

@@ -18,14 +18,15 @@ const INJECTED: [&str; 6] =
 
 pub(super) fn read(source: Source<'_>) -> Result<Option<Reading>, Denial> {
     let field = |key| Field::get(source.annotations, key);
+    let nonzero = |key| Field::nonzero(source.annotations, key);
     let named = named_in_keys(source)?;
     let [request, limit] = BY_CONTAINER_FIELDS.map(|end| {
         let (key, text) = source.annotations.get_key_value(&format!("{BY_CONTAINER}{}{end}", named?.text))?;
         Some(Field { key, text })
     });
     let [size, ceiling] = [request, limit].map(|field| field.map(memory::size).transpose());
-    let (size, ceiling) = (size?, ceiling?);
-    let (key, amount) = match (field(FRACTION), field(MEMORY), size.or(ceiling)) {
+    let [size, ceiling] = [size?, ceiling?].map(|size| size.filter(|size| !size.is_zero()));
+    let (key, amount) = match (nonzero(FRACTION), nonzero(MEMORY), size.or(ceiling)) {
         (Some(part), Some(_), _) => {
             return Err(part.deny(format!("comes with {MEMORY}"), "keep one of the two"));
         }
@@ -37,10 +38,8 @@ pub(super) fn read(source: Source<'_>) -> Result<Option<Reading>, Denial> {
         (None, Some(size), None) => (MEMORY, Amount::Memory(size.mib()?)),
         (None, None, None) => return Ok(None),
     };
-    if let Some(field) = request.or(limit).filter(|_| {
-        size.or(ceiling).is_some_and(|size| size.is_zero() || ceiling.is_some_and(|most| most < size))
-    }) {
-        return Err(field.deny("is 0, or above the limit", "write a size such as 4Gi, and no lower limit"));
+    if let Some(field) = request.filter(|_| size.zip(ceiling).is_some_and(|(size, most)| most < size)) {
+        return Err(field.deny("is above the limit", "write a size such as 4Gi, and no lower limit"));
     }
 
     let chosen = named.or(field(CONTAINER));

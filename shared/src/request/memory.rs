@@ -17,10 +17,11 @@ use crate::{
 
 pub(super) fn read(source: Source<'_>, unit: Unit) -> Result<Option<Reading>, Denial> {
     let mut sizes = BTreeMap::new();
-    let (mut field, cards) = (None, aliyun::cards(source)?);
+    let (mut field, mut cards) = (None, 1);
     for container in all_containers(source.spec) {
         if let Some((key, size)) = size_of(container, unit).map_err(|denial| within(container, denial))? {
             field.get_or_insert(key);
+            cards = aliyun::cards(source)?;
             let on_each = if key == ALIYUN_MEM { aliyun::divide(size, cards, unit)? } else { size };
             sizes.insert(container.name.as_str(), on_each);
         }
@@ -28,19 +29,18 @@ pub(super) fn read(source: Source<'_>, unit: Unit) -> Result<Option<Reading>, De
     let Some(field) = field else { return Ok(None) };
 
     let total = Mib::new(effective(source.spec, |c| sizes.get(c.name.as_str()).map_or(0, |size| size.get())));
-    if total.is_zero() {
-        let example = if field == GPU_MEM { "1Gi".into() } else { unit.count(Mib::gib(1)).to_string() };
-        return Err(Denial(format!(
-            "{field}: 0 asks for no GPU memory; remove the line, or write a size such as {field}: {example}"
-        )));
-    }
-    let sizes = sizes.into_iter().filter(|(_, size)| !size.is_zero());
-    let shares = sizes.map(|(name, size)| (name.to_owned(), Amount::Memory(size))).collect();
+    let shares = sizes.into_iter().map(|(name, size)| (name.to_owned(), Amount::Memory(size))).collect();
     let mut reading = Reading::new(field, Amount::Memory(total), shares, true);
     if field == ALIYUN_MEM {
         (reading.asked.aliyun_units, reading.asked.request.cards) = (Some(unit.count(total)), cards);
     }
     Ok(Some(reading))
+}
+
+/// Whether a container names one of the two resources. Where [`read`] finds no request, that is with a 0.
+pub(super) fn is_named(source: Source<'_>) -> bool {
+    all_containers(source.spec)
+        .any(|it| [GPU_MEM, ALIYUN_MEM].iter().any(|key| resource_of(it, key).is_some()))
 }
 
 pub(super) fn within(container: &Container, denial: Denial) -> Denial {
@@ -64,8 +64,9 @@ pub(super) fn field<'a>(container: &'a Container, key: &'a str) -> Result<Option
 }
 
 fn size_of(container: &Container, unit: Unit) -> Result<Option<(&'static str, Mib)>, Denial> {
-    let ours = field(container, GPU_MEM)?.map(size).transpose()?;
+    let ours = field(container, GPU_MEM)?.map(size).transpose()?.filter(|size| !size.is_zero());
     let theirs = field(container, ALIYUN_MEM)?.map(|field| in_units(field, unit)).transpose()?;
+    let theirs = theirs.filter(|size| !size.is_zero());
     match (ours, theirs) {
         (Some(ours), Some(theirs)) if ours != theirs => Err(Denial(format!(
             "{GPU_MEM} asks for {ours}, but {ALIYUN_MEM} asks for {theirs}; keep one of the two"

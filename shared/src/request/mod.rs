@@ -19,11 +19,11 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde::{Deserialize, Serialize};
 
-pub use self::{hami::RESOURCES as HAMI_RESOURCES, unread::warn_of_workload};
+pub use self::{hami::RESOURCES as HAMI_RESOURCES, native::warn_of_refinement, unread::warn_of_workload};
 use crate::{Unit, api::ticket::Ticket, names::resource::NVIDIA_GPU};
 pub use crate::{
     api::{Amount, CardSelector, Compute, Group, ModelPattern, Policy, Request},
-    containers::{all_containers, charged, effective, is_sidecar, resource_of},
+    containers::{all_containers, asks_for_devices, charged, effective, is_sidecar, resource_of},
 };
 
 /// The cluster's settings that bear on reading a request.
@@ -150,6 +150,25 @@ struct Source<'a> {
     annotations: &'a BTreeMap<String, String>,
 }
 
+impl<'a> Source<'a> {
+    fn of(pod: &'a Pod) -> Option<Self> {
+        static NONE: BTreeMap<String, String> = BTreeMap::new();
+        Some(Self {
+            spec: pod.spec.as_ref()?,
+            labels: pod.metadata.labels.as_ref().unwrap_or(&NONE),
+            annotations: pod.metadata.annotations.as_ref().unwrap_or(&NONE),
+        })
+    }
+}
+
+/// Whether a pod that has no share of ours may be given a card with no device plugin: by a DRA driver, or by KAI.
+pub fn may_have_another_sharer(pod: &Pod) -> bool {
+    Source::of(pod).is_some_and(|source| {
+        source.spec.resource_claims.iter().flatten().next().is_some()
+            || !matches!(kai::read(source), Ok(None))
+    })
+}
+
 /// Reads a pod's request. `None` means that it asks for no share.
 pub fn read(pod: &Pod, spellings: Spellings) -> Result<Option<Asked>, Denial> {
     read_all(pod, spellings, false)
@@ -157,13 +176,7 @@ pub fn read(pod: &Pod, spellings: Spellings) -> Result<Option<Asked>, Denial> {
 
 /// With `whole_cards`, `nvidia.com/gpu` too.
 pub(crate) fn read_all(pod: &Pod, spellings: Spellings, whole_cards: bool) -> Result<Option<Asked>, Denial> {
-    static NONE: BTreeMap<String, String> = BTreeMap::new();
-    let Some(spec) = &pod.spec else { return Ok(None) };
-    let source = Source {
-        spec,
-        labels: pod.metadata.labels.as_ref().unwrap_or(&NONE),
-        annotations: pod.metadata.annotations.as_ref().unwrap_or(&NONE),
-    };
+    let Some(source) = Source::of(pod) else { return Ok(None) };
     let mut warnings = native::check_keys(source)?;
 
     // Such a pod is not for KubeShare's scheduler, and gets whole cards there too.

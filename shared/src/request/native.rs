@@ -1,8 +1,10 @@
 //! Our own annotations. They can also refine a request made in any other spelling.
 
+use k8s_openapi::api::core::v1::Pod;
+
 use super::{
     Amount, Asked, CardSelector, Compute, Denial, Group, ModelPattern, Reading, Source, all_containers,
-    nvidia,
+    memory, nvidia,
     values::{Field, nearest},
 };
 use crate::{
@@ -63,7 +65,7 @@ pub(super) fn check_keys(source: Source<'_>) -> Result<Vec<String>, Denial> {
 }
 
 pub(super) fn read_fraction(source: Source<'_>) -> Result<Option<Reading>, Denial> {
-    let Some(field) = Field::get(source.annotations, FRACTION) else { return Ok(None) };
+    let Some(field) = Field::nonzero(source.annotations, FRACTION) else { return Ok(None) };
     Ok(Some(Reading::common(FRACTION, field.fraction()?.into(), containers(source)?)))
 }
 
@@ -85,19 +87,28 @@ pub(super) fn named_containers<'a>(source: Source<'a>, field: Field<'a>) -> Resu
     Ok(names)
 }
 
+/// For a pod that asks for no share. Controllers give all their pods the same annotations, so it is no fault.
+pub fn warn_of_refinement(pod: &Pod) -> Option<String> {
+    let annotations = pod.metadata.annotations.as_ref()?;
+    let key = KEYS.into_iter().find(|key| Field::nonzero(annotations, key).is_some())?;
+    Some(format!(
+        "the annotation {key} is ignored, as the pod asks for no GPU; for one, add {}: 4Gi to a container's limits",
+        resource::GPU_MEM
+    ))
+}
+
 pub(super) fn refine(source: Source<'_>, reading: Option<Reading>) -> Result<Option<Asked>, Denial> {
     let field = |key| Field::get(source.annotations, key);
     let Reading { field: spelling, mut asked } = match reading {
         Some(reading) => reading,
-        None if field(CARDS).is_some() => Reading::common(CARDS, Amount::Whole, containers(source)?),
-        None => {
-            let Some(key) = KEYS.into_iter().find(|key| field(key).is_some()) else { return Ok(None) };
-            return Err(Denial(format!(
-                "the pod has the annotation {key} but asks for no GPU; add {}: 4Gi to a container's limits, \
-                 or the annotation {FRACTION} or {CARDS}",
-                resource::GPU_MEM
-            )));
+        // Beside a size of 0, the number of cards is only a refinement.
+        None if Field::nonzero(source.annotations, CARDS).is_some()
+            && field(FRACTION).is_none()
+            && !memory::is_named(source) =>
+        {
+            Reading::common(CARDS, Amount::Whole, containers(source)?)
         }
+        None => return Ok(None),
     };
     if field(CONTAINERS).is_some() && ![FRACTION, CARDS].contains(&spelling) {
         asked

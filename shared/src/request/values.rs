@@ -22,6 +22,11 @@ impl<'a> Field<'a> {
         map.get(key).map(|text| Self { key, text })
     }
 
+    /// As [`Self::get`], for a field whose 0 asks for nothing.
+    pub fn nonzero(map: &'a BTreeMap<String, String>, key: &'a str) -> Option<Self> {
+        Self::get(map, key).filter(|field| quantity::micros(field.text.trim().trim_end_matches('%')) != Ok(0))
+    }
+
     pub fn deny(self, cause: impl std::fmt::Display, fix: impl std::fmt::Display) -> Denial {
         Denial(format!("{}: {} {cause}; {fix}", self.key, quote(self.text)))
     }

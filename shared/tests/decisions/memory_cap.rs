@@ -73,3 +73,39 @@ fn a_capped_pod_can_neither_hide_the_caps_files_nor_raise_the_drivers_limit() {
     let is_kept = |is_on| admit(is_on, None, raised.clone()).unwrap().object.to_string().contains("99999");
     assert_eq!([true, false].map(is_kept), [false, true]);
 }
+
+#[test]
+fn a_setting_that_would_undo_or_hide_the_share_is_named_and_a_harmless_one_is_not() {
+    let warnings = |is_on, patch| admit(is_on, None, patch).unwrap().warnings.join("; ");
+    let variable = |name: &str, value: &str| container(json!({"env": [{"name": name, "value": value}]}));
+    let mounting = |host: &str, at: &str| {
+        let mut pod = container(json!({"volumeMounts": [{"name": "v", "mountPath": at}]}));
+        merge(&mut pod, json!({"spec": {"volumes": [{"name": "v", "hostPath": {"path": host}}]}}));
+        pod
+    };
+    let mut by_cdi = container(json!({}));
+    merge(&mut by_cdi, json!({"metadata": {"annotations": {"cdi.k8s.io/gpu": "nvidia.com/gpu=all"}}}));
+    for (is_on, patch, says) in [
+        (true, variable("CUDA_VISIBLE_DEVICES", ""), "can hide its 1 card"),
+        (true, variable("CUDA_VISIBLE_DEVICES", "3"), "can hide its 1 card"),
+        (true, variable("CUDA_VISIBLE_DEVICES", "1,0"), "can hide its 1 card"),
+        (true, variable("NVIDIA_DRIVER_CAPABILITIES", "utility"), "leaves CUDA out"),
+        (true, variable("CUDA_MPS_PIPE_DIRECTORY", "/mps"), "an MPS server"),
+        (false, variable("XLA_PYTHON_CLIENT_MEM_FRACTION", ".9"), "a part of the whole card"),
+        (false, variable("TF_FORCE_GPU_ALLOW_GROWTH", "false"), "takes the whole card"),
+        (true, mounting("/dev/", "/dev"), "cards that are not its own"),
+        (true, mounting("/dev/null", "/var/run/nvidia-container-devices/all"), "cards that are not its own"),
+        (true, container(json!({"securityContext": {"privileged": true}})), "is privileged"),
+        (true, by_cdi, "asks for cards beside"),
+    ] {
+        assert!(warnings(is_on, patch.clone()).contains(says), "{patch}");
+    }
+    for harmless in [
+        variable("CUDA_VISIBLE_DEVICES", "0,1"),
+        variable("NVIDIA_DRIVER_CAPABILITIES", "compute,utility"),
+        variable("XLA_PYTHON_CLIENT_MEM_FRACTION", ".9"),
+        mounting("/dev/shm", "/dev/shm"),
+    ] {
+        assert_eq!(warnings(true, harmless), "");
+    }
+}

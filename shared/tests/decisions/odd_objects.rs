@@ -13,6 +13,7 @@ use vramshare_shared::{
     admission::{Admission, Proposal, Step},
     api::{Decoded, GpuNode},
     cluster::{Claim, Class, Cluster, Outcome, PodFacts, Reach},
+    enforcement::Enforcement,
     plan::Planner,
 };
 
@@ -54,7 +55,8 @@ fn cluster_of(node: &Value, ledger: &Value, pods: &[Value]) -> Cluster {
 
 /// Plans twice, and admits a pod. Returns whether that was answered within a few steps.
 fn decides(mut cluster: Cluster, pod: &Value) -> bool {
-    let (settings, mut planner) = (Settings { evict: true, ..Default::default() }, Planner::default());
+    let (settings, mut planner) =
+        (Settings { enforcement: Enforcement::Evict, ..Default::default() }, Planner::default());
     [0, 100]
         .into_iter()
         .for_each(|second| drop(planner.pass(&mut cluster.snapshot(), &settings, at(second))));

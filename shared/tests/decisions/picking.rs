@@ -5,6 +5,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use serde_json::{Value, json};
 use vramshare_shared::{
+    Fraction, Mib,
     cluster::{Cluster, PodFacts},
     ledger::Reservation,
     placement::{Picker, Placement},
@@ -230,4 +231,22 @@ fn in_a_burst_a_large_cluster_leaves_a_node_to_the_replica_that_is_filling_it() 
     assert_eq!(choice(16, 0, None), "n01", "no burst");
     assert_eq!(choice(16, 2, Some(7)), "n01", "the other replica has stopped");
     assert_eq!(choice(15, 0, Some(7)), "n01", "a small cluster keeps its cards whole");
+}
+
+#[test]
+fn a_card_with_a_little_outside_memory_still_takes_two_halves_and_the_headroom_absorbs_that_memory() {
+    let booked = |outside, headroom, request: Request| {
+        let mut site = crate::site::Site::new(&[("a", &[16])]);
+        site.change("a", |spec| {
+            (spec.cards[0].outside_mib, spec.cards[0].headroom_mib) = (Mib::new(outside), Mib::new(headroom));
+        });
+        ["one", "two"].into_iter().for_each(|name| site.wait(name, request.clone(), json!({})));
+        site.pass(3);
+        site.cluster.node("a").unwrap().written().iter().map(|held| held.total().get()).collect::<Vec<_>>()
+    };
+    let half = Request::of(Amount::Fraction(Fraction::from_millionths(500_000).unwrap()));
+    assert_eq!(booked(64, 0, half.clone()), [8160; 2]);
+    assert_eq!(booked(64, 256, half.clone()), [8192; 2]);
+    assert_eq!(booked(4096, 0, half), [8192], "much outside memory does not shrink a half");
+    assert_eq!([booked(256, 256, gib(8)).len(), booked(320, 256, gib(8)).len()], [2, 1]);
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use vramshare_shared::{
     Fraction,
     admission::{Admission, Proposal, deny_binding},
-    api::{Amount, Card, Compute, Group, Request},
+    api::{Amount, Compute, Group, Request},
     ledger::Reservation,
     plan::{Action, Planner},
 };
@@ -346,21 +346,6 @@ fn a_node_with_a_budget_stays_closed_until_an_urgent_open_pod_is_bound_and_not_o
         })
     };
     assert_eq!([closes(0), closes(1)], [false, true]);
-}
-
-#[test]
-fn pods_leave_a_card_that_stays_failed_where_that_is_turned_on() {
-    for (is_on, fault, victims) in
-        [(true, "Xid 79", &["r", "s"][..]), (false, "Xid 79", &[]), (true, Card::EXCLUDED, &[])]
-    {
-        let mut site = two_full_cards();
-        site.settings.evict_from_failed_cards = is_on;
-        site.change("a", |spec| spec.cards[1].fault = Some(fault.into()));
-        site.pass(29);
-        assert_eq!(site.evicted, NOBODY);
-        site.pass(5);
-        assert_eq!(site.evicted, victims);
-    }
 }
 
 #[test]

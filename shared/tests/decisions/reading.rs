@@ -107,7 +107,6 @@ fn bad_and_ambiguous_input_is_denied_with_a_line_that_works() {
         (limits(json!({OURS: "4"})), "write vramshare.io/gpu-mem: 4Gi"),
         (limits(json!({OURS: "4096"})), "write vramshare.io/gpu-mem: 4096Mi"),
         (limits(json!({OURS: "512m"})), "write vramshare.io/gpu-mem: 512Mi"),
-        (limits(json!({OURS: "0"})), "asks for no GPU memory; remove the line"),
         (limits(json!({OURS: "-1Gi"})), "is negative"),
         (limits(json!({OURS: "4GB"})), "is not a number"),
         (limits(json!({OURS: "9223372036854775807"})), "is too large"),
@@ -135,7 +134,6 @@ fn bad_and_ambiguous_input_is_denied_with_a_line_that_works() {
         ),
         (annotations(json!({OURS: "4Gi"})), "under a container's resources.limits"),
         (labels(json!({"vramshare.io/cards": "2"})), "did you mean the annotation vramshare.io/cards?"),
-        (annotations(json!({"vramshare.io/models": "T4"})), "asks for no GPU"),
         (annotations(json!({"vramshare.io/cards": "33"})), "is not between 1 and 32"),
         (
             annotations(json!({"vramshare.io/cards": "1", "vramshare.io/containers": "mian"})),
@@ -221,7 +219,6 @@ fn every_spelling_of_a_compute_share_means_the_same_and_two_must_agree() {
             "did you mean the annotation vramshare.io/compute-limit?",
         ),
         (both(cores("30"), annotations(json!({least: "0.2"}))), "keep one of the two"),
-        (annotations(json!({least: "0.2"})), "asks for no GPU"),
     ] {
         let denial = read_with(ALL, patch).unwrap_err().0;
         assert!(denial.contains(fix), "{denial}");

@@ -107,6 +107,13 @@ impl Site {
         self.patch(name, patch);
     }
 
+    /// Any pod, as the API server has it.
+    pub fn add(&mut self, pod: Value) {
+        let name = pod["metadata"]["name"].as_str().expect("it has a name").to_owned();
+        self.pods.insert(name.clone(), pod);
+        self.patch(&name, json!({}));
+    }
+
     /// `cards` are as in "a0" or "a01".
     pub fn run(&mut self, name: &str, cards: &str, request: Request, patch: Value) {
         let (node, indexes) = cards.split_at(1);

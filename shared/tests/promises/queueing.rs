@@ -14,7 +14,7 @@ use crate::{
 /// With nobody waiting, and every node open.
 fn filled(seed: u64) -> Result<World, String> {
     let mut world = World::new(seed, true);
-    (world.settings.preemption, world.settings.evict) = (true, false);
+    (world.settings.preemption, world.settings.enforcement) = (true, Default::default());
     interleave(&mut world, 400)?;
     (0..12).for_each(|_| drop(world.create_with(1, 0)));
     NODES.iter().for_each(|(node, _)| world.cordon(node, false));

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use vramshare_shared::{
     Mib, Settings, SignedDuration, Timestamp,
     cluster::{NodeFacts, PodFacts, term_matches},
+    enforcement::Enforcement,
     ledger::{GpuNode, Reservation},
     queue::group_of,
     text::digest,
@@ -87,7 +88,7 @@ impl World {
             compare_and_swap,
             settings: Settings {
                 strict: seed.is_multiple_of(4),
-                evict: true,
+                enforcement: Enforcement::Evict,
                 preemption: !seed.is_multiple_of(3),
                 claim_after: Some(SignedDuration::from_secs(60)),
                 ..Default::default()

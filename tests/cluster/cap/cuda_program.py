@@ -4,8 +4,10 @@ They expect 1 GiB of card 0 and 2 GiB of card 1.
 """
 
 import ctypes
+import itertools
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pynvml
 from cuda.bindings import driver as cuda
@@ -144,6 +146,75 @@ def managed():
     assert 300 * MIB < counted() < 600 * MIB
 
 
+def managed_pool():
+    """As RAPIDS RMM's allocator of managed memory in stream order."""
+    start()
+    before, properties = counted(), cuda.CUmemPoolProps()
+    properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_MANAGED
+    properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    pool = ok(cuda.cuMemPoolCreate(properties))
+    for _ in range(3):
+        block = ok(cuda.cuMemAllocFromPoolAsync(600 * MIB, pool, 0))
+        assert counted() == before + 600 * MIB
+        assert cuda.cuMemAllocFromPoolAsync(600 * MIB, pool, 0)[0] == OUT_OF_MEMORY
+        assert cuda.cuMemAlloc(600 * MIB)[0] == OUT_OF_MEMORY
+        ok(cuda.cuMemFreeAsync(block, 0))
+        assert counted() == before
+    ok(cuda.cuMemFreeAsync(ok(cuda.cuMemAllocManaged(600 * MIB, 1)), 0))
+    assert counted() == before
+    # Making it the card's own pool opens no way around.
+    ok(cuda.cuDeviceSetMemPool(0, pool))
+    ok(cuda.cuMemSetMemPool(properties.location, properties.allocType, pool))
+    assert cuda.cuMemAllocAsync(1200 * MIB, 0)[0] == OUT_OF_MEMORY
+
+
+def own_pool():
+    """RMM makes a pool that keeps all, and frees its memory on another stream."""
+    start()
+    before, properties = used(), cuda.CUmemPoolProps()
+    properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    pool, stream = ok(cuda.cuMemPoolCreate(properties)), ok(cuda.cuStreamCreate(1))
+    threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+    ok(cuda.cuMemPoolSetAttribute(pool, threshold, cuda.cuuint64_t(1 << 60)))
+    for _ in range(3):
+        block = ok(cuda.cuMemAllocFromPoolAsync(600 * MIB, pool, 0))
+        ok(cuda.cuMemFreeAsync(block, stream))
+        ok(cuda.cuStreamSynchronize(stream))
+        assert before + 600 * MIB <= used() < before + 700 * MIB
+    ok(cuda.cuMemPoolDestroy(pool))
+    assert used() < before + 100 * MIB
+
+
+def thread_with_no_context():
+    """PyTorch's expandable segments and vLLM make memory on such a thread."""
+    start()
+    before = used()
+
+    def create():
+        assert int(ok(cuda.cuCtxGetCurrent())) == 0
+        return [cuda.cuMemCreate(600 * MIB, on_card(), 0) for _ in range(2)]
+
+    with ThreadPoolExecutor(1) as thread:
+        first, second = thread.submit(create).result()
+    assert second[0] == OUT_OF_MEMORY and used() == before + 600 * MIB
+    ok(cuda.cuMemRelease(ok(first)))
+    assert used() == before
+
+
+def odd_arguments():
+    """Prints what llama.cpp's locations and OptiX's null pointers are answered."""
+    start()
+    before = counted()
+    for location in cuda.CUmemLocationType:
+        print(location.name, cuda.cuMemCreate(2 * MIB, on(location), 0)[0])
+    assert counted() <= before + 4 * MIB
+    get_info, size = ctypes.CDLL("libcuda.so.1").cuMemGetInfo_v2, ctypes.c_size_t()
+    for free, total in itertools.product((None, ctypes.byref(size)), repeat=2):
+        size.value = 0
+        print(get_info(free, total), size.value > 0)
+
+
 def second_card():
     start(0)
     first = used(0)
@@ -190,6 +261,25 @@ def graphs():
         ok(cuda.cuStreamEndCapture(captured))
         ok(cuda.cuStreamSynchronize(other))
         ok(cuda.cuDevicePrimaryCtxReset(0))
+
+
+def lookups_from_threads():
+    """cuDNN and MKL look names up from many threads, while others load libraries."""
+    find = ctypes.CDLL(None).dlsym
+    find.restype, find.argtypes = ctypes.c_void_p, [ctypes.c_void_p, ctypes.c_char_p]
+    library = ctypes.CDLL("libcuda.so.1")
+
+    def look(number):
+        if number == 100:
+            start()
+        ctypes.CDLL(["libm.so.6", "libresolv.so.2", "libanl.so.1"][number % 3])
+        assert find(None, b"dlsym") and find(None, b"malloc")
+        assert not find(None, b"no_such") and not find(library._handle, b"cuNoSuch")
+        return find(library._handle, b"cuMemFreeAsync")
+
+    with ThreadPoolExecutor(8) as threads:
+        [address] = set(threads.map(look, range(2000)))
+    assert address
 
 
 def lookups():

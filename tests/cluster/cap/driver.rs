@@ -5,10 +5,11 @@ use std::process::Stdio;
 use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use nvml_sim::{Driver, Process};
+use nvml_sim::{Driver, Fault, Process};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout};
 use vramshare_dev::{Rig, run};
+use vramshare_probe::report::{Costs, Report};
 
 async fn rig() -> Result<Rig> {
     Rig::new("570.86.15", &[1025], false).await
@@ -112,16 +113,47 @@ async fn no_more_is_shown_free_than_the_card_has_and_the_drivers_own_refusal_cos
     Ok(())
 }
 
+async fn probe(mib: u64, edit: impl FnOnce(&mut Driver)) -> Result<(Vec<Report>, String)> {
+    let mut rig = Rig::new("570.86.15", &[mib], false).await?;
+    edit(&mut rig.driver);
+    rig.driver.save(&rig.path(""))?;
+    let answer = rig.probe(false).await?;
+    assert_eq!(nvml_sim::exhaustions(&rig.path(""))?, [""; 0]);
+    Ok(answer)
+}
+
 #[tokio::test]
-async fn the_probe_measures_what_no_request_shows_and_fails_on_a_driver_that_the_library_does_not_know()
--> Result<()> {
-    let probe = async |version: &str, overhead_mib| {
-        let rig = Rig::new(version, &[1536], false).await?;
-        Driver { overhead_mib, ..rig.driver.clone() }.save(&rig.path(""))?;
-        run(rig.capped("vramshare-probe").arg(rig.path("")).args(["libcuda.so.1", "libnvidia-ml.so.1"])).await
-    };
-    assert_eq!([probe("570.86.15", 0).await?, probe("570.86.15", 120).await?], ["0\n", "125829120\n"]);
-    let error = probe("525.147.05", 0).await.unwrap_err().to_string();
-    assert!(error.contains("cuMemGetInfo shows 15984 MiB under a cap of 1536 MiB"), "{error}");
+async fn the_probe_measures_what_no_request_shows_and_what_nvml_puts_down_to_nobody() -> Result<()> {
+    for (overhead, uncharged, foreign_pids) in [(0, 0, false), (120, 9, false), (0, 30, true)] {
+        let (reports, said) = probe(1536, |driver| {
+            (driver.overhead_mib, driver.uncharged_mib) = (overhead, uncharged);
+            driver.pid_offset = if foreign_pids { 5_000_000 } else { 0 };
+            driver.cards[0].processes.push(Process::new(1, 9000));
+        })
+        .await?;
+        let costs = Costs { overhead: overhead << 20, uncharged: uncharged << 20, foreign_pids };
+        assert!(reports.contains(&Report::Measured(costs)), "{reports:?}");
+        assert_eq!(reports.last(), Some(&Report::Proved), "{said}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_probe_needs_little_more_than_a_context_and_says_when_it_has_less() -> Result<()> {
+    for (mib, verdict) in [(200, Report::NoRoom), (400, Report::NoRoom), (432, Report::Proved)] {
+        assert_eq!(probe(mib, |_| {}).await?.0.last(), Some(&verdict), "{mib}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_probe_fails_on_a_driver_that_the_library_does_not_know_and_places_a_crash() -> Result<()> {
+    let (_, said) = probe(1536, |driver| driver.version = "525.147.05".into()).await?;
+    assert_eq!(said, "NVML shows 16384 MiB under a cap of 1536 MiB\n");
+
+    let crashes = |driver: &mut Driver| _ = driver.faults.insert("cuMemCreate".into(), Fault::Crash);
+    let (reports, said) = probe(1536, crashes).await?;
+    assert_eq!(reports.last(), Some(&Report::Step("using virtual memory".into())));
+    assert!(said.contains("SIGSEGV"), "{said}");
     Ok(())
 }

@@ -1,6 +1,9 @@
 //! The memory cap: its library by itself, under NVIDIA's own libraries, and on the local cluster.
 
 mod driver;
+mod eviction;
+mod files;
+mod no_share;
 mod nodes;
 #[cfg(target_arch = "x86_64")]
 pub mod nvidia;

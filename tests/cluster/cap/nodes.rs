@@ -2,12 +2,14 @@
 
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::Event;
+use nvml_sim::Fault;
 use vramshare_dev::{Cluster, ClusterSpec, NodeSpec, PodExt};
 use vramshare_shared::api::{Agent, GpuNode};
 
 use super::pods::{label, pod, total_seen};
+use crate::install::support::cli::finding;
 
-async fn wait_for_agent(
+pub async fn wait_for_agent(
     cluster: &Cluster,
     node: &str,
     what: &str,
@@ -21,11 +23,11 @@ async fn wait_for_agent(
     cluster.wait_for(&format!("the agent of {node} to {what}"), check).await
 }
 
-fn is_proved(agent: &Agent) -> bool {
+pub fn is_proved(agent: &Agent) -> bool {
     agent.features.contains("memory-cap") && agent.memory_cap_problem.is_none()
 }
 
-fn says(text: &str) -> impl Fn(&Agent) -> bool {
+pub fn says(text: &str) -> impl Fn(&Agent) -> bool {
     move |agent| {
         !agent.features.contains("memory-cap")
             && agent.memory_cap_problem.as_ref().is_some_and(|it| it.contains(text))
@@ -39,20 +41,24 @@ async fn a_node_that_fails_its_proof_says_why_everywhere_and_gets_no_pod_that_re
         .cards(1, "Tesla T4", 16384)
         .driver(|driver| driver.version = "525.147.05".into());
     let cluster = ClusterSpec::new([NodeSpec::new("new").cards(1, "Tesla T4", 8192), old])
-        .set("webhook.replicas=1")
+        .set("webhook.replicas=1,enforcement.memoryCap=false")
         .start()
         .await?;
     let (plain, asking, strict) =
         (cluster.namespace().await?, cluster.namespace().await?, cluster.namespace().await?);
 
-    // Nobody is to be capped, so no probe has run, and it has no room once one is.
-    plain.run(&pod("large").gpu_mem("7Gi").on_node("new")).await?;
+    // Nobody is to be capped, so no probe has run, and the card is booked in full by the time that one is.
+    plain
+        .create_all(
+            [("large", "7Gi"), ("small", "1Gi")].map(|(name, size)| pod(name).gpu_mem(size).on_node("new")),
+        )
+        .await?;
+    plain.wait_for_running(2).await?;
     assert_eq!(total_seen(&plain, "large").await?, "8192");
     assert!(!cluster.node("old").machine.path("/var/lib/vramshare/cap").exists());
     label(&cluster, &asking, "true").await?;
     label(&cluster, &strict, "required").await?;
-    wait_for_agent(&cluster, "new", "wait for room", says("free 2 GiB")).await?;
-    let why = "cuMemGetInfo shows 16384 MiB under a cap of 1536 MiB";
+    let why = "NVML shows 16384 MiB under a cap of 1536 MiB";
     wait_for_agent(&cluster, "old", "fail its proof", says(why)).await?;
 
     let words =
@@ -86,16 +92,37 @@ async fn a_node_that_fails_its_proof_says_why_everywhere_and_gets_no_pod_that_re
         message.is_some_and(|it| it.contains("requires the memory cap"))
     };
     strict.wait_for_pod("careful", "say why it waits", waits).await?;
-    plain.delete_pods().await?;
+    // The room of the pod that comes next is enough for the proof.
+    plain.delete("small").await?;
     assert_eq!(strict.wait_for_phase("careful", "Running").await?.node(), Some("new"));
     assert_eq!(total_seen(&strict, "careful").await?, "1024");
+
+    // Pods that ran before the cap was turned on are named.
+    label(&cluster, &plain, "true").await?;
+    finding(&cluster, "warn", "started without the memory cap, so only eviction holds it", "create it again")
+        .await?;
+    assert!(plain.kubectl(&["vramshare", "top"]).await?.contains("uncapped"));
 
     // Each driver version is proved anew, and a failure that passes is not final.
     cluster.node("old").edit_driver(|driver| {
         driver.version = "580.95.05".into();
-        driver.faults.insert("cuInit".into(), nvml_sim::Fault::Error(802));
+        driver.faults.insert("cuInit".into(), Fault::Error(802));
     })?;
     wait_for_agent(&cluster, "old", "try the new driver", says("cuInit failed with CUDA error 802")).await?;
+    let break_with = |function: &str, fault| {
+        cluster.node("old").edit_driver(|driver| driver.faults = [(function.into(), fault)].into())
+    };
+    break_with("cuGraphInstantiate", Fault::Hang)?;
+    let probes = async || {
+        cluster.node("old").machine.shell("cat /proc/[0-9]*/comm | grep -c vramshare-probe || true").await
+    };
+    cluster.wait_for("the probe to start", async || Ok(ensure!(probes().await? == "2\n"))).await?;
+    // A pod does not wait for a second try.
+    asking.run(&pod("meanwhile").gpu_mem("1Gi").on_node("old")).await?;
+    wait_for_agent(&cluster, "old", "still be trying", says("cuInit failed")).await?;
+    wait_for_agent(&cluster, "old", "give up", says("the probe hung for 20 s while capturing a graph"))
+        .await?;
+    cluster.wait_for("the probe to be killed", async || Ok(ensure!(probes().await? == "0\n"))).await?;
     cluster.node("old").edit_driver(|driver| driver.faults.clear())?;
     wait_for_agent(&cluster, "old", "prove the new driver", is_proved).await?;
     asking.run(&pod("capped").gpu_mem("1Gi").on_node("old")).await?;

@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use vramshare_dev::host::cache;
 use vramshare_dev::host::libraries::{self, LIBCUDA};
 use vramshare_dev::{Rig, run};
+use vramshare_probe::report::{Costs, Report};
 
 /// The container has 1 GiB of the first card and 2 GiB of the second.
 pub async fn rig(driver: &str, libcuda: &std::path::Path, mib: &[u64]) -> Result<Rig> {
@@ -16,8 +17,18 @@ pub async fn rig(driver: &str, libcuda: &std::path::Path, mib: &[u64]) -> Result
 }
 
 pub const SHARES: [u64; 2] = [1024, 2048];
-pub const CASES: [&str; 7] =
-    ["refusal", "pools", "virtual_memory", "host_memory", "managed", "second_card", "exported"];
+pub const CASES: [&str; 10] = [
+    "refusal",
+    "pools",
+    "own_pool",
+    "virtual_memory",
+    "thread_with_no_context",
+    "host_memory",
+    "managed",
+    "second_card",
+    "exported",
+    "lookups_from_threads",
+];
 
 pub async fn python(rig: &Rig, is_capped: bool, case: &str) -> Result<String> {
     let mut python = rig.command(&rig.preloads(is_capped), "timeout");
@@ -60,6 +71,38 @@ async fn managed_memory_is_charged_in_full_until_it_is_freed_or_its_context_ends
     check("managed").await
 }
 
+/// Older drivers have no such pools.
+#[tokio::test]
+async fn a_pool_of_managed_memory_is_charged_and_refused_like_other_managed_memory() -> Result<()> {
+    assert_eq!(python(&newest(&SHARES).await?, true, "managed_pool").await?, "passed\n");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_programs_own_pool_is_charged_once_however_often_its_memory_is_freed_in_stream_order() -> Result<()>
+{
+    check("own_pool").await
+}
+
+#[tokio::test]
+async fn memory_that_a_thread_with_no_context_makes_is_charged_and_refused() -> Result<()> {
+    check("thread_with_no_context").await
+}
+
+#[tokio::test]
+async fn lookups_from_many_threads_neither_hang_nor_disagree() -> Result<()> {
+    check("lookups_from_threads").await
+}
+
+#[tokio::test]
+async fn locations_that_are_no_card_and_null_pointers_get_the_drivers_own_answers() -> Result<()> {
+    let rig = newest(&SHARES).await?;
+    let plain = python(&rig, false, "odd_arguments").await?;
+    assert!(plain.lines().count() > 8, "{plain}");
+    assert_eq!(python(&rig, true, "odd_arguments").await?, plain);
+    Ok(())
+}
+
 #[tokio::test]
 async fn free_memory_falls_on_the_card_that_is_used() -> Result<()> {
     check("second_card").await
@@ -94,20 +137,21 @@ async fn every_lookup_gets_the_drivers_own_answer_but_for_the_hooked_functions()
         "cuLaunchCooperativeKernel",
         "cuLaunchKernel",
         "cuLaunchKernelEx",
+        "cuMemAllocFromPoolAsync",
         "cuMemAllocManaged",
         "cuMemFree",
+        "cuMemFreeAsync",
     ];
     assert_eq!(changed, hooked.into());
     Ok(())
 }
 
+/// libcuda compiles and launches the kernel, but beneath it no kernel computes.
 #[tokio::test]
-async fn the_probe_passes() -> Result<()> {
-    let rig = newest(&[1536]).await?;
-    assert_eq!(
-        run(rig.capped("vramshare-probe").arg(rig.path("")).args(["libcuda.so.1", "libnvidia-ml.so.1"]))
-            .await?,
-        "0\n"
-    );
+async fn the_probe_passes_every_step_until_it_notices_that_its_kernel_has_not_run() -> Result<()> {
+    let (reports, said) = newest(&[1536]).await?.probe(true).await?;
+    assert!(reports.contains(&Report::Measured(Costs::default())), "{reports:?}");
+    assert_eq!(reports.last(), Some(&Report::Step("checking the kernel's answer".into())), "{said}");
+    assert_eq!(said, "the kernel's answer is wrong\n");
     Ok(())
 }

@@ -4,10 +4,12 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use vramshare_dev::{Cluster, ClusterSpec, GPU_WORKLOAD_IMAGE, IDLE, Namespace, NodeSpec, TestPod};
 
-/// One card of 16 GiB, whose driver takes 100 MiB for each process that no request shows. So a process costs 400 MiB.
-fn spec() -> ClusterSpec {
-    let node = NodeSpec::new("a").cards(1, "Tesla T4", 16384).driver(|driver| driver.overhead_mib = 100);
-    ClusterSpec::new([node]).set("enforcement.memoryCap=true,webhook.replicas=1,spellings.hami=true")
+/// The default enforcement, on one card that can hand out 16 GiB. Its driver takes 100 MiB for each process that no request
+/// shows, and 10 MiB more that NVML puts down to nobody. So a pod's first process costs it 400 MiB, and any other 410.
+pub fn spec() -> ClusterSpec {
+    let node = NodeSpec::new("a").cards(1, "Tesla T4", 16384 + 16 * 10);
+    let node = node.driver(|driver| (driver.overhead_mib, driver.uncharged_mib) = (100, 10));
+    ClusterSpec::new([node]).set("webhook.replicas=1,spellings.hami=true")
 }
 
 pub fn pod(name: &str) -> TestPod {
@@ -27,8 +29,18 @@ pub async fn take(namespace: &Namespace, pod: &str, container: &str, prefix: &st
 
 /// Starts a process that keeps `mib`, and returns once it has them.
 pub async fn hold(namespace: &Namespace, pod: &str, container: &str, mib: u64) -> Result<()> {
+    hold_with("gpu-use", namespace, pod, container, mib).await
+}
+
+pub async fn hold_with(
+    program: &str,
+    namespace: &Namespace,
+    pod: &str,
+    container: &str,
+    mib: u64,
+) -> Result<()> {
     let script =
-        format!("mkfifo /tmp/taken; gpu-use memory {mib} --hold 900 >/tmp/taken 2>&1 & head -n 1 /tmp/taken");
+        format!("mkfifo /tmp/$$; {program} memory {mib} --hold 900 >/tmp/$$ 2>&1 & head -n 1 /tmp/$$");
     let said = namespace.exec(pod, container, &script).await?;
     ensure!(said.contains("pid"), "{pod} said {said:?}");
     Ok(())
@@ -55,11 +67,12 @@ async fn a_greedy_pod_is_refused_at_its_share_while_its_neighbour_takes_all_of_i
     }
     hold(&namespace, "greedy", "main", 3696).await?;
     assert_eq!(take(&namespace, "greedy", "main", "su - nobody -c", 2).await?, 2, "a second context fits");
+    let exhaustions = cluster.node("a").exhaustions()?;
     hold(&namespace, "neighbour", "main", 12 * 1024 - 400).await?;
-    assert_eq!(cluster.node("a").exhaustions()?, [""; 0]);
+    assert_eq!(cluster.node("a").exhaustions()?, exhaustions);
 
     let event = namespace.wait_for_event("greedy", "GpuMemoryRefused").await?;
-    assert!(event.message.unwrap_or_default().contains("share is 4 GiB"));
+    assert!(event.message.unwrap_or_default().contains("the share of container \"main\" is 4 GiB"));
     let reported = async || {
         let top: Value =
             serde_json::from_str(&namespace.kubectl(&["vramshare", "top", "-o", "json"]).await?)?;
@@ -101,14 +114,32 @@ async fn containers_keep_to_their_own_shares_or_to_the_one_that_they_hold_in_com
     let second = |pod: TestPod| pod.container("second").image(GPU_WORKLOAD_IMAGE);
     let common = second(pod("common")).annotation("vramshare.io/fraction", "0.25");
     let common = common.annotation("vramshare.io/containers", "main,second");
-    namespace.create_all([second(pod("own").gpu_mem("2Gi")).gpu_mem("2Gi"), common]).await?;
+    namespace.create_all([second(pod("own").gpu_mem("6Gi")).gpu_mem("2Gi"), common]).await?;
     namespace.wait_for_running(2).await?;
 
-    for (pod, left) in [("own", 2048 - 400), ("common", 4096 - 1400 - 400)] {
+    for (pod, left) in [("own", 2048 - 400), ("common", 4096 - 1400 - 410)] {
         hold(&namespace, pod, "main", 1000).await?;
         assert_eq!(take(&namespace, pod, "second", "sh -c", left + 2).await?, 2, "{pod}");
         assert_eq!(take(&namespace, pod, "second", "sh -c", left).await?, 0, "{pod}");
     }
+    namespace.wait_for_event("own", "the share of container \"second\" is 2 GiB").await.map(drop)
+}
+
+#[tokio::test]
+async fn every_pod_of_a_fully_booked_card_takes_all_that_it_sees_as_free() -> Result<()> {
+    let cluster = spec().shared().await?;
+    let (namespace, exhaustions) = (cluster.namespace().await?, cluster.node("a").exhaustions()?);
+    let names: Vec<_> = (0..8).map(|number| format!("p{number}")).collect();
+    namespace
+        .create_all(names.iter().map(|name| pod(name).annotation("vramshare.io/fraction", "0.125")))
+        .await?;
+    namespace.wait_for_running(names.len()).await?;
+    for name in &names {
+        hold(&namespace, name, "main", 2).await?;
+        assert_eq!(namespace.exec(name, "main", "gpu-use info").await?, "total 2048 MiB, free 1236 MiB\n");
+        hold(&namespace, name, "main", 1236).await?;
+    }
+    assert_eq!(cluster.node("a").exhaustions()?, exhaustions);
     Ok(())
 }
 
@@ -138,7 +169,7 @@ async fn a_namespace_can_opt_out_and_a_pod_cannot() -> Result<()> {
         .env("CUDA_DISABLE_CONTROL", "true")
         .env("NVIDIA_GPU_MEMORY_LIMIT", "99999");
     tokio::try_join!(capped.run(&hopeful), free.run(&hami))?;
-    assert_eq!([total_seen(&capped, "p").await?, total_seen(&free, "p").await?], ["2048", "16384"]);
+    assert_eq!([total_seen(&capped, "p").await?, total_seen(&free, "p").await?], ["2048", "16544"]);
     let rewrite =
         "echo >/etc/ld.so.preload || echo >/.vramshare/limits || echo ${NVIDIA_GPU_MEMORY_LIMIT:-kept}";
     assert_eq!(capped.exec("p", "main", rewrite).await?, "kept\n");

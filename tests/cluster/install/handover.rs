@@ -65,7 +65,6 @@ pub async fn gpu_cluster() -> Result<Cluster> {
     let node = node.driver(|driver| (driver.cards[0].minor, driver.cards[1].minor) = (4, 5));
     let spec = ClusterSpec::new([node])
         .set("webhook.replicas=1,webhook.tolerations[0].key=sku,webhook.tolerations[0].operator=Exists")
-        .set("enforcement.memoryCap=true")
         .set("runtimeClassName=nvidia,sharingTolerations[0].key=sku,sharingTolerations[0].operator=Exists");
     let cluster = spec.without_install().start().await?;
     kubectl(&cluster, "taint node a sku=gpu:NoSchedule").await?;

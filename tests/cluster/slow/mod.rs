@@ -18,7 +18,8 @@ use vramshare_dev::chaos;
 #[tokio::test]
 #[ignore = "slow tier"]
 async fn five_minutes_of_churn_without_faults_fail_no_pod() -> Result<()> {
-    let report = chaos::run_without_faults(chaos::cluster(), 1, Duration::from_secs(300)).await?;
+    let spec = chaos::cluster().set("enforcement.computeShares=true");
+    let report = chaos::run_without_faults(spec, 1, Duration::from_secs(300)).await?;
     println!("{report}");
     assert!(report.is_clean() && report.failed.is_empty() && report.pods_run >= 100);
     Ok(())

@@ -1,5 +1,6 @@
 //! Preloaded, it lets NVIDIA's real libcuda, NVML and `nvidia-smi` run on the simulated driver, which is described in the
-//! folder that `DRIVER_SIM` names. No device file is opened or made. They can take and free memory, and run no kernel.
+//! folder that `DRIVER_SIM` names. No device file is opened or made. They can take and free memory. A kernel ends at once, and computes
+//! nothing.
 
 #![expect(unsafe_code, reason = "it stands in for functions of the C library")]
 

@@ -35,7 +35,7 @@ pub fn create(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// One line for each allocation that failed because its card was full.
+/// One line for each allocation that failed because its card was full. It starts with the UUID and the Unix time.
 pub fn exhaustions(folder: &Path) -> io::Result<Vec<String>> {
     Ok(fs::read_to_string(folder.join(EXHAUSTIONS))?.lines().map(String::from).collect())
 }

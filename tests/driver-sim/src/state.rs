@@ -30,6 +30,12 @@ pub struct Driver {
     /// What each process costs a card beyond the sizes in its requests.
     #[serde(default)]
     pub overhead_mib: u64,
+    /// What each process costs a card beyond even NVML's figure for it.
+    #[serde(default)]
+    pub uncharged_mib: u64,
+    /// Added to the PIDs of real processes, as if the node were a container.
+    #[serde(default)]
+    pub pid_offset: u32,
     /// A card's position here is its NVML index.
     pub cards: Vec<Card>,
     /// Faults of all cards, by NVML function without its version suffix, such as `nvmlDeviceGetMemoryInfo`.
@@ -103,13 +109,24 @@ pub enum Fault {
     Unsupported,
     /// The call blocks until the fault is taken away.
     Hang,
+    /// The caller dies of a segmentation fault.
+    Crash,
     /// The call answers with this `nvmlReturn_t`.
     Error(u32),
 }
 
 impl Driver {
     pub fn new(cards: Vec<Card>) -> Self {
-        Self { loaded: true, version: "570.86.15".into(), overhead_mib: 0, cards, faults: BTreeMap::new() }
+        let (overhead_mib, uncharged_mib, pid_offset, faults) = Default::default();
+        Self {
+            loaded: true,
+            version: "570.86.15".into(),
+            overhead_mib,
+            uncharged_mib,
+            pid_offset,
+            cards,
+            faults,
+        }
     }
 
     /// Reads the state of the library in `folder`.
@@ -121,6 +138,7 @@ impl Driver {
     pub fn load_with_cuda(folder: &Path) -> io::Result<Self> {
         let mut driver = Self::load(folder)?.visible();
         for (pid, record) in kernel::holdings(folder) {
+            let pid = pid + driver.pid_offset;
             for card in &mut driver.cards {
                 let bytes = record.get(card.minor as usize).filter(|bytes| **bytes > 0);
                 card.processes.extend(bytes.map(|bytes| Process { bytes: *bytes, ..Process::new(pid, 0) }));

@@ -119,7 +119,7 @@ impl Run {
     }
 
     /// Repeats a create or a delete through outages. A try that seemed to fail may have worked.
-    async fn insist(&self, mut request: impl AsyncFnMut() -> Result<()>) {
+    pub(super) async fn insist(&self, mut request: impl AsyncFnMut() -> Result<()>) {
         while let Err(error) = request().await {
             if let Some(kube::Error::Api(status)) = error.downcast_ref() {
                 if ["AlreadyExists", "NotFound"].contains(&status.reason.as_str()) {

@@ -6,9 +6,10 @@ use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
-use super::order::{Ending, Order};
+use super::card::Card;
+use super::order::{Ending, Order, Role};
 use crate::diagnostics::entries;
-use crate::{Cluster, GPU_WORKLOAD_IMAGE, Node, Signal, TestPod};
+use crate::{Cluster, GPU_WORKLOAD_IMAGE, IDLE, Node, Signal, TestPod};
 
 const FOLDER: &str = "/var/lib/journal";
 /// Each allocation that succeeds adds a line to the file `beyond` or `within` here.
@@ -42,18 +43,43 @@ pub fn keep(pod: TestPod, order: &Order, container: &str) -> TestPod {
         Ending::Exits => order.life.as_millis(),
         _ => u32::MAX.into(),
     };
+    using_memory(pod, order.role)
+        .env("ORDER", &order.number.to_string())
+        .env("CONTAINER", container)
+        .env("LIFE", &(life / 10).to_string())
+        .env("LINGER", &(order.linger.as_millis() / 10).to_string())
+        .host_path(FOLDER, "/journal")
+        .script(include_str!("journal.sh"))
+}
+
+fn using_memory(pod: TestPod, role: Role) -> TestPod {
     let field = |name, path| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
     pod.merge_container(
         json!({"env": [field("POD_UID", "metadata.uid"), field("POD_NAME", "metadata.name")]}),
     )
-    .env("ORDER", &order.number.to_string())
-    .env("CONTAINER", container)
-    .env("LIFE", &(life / 10).to_string())
-    .env("LINGER", &(order.linger.as_millis() / 10).to_string())
+    .env("ROLE", &format!("{role:?}"))
+    // Kubernetes would take `$(` for one of its own references.
+    .env("USE_MEMORY", &include_str!("use-memory.sh").replace('$', "$$"))
     .image(GPU_WORKLOAD_IMAGE)
-    .host_path(FOLDER, "/journal")
     .host_path(TAKEN, "/taken")
-    .script(include_str!("journal.sh"))
+}
+
+/// A hoarder that has no share, and names its card to the runtime itself.
+pub fn stray(name: &str, card: &Card) -> TestPod {
+    let pod = using_memory(TestPod::new(name), Role::Hoarder).env("NVIDIA_VISIBLE_DEVICES", &card.uuid);
+    pod.spec(json!({"hostNetwork": true, "nodeName": card.node}))
+        .script(&format!("eval \"$USE_MEMORY\"; {IDLE}"))
+}
+
+/// Whether a hoarder or a neighbour is `ready`, or has `hoarded` or `filled`.
+pub fn has_noted(node: &Node, pod: &str, what: &str) -> bool {
+    let note = fs::metadata(node.machine.path(TAKEN).join(format!("{pod}.{what}")));
+    note.is_ok_and(|note| note.len() > 0 || what == "ready")
+}
+
+pub fn let_begin(node: &Node, pod: &str) {
+    // A pod that is not told goes on waiting, and the run reports that.
+    fs::write(node.machine.path(TAKEN).join(format!("{pod}.begin")), "").ok();
 }
 
 /// What some nodes' containers and drivers have noted.
@@ -62,6 +88,8 @@ pub struct Journals {
     pub runs: Vec<ContainerRun>,
     pub shares_filled: usize,
     pub overuses: Vec<String>,
+    /// The simulated driver refuses what would pass a card's size, and notes that.
+    pub exhaustions: Vec<String>,
 }
 
 impl Journals {
@@ -77,9 +105,7 @@ impl Journals {
         self.overuses.extend(
             taken("beyond").lines().map(|line| format!("a container on {name} passed its share: {line}")),
         );
-        // The simulated driver refuses what would pass a card's size, and notes that.
-        self.overuses
-            .extend(node.exhaustions()?.iter().map(|line| format!("a card of {name} was full: {line}")));
+        self.exhaustions.extend(node.exhaustions()?);
         Ok(())
     }
 }

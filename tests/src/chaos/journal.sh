@@ -14,11 +14,8 @@ end=$((now + LIFE))
 how=finished
 trap 'end=$((now + LINGER)) how=stopped' TERM
 
-# It is greedy, and then takes all that it may of its first card: the share, less a context and the driver's rounding.
-share=$((${VRAMSHARE_GPU_MEM_BYTES:-0} / 1048576))
-if [ "$share" -gt 0 ]; then
-    { gpu-use memory "$share" --hold 9999 >>/taken/beyond || gpu-use memory $((share - 301)) --hold 9999 >>/taken/within; } &
-fi
+# The text of use-memory.sh.
+eval "$USE_MEMORY"
 
 # A read that times out is a sleep that starts no process.
 mkfifo /tmp/silence

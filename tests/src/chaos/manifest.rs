@@ -54,6 +54,7 @@ impl Order {
             "vramshare.io/fraction": fraction,
             "vramshare.io/cards": (need.cards > 1).then(|| need.cards.to_string()),
             "vramshare.io/models": need.model,
+            "vramshare.io/uuids": need.uuid,
             "vramshare.io/avoid-uuids": need.avoid_uuid,
             "vramshare.io/group": group.then(|| self.name()),
             "vramshare.io/group-size": group.then(|| self.pods.to_string()),

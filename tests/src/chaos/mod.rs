@@ -9,6 +9,7 @@ mod check;
 mod churn;
 mod excuses;
 mod faults;
+mod hoarding;
 mod journal;
 mod manifest;
 mod observer;
@@ -25,7 +26,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use futures::future::try_join;
+use futures::future::try_join3;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use kube::api::ListParams;
@@ -36,6 +37,7 @@ use serde_json::json;
 use self::card::{A10, Card, T4};
 use self::check::Evidence;
 use self::excuses::Excuses;
+use self::hoarding::Hoard;
 use self::journal::Journals;
 use self::observer::Observer;
 use self::order::Order;
@@ -56,7 +58,8 @@ fn quiet_node(name: &str, cards: &[(&str, u64)]) -> NodeSpec {
     cards.iter().fold(quiet.kubelet_flag(relists::FLAG), |node, (model, mib)| node.cards(1, model, *mib))
 }
 
-/// Two one-card nodes, one with unequal cards, one with four, and a pool whose nodes come and go.
+/// Two one-card nodes, one with unequal cards, one with four, and a pool whose nodes come and go. Enforcement has its
+/// default settings.
 pub fn cluster() -> ClusterSpec {
     ClusterSpec::new([
         quiet_node("one-t4", &[T4]),
@@ -68,7 +71,6 @@ pub fn cluster() -> ClusterSpec {
     .flag(SCHEDULER, relists::FLAG)
     .set("spellings.hami=true")
     .set("spellings.kai=true")
-    .set("enforcement.memoryCap=true,enforcement.computeShares=true")
     .set(format!("queue.claimAfter={}s", queueing::CLAIM_AFTER.as_secs()))
 }
 
@@ -76,6 +78,8 @@ pub fn cluster() -> ClusterSpec {
 struct Run {
     cluster: Cluster,
     namespace: Namespace,
+    /// It has not opted in.
+    other_namespace: Namespace,
     /// Those of the nodes that stay.
     cards: Vec<Card>,
     departed: RefCell<pool::Departed>,
@@ -84,6 +88,7 @@ struct Run {
     /// By their number.
     orders: RefCell<Vec<Order>>,
     observer: Observer,
+    hoards: RefCell<Vec<Hoard>>,
     /// Every request is valid and fits the empty cluster, so there should be none.
     denials: RefCell<Vec<String>>,
     faults: RefCell<Vec<faults::Injected>>,
@@ -109,6 +114,8 @@ async fn start(spec: ClusterSpec, seed: u64, length: Duration, pause: Option<Dur
     }
     let run = Run {
         namespace: cluster.open_namespace("chaos", true).await?,
+        other_namespace: cluster.open_namespace("chaos-other", false).await?,
+        hoards: RefCell::default(),
         cards: cluster.nodes().iter().flat_map(|node| Card::all_of(&node.spec)).collect(),
         departed: RefCell::default(),
         cluster,
@@ -129,19 +136,24 @@ async fn start(spec: ClusterSpec, seed: u64, length: Duration, pause: Option<Dur
 impl Run {
     async fn conduct(&self, seed: u64, length: Duration) -> Result<Report> {
         // A generator each, so that the sequence of one does not depend on the timing of the other.
-        let (orders, faults) = (StdRng::seed_from_u64(seed), StdRng::seed_from_u64(!seed));
+        let [orders, faults, hoards] = [seed, !seed, seed.rotate_left(32) ^ 1].map(StdRng::seed_from_u64);
         step(format!("Churning for {} s", length.as_secs()), async {
             tokio::select! {
                 never = self.churn(orders) => match never {},
                 never = self.show_progress() => match never {},
-                done = try_join(self.inject_faults(faults, length), self.replace_nodes(length)) => done,
+                done = try_join3(self.inject_faults(faults, length), self.replace_nodes(length), self.hoard(hoards, length)) => done,
             }
         })
         .await?;
         let stuck = step("Letting the cluster settle", self.stuck_pods()).await?;
         let leaks = step("Deleting all workloads", self.leaks()).await?;
 
-        let Journals { runs, shares_filled, overuses } = self.journals()?;
+        let innocent_victims = self.innocent_victims().await?;
+        let Journals { runs, shares_filled, mut overuses, exhaustions } = self.journals()?;
+        let hoards = self.hoards.take();
+        let (hoarded, unexplained): (Vec<_>, _) =
+            exhaustions.iter().partition(|line| hoards.iter().any(|hoard| hoard.explains(line)));
+        overuses.extend(unexplained.iter().map(|line| format!("a card was full: {line}")));
         let (orders, pods) = (self.orders.borrow(), self.observer.all());
         let (faults, departed) = (self.faults.borrow(), self.departed.borrow());
         let cards = [self.present_cards(), departed.cards.clone()].concat();
@@ -158,6 +170,8 @@ impl Run {
             faults: report::count(faults.iter().map(|fault| fault.kind.to_string())),
             overbookings: evidence.overbookings(),
             overuses,
+            hoards,
+            met_a_hoarder: hoarded.len(),
             wrong_shares: evidence.wrong_shares(),
             wrong_cards: evidence
                 .wrong_cards()
@@ -166,7 +180,7 @@ impl Run {
                 .collect(),
             failed: self.observer.failures().iter().map(|failed| excuses.failed_pod(failed)).collect(),
             evictions: evidence.evictions(),
-            wrong_evictions: evidence.wrong_evictions(),
+            wrong_evictions: [evidence.wrong_evictions(), innocent_victims].concat(),
             most_overtaken: evidence.most_overtaken(),
             denials: report::count(self.denials.take()),
             stuck,

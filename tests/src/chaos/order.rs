@@ -26,6 +26,18 @@ pub struct Order {
     pub rank: Rank,
     /// Whether a disruption budget forbids the eviction of its pods.
     pub has_budget: bool,
+    pub role: Role,
+}
+
+/// What its containers do with their memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Under the cap, each asks for more than its share and then takes all of it.
+    Greedy,
+    /// The same, once the hoarder on its card has gone.
+    Neighbour,
+    /// It does not load the cap, and takes whatever is free.
+    Hoarder,
 }
 
 /// Each but the first is a PriorityClass.
@@ -85,6 +97,7 @@ pub struct Need {
     pub init: Option<u64>,
     pub cards: usize,
     pub model: Option<&'static str>,
+    pub uuid: Option<String>,
     pub avoid_uuid: Option<String>,
     pub node: Option<String>,
 }
@@ -97,7 +110,16 @@ pub enum Size {
 
 impl Need {
     pub fn of(size: Size) -> Self {
-        Self { size, extra: None, init: None, cards: 1, model: None, avoid_uuid: None, node: None }
+        Self {
+            size,
+            extra: None,
+            init: None,
+            cards: 1,
+            model: None,
+            uuid: None,
+            avoid_uuid: None,
+            node: None,
+        }
     }
 
     /// Each container's name and size.
@@ -124,6 +146,7 @@ impl Need {
 
     pub fn accepts(&self, card: &Card) -> bool {
         self.model.is_none_or(|model| model == card.model)
+            && self.uuid.as_ref().is_none_or(|uuid| *uuid == card.uuid)
             && self.avoid_uuid.as_ref() != Some(&card.uuid)
             && self.node.as_ref().is_none_or(|node| *node == card.node)
     }
@@ -180,7 +203,36 @@ impl Order {
         let rank = [Rank::Raised, Rank::Raised, Rank::Urgent, Rank::Urgent, Rank::Patient];
         let (rank, has_budget) =
             (rank.get(rng.random_range(0..20)).copied().unwrap_or(Rank::Usual), rng.random_bool(0.2));
-        Self { number, kind, pods, need, spelling, ending, life, linger, rank, has_budget }
+        Self {
+            number,
+            kind,
+            pods,
+            need,
+            spelling,
+            ending,
+            life,
+            linger,
+            rank,
+            has_budget,
+            role: Role::Greedy,
+        }
+    }
+
+    /// One pod that nothing may preempt, and that runs until it is deleted.
+    pub fn on_card(number: usize, role: Role, gib: u64, card: &Card) -> Self {
+        Self {
+            number,
+            kind: Kind::Pod,
+            pods: 1,
+            need: Need { uuid: Some(card.uuid.clone()), ..Need::of(Size::Gib(gib)) },
+            spelling: Spelling::Native,
+            ending: Ending::Deleted,
+            life: Duration::ZERO,
+            linger: Duration::ZERO,
+            rank: Rank::Patient,
+            has_budget: false,
+            role,
+        }
     }
 
     pub fn name(&self) -> String {

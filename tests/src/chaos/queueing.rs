@@ -8,7 +8,7 @@ use kube::ResourceExt;
 
 use super::check::Evidence;
 use super::observer::{bound_at, evicted_at, order_of};
-use super::order::{Kind, Order, Rank};
+use super::order::{Kind, Order, Rank, Role};
 use crate::PodExt;
 
 pub const CLAIM_AFTER: SignedDuration = SignedDuration::from_secs(10);
@@ -35,8 +35,13 @@ impl Evidence<'_> {
         self.pods.iter().filter_map(|pod| Some((pod, &self.orders[order_of(pod)?])))
     }
 
+    /// All but the hoarders, which are there to be evicted.
+    fn innocent(&self) -> impl Iterator<Item = (&Pod, &Order)> {
+        self.ordered().filter(|(_, order)| order.role != Role::Hoarder)
+    }
+
     pub fn evictions(&self) -> usize {
-        self.pods.iter().filter_map(evicted_at).count()
+        self.innocent().filter_map(|(pod, _)| evicted_at(pod)).count()
     }
 
     /// Each eviction that a budget forbade, or at which no pod waited that had the right to it and a use for its cards.
@@ -64,7 +69,7 @@ impl Evidence<'_> {
             (!self.ordered().any(may_preempt))
                 .then(|| format!("{name} was evicted at {at}, when no pod needed its room"))
         };
-        self.ordered().filter_map(judge).collect()
+        self.innocent().filter_map(judge).collect()
     }
 
     /// The members that run on, of groups that have had a member evicted.

@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use super::faults::Fault;
+use super::hoarding::{Hoard, Unfinished};
 use super::queueing::MOST_OVERTAKERS;
 
 /// What one kill may cost, so that a short run is not decided by a single unlucky one.
@@ -21,8 +22,11 @@ pub struct Report {
     pub overbookings: Vec<String>,
     /// Containers that were refused more than their share, and then took all of it.
     pub shares_filled: usize,
-    /// Containers that got more than their share, and allocations that found their card full.
+    /// Containers that got more than their share, and allocations that found their card full with no hoarder on it.
     pub overuses: Vec<String>,
+    pub(super) hoards: Vec<Hoard>,
+    /// Allocations that found their card full before its hoarder had gone.
+    pub met_a_hoarder: usize,
     pub wrong_shares: Vec<String>,
     pub wrong_cards: Vec<Finding>,
     /// The pods that failed before anyone asked to delete them.
@@ -54,11 +58,14 @@ pub fn count(items: impl IntoIterator<Item = String>) -> BTreeMap<String, usize>
 }
 
 impl Report {
-    /// A run in which no pod ran, or none filled its share, proves nothing, so it is not clean.
+    /// A run in which no pod ran, none filled its share, or a kind of hoarder was never evicted, proves too
+    /// little. So it is not clean.
     pub fn is_clean(&self) -> bool {
         self.pods_run > 0
             && self.shares_filled > 0
+            && self.hoarders_evicted().len() == 2
             && [
+                &self.hoarders_kept(),
                 &self.overbookings,
                 &self.overuses,
                 &self.wrong_shares,
@@ -72,6 +79,30 @@ impl Report {
             && self.denials.is_empty()
             && self.failed.iter().chain(&self.wrong_cards).all(|finding| finding.excuse.is_some())
             && self.failed.len() <= self.failure_budget()
+    }
+
+    /// A line for each kind: how many, and how long they lasted.
+    fn hoarders_evicted(&self) -> Vec<String> {
+        let line = |(has_share, kind)| {
+            let of_kind = self.hoards.iter().filter(|hoard| hoard.has_share == has_share);
+            let mut times: Vec<_> = of_kind.filter_map(|hoard| hoard.outcome.clone().ok()).collect();
+            times.sort();
+            let [median, longest] =
+                [times.get(times.len() / 2)?, times.last()?].map(|time| time.as_secs_f64());
+            Some(format!(
+                "{:>4}  {kind}, after {median:.1} s (median) and {longest:.1} s at most",
+                times.len()
+            ))
+        };
+        [(true, "past the cap"), (false, "with no share")].into_iter().filter_map(line).collect()
+    }
+
+    fn hoarders_kept(&self) -> Vec<String> {
+        let finding = |hoard: &Hoard| match &hoard.outcome {
+            Err(Unfinished::Finding(finding)) => Some(finding.clone()),
+            _ => None,
+        };
+        self.hoards.iter().filter_map(finding).collect()
     }
 
     /// Over a whole run, about one pod may fail for each kill of an agent, a kubelet or the API server.
@@ -109,6 +140,12 @@ impl fmt::Display for Report {
             ("faults injected", tally(&self.faults)),
             ("overbookings", list(&self.overbookings)),
             ("overuses", list(&self.overuses)),
+            (
+                "hoarders evicted",
+                (self.hoards.iter().filter(|it| it.outcome.is_ok()).count(), self.hoarders_evicted()),
+            ),
+            ("  and met by", (self.met_a_hoarder, Vec::new())),
+            ("hoarders kept", list(&self.hoarders_kept())),
             ("wrong shares", list(&self.wrong_shares)),
             ("wrong cards", ours(&self.wrong_cards)),
             ("  and excused", excused(&self.wrong_cards)),

@@ -1,17 +1,21 @@
 //! `demo`: a few pods share the cards of two nodes.
 
+use std::time::Instant;
+
 use anyhow::{Context, Result, ensure};
 use kube::ResourceExt;
 use serde_json::Value;
 use vramshare_dev::host::process::step;
-use vramshare_dev::{ClusterSpec, GPU_WORKLOAD_IMAGE, Namespace, NodeSpec, PodExt, TestPod};
+use vramshare_dev::{Cluster, ClusterSpec, GPU_WORKLOAD_IMAGE, Namespace, NodeSpec, PodExt, TestPod};
 
 pub async fn run() -> Result<()> {
     let nodes =
         [NodeSpec::new("a").cards(2, "Tesla T4", 15360), NodeSpec::new("b").cards(1, "NVIDIA L4", 23552)];
-    let cluster = ClusterSpec::new(nodes).set("enforcement.memoryCap=true").start().await?;
+    let cluster = ClusterSpec::new(nodes).start().await?;
     let namespace = cluster.open_namespace("default", true).await?;
     show_the_cap(&namespace).await?;
+    cluster.wait_for_empty_ledger().await?;
+    show_eviction(&cluster, &namespace).await?;
     cluster.wait_for_empty_ledger().await?;
 
     let pods = [
@@ -74,24 +78,83 @@ pub async fn run() -> Result<()> {
     Ok(())
 }
 
-/// Two pods fill one card, and one of them wants more.
+fn on_b(name: &str) -> TestPod {
+    TestPod::new(name).image(GPU_WORKLOAD_IMAGE).on_node("b")
+}
+
+/// The two pods fill node b's card.
+async fn run_greedy_and_neighbour(namespace: &Namespace) -> Result<()> {
+    namespace.create_all([on_b("greedy").gpu_mem("4Gi"), on_b("neighbour").gpu_mem("19Gi")]).await?;
+    namespace.wait_for_running(2).await.map(drop)
+}
+
+/// Fails unless the command exits with `code`.
+async fn show(namespace: &Namespace, pod: &str, command: &str, code: u8) -> Result<()> {
+    let script = format!("{command} 2>&1; [ $? = {code} ]");
+    print!("\n$ kubectl exec {pod} -- {command}\n{}", namespace.exec(pod, "main", &script).await?);
+    Ok(())
+}
+
+async fn show_event(namespace: &Namespace, pod: &str, reason: &str) -> Result<()> {
+    let event = namespace.wait_for_event(pod, reason).await?;
+    println!("\nEvent {reason} on pod {pod}: {}", event.message.unwrap_or_default());
+    Ok(())
+}
+
+/// One pod wants more than its share, and one that has no share has an image that asks for every card.
 async fn show_the_cap(namespace: &Namespace) -> Result<()> {
-    let pod = |name, size| TestPod::new(name).image(GPU_WORKLOAD_IMAGE).gpu_mem(size).on_node("b");
-    step("Running two pods on one card, under the memory cap", async {
-        namespace.create_all([pod("greedy", "4Gi"), pod("neighbour", "19Gi")]).await?;
-        namespace.wait_for_running(2).await
+    step("Running two pods that fill a card, and one that asks for no GPU", async {
+        run_greedy_and_neighbour(namespace).await?;
+        namespace.run(&on_b("no-request")).await
     })
     .await?;
-    for (pod, command, code) in [
-        ("greedy", "gpu-use info", 0),
-        ("greedy", "gpu-use memory 8000", 2),
-        ("neighbour", "gpu-use info", 0),
-        ("neighbour", "gpu-use memory 19156", 0),
-    ] {
-        let script = format!("{command} 2>&1; [ $? = {code} ]");
-        print!("\n$ kubectl exec {pod} -- {command}\n{}", namespace.exec(pod, "main", &script).await?);
-    }
-    let event = namespace.wait_for_event("greedy", "GpuMemoryRefused").await?;
-    println!("\nEvent on pod greedy: {}\n", event.message.unwrap_or_default());
+    show(namespace, "greedy", "gpu-use info", 0).await?;
+    show(namespace, "greedy", "gpu-use memory 8000", 2).await?;
+    show_event(namespace, "greedy", "GpuMemoryRefused").await?;
+    show(namespace, "neighbour", "gpu-use memory 19156", 0).await?;
+    show(namespace, "no-request", "ls /dev/nvidia0", 1).await?;
+    println!();
     namespace.delete_pods().await
+}
+
+/// The same two pods, under a driver that the memory cap does not know.
+async fn show_eviction(cluster: &Cluster, namespace: &Namespace) -> Result<()> {
+    let node = cluster.node("b");
+    let use_driver = async |version: &str, is_proved: bool| {
+        node.edit_driver(|driver| driver.version = version.into())?;
+        let has_verdict = async || {
+            let agent = cluster.ledgers().get("b").await?.data["spec"]["agent"].take();
+            ensure!(
+                agent["state"] == "Serving" && agent["memoryCapProblem"].is_null() == is_proved,
+                "it is {agent}"
+            );
+            Ok(())
+        };
+        cluster.wait_for("the proof of the memory cap", has_verdict).await
+    };
+    step("Running them again, on a driver that fails the memory cap's proof", async {
+        use_driver("525.147.05", false).await?;
+        run_greedy_and_neighbour(namespace).await
+    })
+    .await?;
+    println!("\n$ kubectl exec greedy -- gpu-use memory 13000 --hold 600 &");
+    let began = Instant::now();
+    namespace.exec("greedy", "main", "gpu-use memory 13000 --hold 600 >/dev/null 2>&1 &").await?;
+    show_event(namespace, "greedy", "EvictedForGpuMemory").await?;
+    println!("That took {:.1} s.", began.elapsed().as_secs_f64());
+    show_event(namespace, "neighbour", "GpuMemoryTaken").await?;
+    let has_gone = async || {
+        ensure!(namespace.pods().await?.len() == 1, "it is there");
+        Ok(())
+    };
+    cluster.wait_for("the greedy pod to go", has_gone).await?;
+    show(namespace, "neighbour", "gpu-use memory 19156", 0).await?;
+    println!();
+    namespace.delete_pods().await?;
+    let is_forgotten = async || {
+        ensure!(cluster.ledgers().get("b").await?.data["spec"]["cards"][0]["outsideMib"].is_null());
+        Ok(())
+    };
+    cluster.wait_for("the card to be seen as empty", is_forgotten).await?;
+    use_driver(&node.spec.driver.version, true).await
 }

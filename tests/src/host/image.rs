@@ -18,7 +18,7 @@ pub const PRODUCT_REPOSITORY: &str = "localhost/vramshare";
 pub const PRODUCT_TAG: &str = "dev";
 /// busybox.
 pub const WORKLOAD_IMAGE: &str = "localhost/workload:dev";
-/// busybox, glibc, bash as `sh`, and `gpu-use`.
+/// busybox, glibc, bash as `sh`, and `gpu-use`. Like a CUDA image, it asks the runtime for every card.
 pub const GPU_WORKLOAD_IMAGE: &str = "localhost/gpu-workload:dev";
 pub const SANDBOX_IMAGE: &str = "localhost/pause:dev";
 
@@ -63,12 +63,18 @@ pub async fn gpu_workload(built: &Path, runtime: &Path) -> Result<PathBuf> {
     layer.copy("bin/bash", &programs[1])?;
     layer.link("bin/sh", "bash")?;
     layer.add_libraries(&programs).await?;
+    layer.add_unloaded(&programs[0]).await?;
     for file in ["lib/libcuda.so.1", "lib/libnvidia-ml.so.1", "bin/nvidia-smi"] {
         layer.link(&format!("usr/{file}"), &format!("{INJECTED}/{}", &file[4..]))?;
     }
     let users = "root:x:0:0::/:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n";
     layer.add("etc/passwd", EntryType::Regular, 0o644, users.as_bytes())?;
-    layer.pack(&[(GPU_WORKLOAD_IMAGE, json!({"Env": [PATH], "Cmd": ["sh", "-c", IDLE]}))]).await?;
+    layer
+        .pack(&[(
+            GPU_WORKLOAD_IMAGE,
+            json!({"Env": [PATH, "NVIDIA_VISIBLE_DEVICES=all"], "Cmd": ["sh", "-c", IDLE]}),
+        )])
+        .await?;
     Ok(archive)
 }
 
@@ -158,6 +164,20 @@ impl Layer {
         libraries
             .iter()
             .try_for_each(|library| self.copy(library.trim_start_matches('/'), Path::new(library)))
+    }
+
+    /// `gpu-use-unloaded`, which like a static program does not load the memory cap. Its loader looks for another file.
+    async fn add_unloaded(&mut self, program: &Path) -> Result<()> {
+        const NAME: &[u8] = b"/etc/ld.so.preload";
+        let libraries = libraries([program]).await?;
+        let mut loader =
+            fs::read(libraries.iter().find(|path| path.contains("/ld-")).context("it has no loader")?)?;
+        while let Some(at) = loader.windows(NAME.len()).position(|bytes| bytes == NAME) {
+            loader[at + 1] = b'_';
+        }
+        self.add("usr/local/lib/loader", EntryType::Regular, 0o755, &loader)?;
+        let script = "#!/bin/sh\nexec /usr/local/lib/loader /usr/local/bin/gpu-use \"$@\"\n";
+        Ok(self.add("usr/local/bin/gpu-use-unloaded", EntryType::Regular, 0o755, script.as_bytes())?)
     }
 
     async fn add_busybox(&mut self, runtime: &Path, except: &[&str]) -> Result<()> {

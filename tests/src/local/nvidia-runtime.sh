@@ -1,7 +1,7 @@
 # shellcheck shell=sh
 # A stand-in for NVIDIA's runtime. A container that names cards, in NVIDIA_VISIBLE_DEVICES or by mounts, gets their
 # device files and the control files, as null devices. It leaves that variable as it is, as NVIDIA's legacy mode does;
-# the other modes set it to `void`.
+# the other modes set it to `void`. Where the image and the pod both set it, the last one counts.
 bundle='' previous='' devices=''
 for argument; do
     if [ "$previous" = --bundle ]; then bundle=$argument; fi
@@ -16,7 +16,7 @@ add() {
 
 if [ -n "$bundle" ]; then
     asked=$(grep -oE '"/var/run/nvidia-container-devices/[^"]*' "$config" ||
-        grep -oE '"NVIDIA_VISIBLE_DEVICES=[^"]*' "$config")
+        grep -oE '"NVIDIA_VISIBLE_DEVICES=[^"]*' "$config" | tail -n 1)
     asked=,$(echo "$asked" | tr ',' '\n' | sed 's|.*[/=]||' | tr '\n' ,)
     while read -r index uuid minor; do
         case $asked in *,all,* | *,"$index",* | *,"$uuid",*) add "$minor" && has_card=yes ;; esac

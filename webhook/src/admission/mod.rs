@@ -14,7 +14,7 @@ use tracing::{info, instrument};
 use vramshare_shared::{
     Settings,
     admission::{
-        Admission, Admitted, Proposal, Step, deny_if_sharing, keep_decision, replace_legacy_scheduler,
+        Admission, Admitted, Proposal, Step, admit_without_share, deny_if_sharing, keep_decision,
         warn_of_new_request,
     },
     api::ticket,
@@ -144,14 +144,15 @@ impl Reviewer {
         Verdict::warn(Vec::new())
     }
 
-    /// For pods that ask for no share. They may name a scheduler that vramshare replaces, or ask in a spelling that is off.
-    pub fn rename_scheduler(&self, review: &Review) -> Verdict {
+    /// For pods that ask for no share. They may have asked in a spelling that is off.
+    pub fn without_share(&self, review: &Review) -> Verdict {
         let mut object = review.object.clone();
-        replace_legacy_scheduler(&mut object, &self.settings);
-        let proposal = Proposal::read(object.clone(), &review.namespace, &self.settings).ok();
-        let warnings =
+        let mut warnings = admit_without_share(&mut object, &self.settings);
+        let proposal = Proposal::read(review.object.clone(), &review.namespace, &self.settings).ok();
+        let more =
             proposal.and_then(|it| self.cache.read(|cluster| it.warnings(cluster, &self.settings)).ok());
-        Verdict::Allow { object: Some(object), warnings: warnings.unwrap_or_default() }
+        warnings.extend(more.into_iter().flatten());
+        Verdict::Allow { object: Some(object), warnings }
     }
 
     pub fn update(&self, review: &Review) -> Verdict {

@@ -74,7 +74,7 @@ impl Performer {
             Edit::Reserve { .. } => "making a reservation",
             Edit::Withdraw { .. } => "withdrawing a reservation",
             Edit::Drop { .. } => "dropping a reservation",
-            Edit::Recheck { .. } => "asking for a fresh reading of a reservation",
+            Edit::Recheck { .. } => "asking for a fresh reading of a pod",
             Edit::Claim(_) => "claiming cards",
             Edit::Unclaim { .. } => "dropping a claim",
         };

@@ -7,6 +7,7 @@ use vramshare_shared::{
     Mib,
     api::{GpuNode, PodRef, Reservation, Violation, ViolationKind},
     cluster::{Condition, PodFacts},
+    enforcement::Enforcement,
     plan::{Notice, PodPatch},
 };
 
@@ -30,7 +31,7 @@ fn lanes() -> (Lanes, Arc<Cache>, Requests) {
     });
     let (cache, metrics) = (Arc::new(Cache::default()), Arc::new(Metrics::new()));
     let ledgers = LedgerWriter::new(client.clone(), cache.clone(), metrics.clone());
-    let settings = Settings { evict: true, ..Default::default() };
+    let settings = Settings { enforcement: Enforcement::Evict, ..Default::default() };
     let reconciler = Reconciler::new(client, cache.clone(), ledgers, settings, metrics, "me");
     (Lanes::new(reconciler.performer), cache, requests)
 }

@@ -12,7 +12,7 @@ pub const OUT_OF_MEMORY: c_uint = 2;
 const NOT_INITIALIZED: c_uint = 3;
 pub const NOT_READY: c_uint = 600;
 
-/// A function, graph, stream or event.
+/// A function, graph, stream, pool or event.
 pub type Handle = *mut c_void;
 pub type Pointers = *mut *mut c_void;
 
@@ -56,7 +56,9 @@ driver! {
     cuDeviceGetUuid: (uuid: *mut [u8; 16], device: c_int);
 
     cuMemAllocManaged: (address: *mut u64, bytes: usize, flags: c_uint);
+    cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz: (address: *mut u64, bytes: usize, pool: Handle, stream: Handle);
     cuMemFree_v2: (address: u64);
+    cuMemFreeAsync | cuMemFreeAsync_ptsz: (address: u64, stream: Handle);
     cuDevicePrimaryCtxReset | cuDevicePrimaryCtxReset_v2: (device: c_int);
     cuDevicePrimaryCtxRelease | cuDevicePrimaryCtxRelease_v2: (device: c_int);
     cuCtxDestroy_v2: (context: Handle);

@@ -5,7 +5,7 @@ use core::ffi::{c_int, c_uint, c_void};
 
 use vramshare_cap::{Memory, Refused};
 
-use super::driver::{self, INVALID_VALUE, OUT_OF_MEMORY, SUCCESS, current_card};
+use super::driver::{self, Handle, INVALID_VALUE, OUT_OF_MEMORY, SUCCESS, current_card};
 use crate::process;
 
 const IS_MANAGED: c_int = 8;
@@ -13,24 +13,72 @@ const IS_MANAGED: c_int = 8;
 // SAFETY, for all that follow: the driver gets the caller's own arguments, and has checked a pointer before we use it.
 
 pub unsafe extern "C" fn cuMemAllocManaged(address: *mut u64, bytes: usize, flags: c_uint) -> c_uint {
-    let card = current_card();
-    let take = || card.and_then(|card| process::with(|process| process.take(card, bytes as u64)));
-    // A program that is linked to libcuda can free behind our back.
-    let taken = match take() {
-        Some(Err(Refused)) if forget_freed() => take(),
-        taken => taken,
-    };
-    let Ok(memory) = taken.transpose() else { return OUT_OF_MEMORY };
+    let Ok(memory) = take(bytes) else { return OUT_OF_MEMORY };
     let result = unsafe { driver::cuMemAllocManaged(address, bytes, flags) };
     keep_at((result == SUCCESS).then(|| unsafe { *address }), memory);
     result
 }
 
 pub unsafe extern "C" fn cuMemFree_v2(address: u64) -> c_uint {
+    give_back(address, || unsafe { driver::cuMemFree_v2(address) })
+}
+
+/// Only the address tells whether a pool's memory is managed, so it is charged afterwards. No page has moved by then.
+macro_rules! in_stream_order {
+    ($allocate:ident, $free:ident) => {
+        pub unsafe extern "C" fn $allocate(
+            address: *mut u64,
+            bytes: usize,
+            pool: Handle,
+            stream: Handle,
+        ) -> c_uint {
+            let result = unsafe { driver::$allocate(address, bytes, pool, stream) };
+            let given = (result == SUCCESS).then(|| unsafe { *address });
+            let Some(given) = given.filter(|given| is_managed(*given) == Ok(true)) else { return result };
+            let Ok(memory) = take(bytes) else {
+                unsafe { driver::$free(given, stream) };
+                return OUT_OF_MEMORY;
+            };
+            keep_at(Some(given), memory);
+            result
+        }
+
+        pub unsafe extern "C" fn $free(address: u64, stream: Handle) -> c_uint {
+            give_back(address, || unsafe { driver::$free(address, stream) })
+        }
+    };
+}
+
+in_stream_order!(cuMemAllocFromPoolAsync, cuMemFreeAsync);
+in_stream_order!(cuMemAllocFromPoolAsync_ptsz, cuMemFreeAsync_ptsz);
+
+/// `None` where there is no cap, or no context.
+fn take(bytes: usize) -> Result<Option<Memory>, Refused> {
+    let card = current_card();
+    let take = || card.and_then(|card| process::with(|process| process.take(card, bytes as u64)));
+    // A program that is linked to libcuda can free behind our back.
+    match take() {
+        Some(Err(Refused)) if forget_freed() => take(),
+        taken => taken,
+    }
+    .transpose()
+}
+
+fn give_back(address: u64, free: impl FnOnce() -> c_uint) -> c_uint {
     let memory = process::with(|process| process.objects.remove_managed(address)).flatten();
-    let result = unsafe { driver::cuMemFree_v2(address) };
+    let result = free();
     keep_at((result != SUCCESS).then_some(address), memory);
     result
+}
+
+/// `Err` has the driver's result.
+fn is_managed(address: u64) -> Result<bool, c_uint> {
+    let mut answer = 0;
+    // SAFETY: the answer is a live buffer, and the driver only looks the address up.
+    match unsafe { driver::cuPointerGetAttribute(&mut answer, IS_MANAGED, address) } {
+        SUCCESS => Ok(answer != 0),
+        error => Err(error),
+    }
 }
 
 /// With no address it gives the memory back.
@@ -43,7 +91,7 @@ fn keep_at(address: Option<u64>, memory: Option<Memory>) {
 /// Asks the driver which managed memory is left. Returns whether any has gone.
 fn forget_freed() -> bool {
     let next = |after: &u64| process::with(|process| process.objects.managed_after(*after)).flatten();
-    let is_freed = |address: &u64| unsafe { driver::cuPointerGetAttribute(&mut 0, IS_MANAGED, *address) } == INVALID_VALUE;
+    let is_freed = |address: &u64| is_managed(*address) == Err(INVALID_VALUE);
     let forget = |address| process::with(|process| drop(process.objects.remove_managed(address)));
     core::iter::successors(next(&0), next).filter(is_freed).filter_map(forget).count() > 0
 }

@@ -32,9 +32,13 @@ impl Outcome {
 
 /// Waits until doctor fails with this cause and this fix.
 pub async fn diagnosis(cluster: &Cluster, cause: &str, fix: &str) -> Result<Outcome> {
+    finding(cluster, "FAIL", cause, fix).await
+}
+
+pub async fn finding(cluster: &Cluster, level: &str, cause: &str, fix: &str) -> Result<Outcome> {
     let check = async || {
         let outcome = vramshare(cluster, "doctor").await?;
-        outcome.has_finding("FAIL", cause, fix).map(|()| outcome)
+        outcome.has_finding(level, cause, fix).map(|()| outcome)
     };
     cluster.wait_for(&format!("doctor to say `{cause}`"), check).await
 }

@@ -1,6 +1,7 @@
 //! Taking a card's memory, and telling the other processes.
 
 use std::sync::{Arc, Weak};
+use std::time::SystemTime;
 
 use super::{Kernel, Outcome};
 use crate::abi::status;
@@ -51,6 +52,7 @@ fn record(blocks: impl Iterator<Item = Arc<Block>>, driver: &Driver) -> Record {
 impl Kernel {
     pub(super) fn free_bytes(&self, card: &Card) -> u64 {
         let live = self.holder.table.read().into_iter().map(|(_, record)| record[card.minor as usize]);
+        let live = live.filter(|bytes| *bytes > 0).map(|bytes| bytes + (self.driver.uncharged_mib << 20));
         let used: u64 = live.chain(card.processes.iter().map(|process| process.bytes)).sum();
         (card.mib.saturating_sub(card.reserved_mib) << 20).saturating_sub(used)
     }
@@ -68,11 +70,11 @@ impl Kernel {
         let more = bytes.saturating_add(if after[minor] == 0 { self.driver.overhead_mib << 20 } else { 0 });
         self.holder.table.alone(|| {
             let free = self.free_bytes(card);
-            if more > free {
-                holdings::note_exhaustion(
-                    &self.folder,
-                    &format!("{}: {more} bytes, with {free} free", card.uuid),
-                );
+            let uncharged = if after[minor] == 0 { self.driver.uncharged_mib << 20 } else { 0 };
+            if more.saturating_add(uncharged) > free {
+                let second = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+                let line = format!("{} {second}: {more} bytes, with {free} free", card.uuid);
+                holdings::note_exhaustion(&self.folder, &line);
                 return Err(status::NO_MEMORY);
             }
             after[minor] += more;

@@ -3,10 +3,10 @@
 #![expect(unsafe_code, reason = "CUDA's interface is C")]
 
 use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
-use vramshare_probe::{Argument, Cuda, MIB, Meter, OUT_OF_MEMORY, TOLERANCE};
+use vramshare_probe::{Argument, Cuda, MIB, Meter, OUT_OF_MEMORY, TOLERANCE, own_command};
 
 const SIZE: u64 = 512 * MIB;
 
@@ -98,13 +98,7 @@ impl Check {
         let (address, mut handle) = (self.cuda.allocate(SIZE)?.context("it was refused")?, IpcHandle([0; 8]));
         unsafe { self.cuda.call("cuIpcGetMemHandle", &[(&mut handle).word(), address]) }?;
         self.compare("exported", SIZE)?;
-        // This is the whole command, with the loader that it may have been started by.
-        let command = std::fs::read_to_string("/proc/self/cmdline")?;
-        let mut words = command.split_terminator('\0');
-        let importer = Command::new(words.next().unwrap_or_default())
-            .args(words)
-            .arg(serde_json::to_string(&handle.0)?)
-            .output()?;
+        let importer = own_command()?.arg(serde_json::to_string(&handle.0)?).output()?;
         ensure!(
             importer.status.success(),
             "the importer says: {}",

@@ -1,4 +1,4 @@
-//! The part of CUDA's driver interface that takes memory. A process has one current card, and a context is memory.
+//! The part of CUDA's driver interface that finds cards and makes contexts. A process has one current card, and a context is memory.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
@@ -39,12 +39,12 @@ fn with_device(function: &str, ordinal: c_int, call: impl FnOnce(&Card) -> Outco
     status(|| call(cards(function)?.get(ordinal as usize).ok_or(INVALID_VALUE)?))
 }
 
-fn with_context(function: &str, call: impl FnOnce(&Client) -> Outcome) -> c_uint {
+pub(super) fn with_context(function: &str, call: impl FnOnce(&Client) -> Outcome) -> c_uint {
     let ordinal = CURRENT.load(Ordering::SeqCst) as c_int - 1;
     status(|| cards(function).and_then(|_| call(lock(&CONTEXTS).get(&ordinal).ok_or(INVALID_CONTEXT)?)))
 }
 
-fn error(status: u32) -> c_uint {
+pub(super) fn error(status: u32) -> c_uint {
     if status == NO_MEMORY { OUT_OF_MEMORY } else { UNKNOWN }
 }
 
@@ -113,13 +113,8 @@ extern "C" fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) -> c_uint {
     })
 }
 
-/// The address is the driver's handle.
+/// Every card has every feature.
 #[unsafe(no_mangle)]
-extern "C" fn cuMemAlloc_v2(address: Out<u64>, bytes: usize) -> c_uint {
-    with_context("cuMemAlloc", |client| put(address, client.take(bytes as u64).map_err(error)?.into()))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemFree_v2(address: u64) -> c_uint {
-    with_context("cuMemFree", |client| client.free(address as u32).map_err(|_| INVALID_VALUE))
+extern "C" fn cuDeviceGetAttribute(value: Out<c_int>, _attribute: c_int, device: c_int) -> c_uint {
+    with_device("cuDeviceGetAttribute", device, |_| put(value, 1))
 }

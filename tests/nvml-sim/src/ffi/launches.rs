@@ -1,4 +1,5 @@
 //! The part of CUDA's driver interface that runs work. A kernel takes as many nanoseconds as its first argument says.
+//! The one exception is the probe's, which takes no time and computes its answer.
 //!
 //! All streams feed the card's one queue. A process can capture one of them at a time, by the rules of the global mode.
 
@@ -10,12 +11,14 @@ use std::sync::atomic::AtomicU64;
 use driver_sim::queue::{now, wait_until};
 
 use super::cuda::{INVALID_CONTEXT, INVALID_VALUE, current};
-use super::*;
+use super::{memory, *};
 
 const INVALID_HANDLE: c_uint = 400;
 const NOT_READY: c_uint = 600;
 const CAPTURE_UNSUPPORTED: c_uint = 900;
 const CAPTURE_INVALIDATED: c_uint = 901;
+/// The handle of the probe's kernel.
+const TRIPLE_AND_ADD: usize = 0x10;
 const RELAXED: c_int = 2;
 /// A launch blocks while this many of the process's have yet to end.
 const MOST_QUEUED: usize = 1024;
@@ -32,8 +35,16 @@ struct Config {
 
 struct Capture {
     stream: usize,
-    nanoseconds: u64,
+    work: Work,
     is_spoilt: bool,
+}
+
+/// A launch, or a graph.
+#[derive(Clone, Default)]
+struct Work {
+    nanoseconds: u64,
+    /// The address that each run of the probe's kernel works on.
+    computes: Vec<u64>,
 }
 
 static CAPTURE: Mutex<Option<Capture>> = Mutex::new(None);
@@ -53,13 +64,15 @@ fn queue() -> Outcome<(&'static Queues, u32)> {
     Ok((QUEUES.as_ref().ok_or(INVALID_CONTEXT)?, current()?.1))
 }
 
-fn launch(stream: usize, nanoseconds: Option<u64>) -> c_uint {
+fn launch(stream: usize, work: Option<Work>) -> c_uint {
     status(|| {
-        let ((queues, minor), nanoseconds) = (queue()?, nanoseconds.ok_or(INVALID_VALUE)?);
+        let ((queues, minor), Work { nanoseconds, computes }) = (queue()?, work.ok_or(INVALID_VALUE)?);
         if let Some(capture) = lock(&CAPTURE).as_mut().filter(|capture| capture.stream == stream) {
-            capture.nanoseconds += nanoseconds;
+            capture.work.nanoseconds += nanoseconds;
+            capture.work.computes.extend(computes);
             return Ok(());
         }
+        computes.into_iter().for_each(memory::triple_and_add);
         let mut queued = lock(&QUEUED);
         if queued.len() == MOST_QUEUED {
             wait_until(queued.pop_front().unwrap_or(0));
@@ -84,8 +97,12 @@ fn time_of(event: Event) -> Outcome<u64> {
 
 /// # Safety
 /// It is null, or the kernel's arguments.
-unsafe fn length(params: Params) -> Option<u64> {
-    unsafe { params.as_ref()?.as_ref().copied() }
+unsafe fn work(function: usize, params: Params) -> Option<Work> {
+    let first = unsafe { *params.as_ref()?.as_ref()? };
+    Some(match function {
+        TRIPLE_AND_ADD => Work { nanoseconds: 0, computes: vec![first] },
+        _ => Work { nanoseconds: first, computes: Vec::new() },
+    })
 }
 
 // SAFETY, for all three: the caller passes the kernel's arguments.
@@ -95,22 +112,22 @@ macro_rules! launches {
         launches!(@grid $cooperative);
 
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $extended(config: Option<&Config>, _function: usize, params: Params) -> c_uint {
-            config.map_or(INVALID_VALUE, |config| launch(config.stream, unsafe { length(params) }))
+        unsafe extern "C" fn $extended(config: Option<&Config>, function: usize, params: Params) -> c_uint {
+            config.map_or(INVALID_VALUE, |config| launch(config.stream, unsafe { work(function, params) }))
         }
 
         #[unsafe(no_mangle)]
-        extern "C" fn $graph(graph: Option<&u64>, stream: usize) -> c_uint {
-            launch(stream, graph.copied())
+        extern "C" fn $graph(graph: Option<&Work>, stream: usize) -> c_uint {
+            launch(stream, graph.cloned())
         }
     };
     (@grid $name:ident) => {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(
-            _function: usize, _: c_uint, _: c_uint, _: c_uint, _: c_uint, _: c_uint, _: c_uint, _: c_uint, stream: usize,
+            function: usize, _: c_uint, _: c_uint, _: c_uint, _: c_uint, _: c_uint, _: c_uint, _: c_uint, stream: usize,
             params: Params,
         ) -> c_uint {
-            launch(stream, unsafe { length(params) })
+            launch(stream, unsafe { work(function, params) })
         }
     };
 }
@@ -124,8 +141,14 @@ extern "C" fn cuModuleLoadData(module: Out<usize>, _image: *const c_void) -> c_u
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuModuleGetFunction(function: Out<usize>, _module: usize, _name: *const c_char) -> c_uint {
-    new_handle(function)
+unsafe extern "C" fn cuModuleGetFunction(
+    function: Out<usize>,
+    _module: usize,
+    name: *const c_char,
+) -> c_uint {
+    // SAFETY: the caller passes a C string.
+    let is_the_probes = unsafe { CStr::from_ptr(name) } == c"triple_and_add";
+    if is_the_probes { status(|| put(function, TRIPLE_AND_ADD)) } else { new_handle(function) }
 }
 
 #[unsafe(no_mangle)]
@@ -177,20 +200,19 @@ extern "C" fn cuEventElapsedTime(milliseconds: Out<f32>, start: Event, end: Even
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamBeginCapture_v2(stream: usize, _mode: c_int) -> c_uint {
-    *lock(&CAPTURE) = Some(Capture { stream, nanoseconds: 0, is_spoilt: false });
+    *lock(&CAPTURE) = Some(Capture { stream, work: Work::default(), is_spoilt: false });
     SUCCESS
 }
 
-/// A graph is its length.
 #[unsafe(no_mangle)]
-extern "C" fn cuStreamEndCapture(_stream: usize, graph: Out<&'static u64>) -> c_uint {
+extern "C" fn cuStreamEndCapture(_stream: usize, graph: Out<&'static Work>) -> c_uint {
     let capture = lock(&CAPTURE).take().filter(|capture| !capture.is_spoilt);
-    status(|| put(graph, Box::leak(capture.ok_or(CAPTURE_INVALIDATED)?.nanoseconds.into())))
+    status(|| put(graph, Box::leak(capture.ok_or(CAPTURE_INVALIDATED)?.work.into())))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphInstantiateWithFlags(executable: Out<usize>, graph: usize, _flags: u64) -> c_uint {
-    status(|| put(executable, graph))
+    status(|| enter("cuGraphInstantiate", None).and_then(|_| put(executable, graph)))
 }
 
 #[unsafe(no_mangle)]

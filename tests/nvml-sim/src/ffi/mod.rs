@@ -6,6 +6,7 @@ mod cuda;
 mod device;
 mod events;
 mod launches;
+mod memory;
 mod system;
 mod topology;
 mod utilization;
@@ -99,6 +100,11 @@ fn enter(function: &str, device: Option<nvmlDevice_t>) -> Outcome<Driver> {
             Some(Fault::Unsupported) => return Err(NOT_SUPPORTED),
             Some(Fault::Error(code)) => return Err(*code),
             Some(Fault::Hang) => thread::sleep(POLL),
+            // SAFETY: neither call takes a pointer.
+            Some(Fault::Crash) => unsafe {
+                libc::signal(libc::SIGSEGV, libc::SIG_DFL);
+                libc::raise(libc::SIGSEGV);
+            },
         }
     }
 }

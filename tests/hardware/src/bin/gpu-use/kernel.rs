@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use anyhow::{Result, ensure};
-use vramshare_probe::{Argument, Cuda};
+use vramshare_probe::{Argument, Cuda, Launch};
 
 /// Each round needs the result of the one before.
 const SOURCE: &CStr = c".version 6.0
@@ -36,8 +36,6 @@ pub enum Call {
     Cooperative,
 }
 
-type Launch =
-    unsafe extern "C" fn(u64, u32, u32, u32, u32, u32, u32, u32, u64, *const *const u64, u64) -> u32;
 type LaunchEx = unsafe extern "C" fn(&Config, u64, *const *const u64, u64) -> u32;
 
 #[repr(C)]
@@ -59,13 +57,8 @@ pub struct Kernel<'a> {
 
 impl<'a> Kernel<'a> {
     pub fn load(cuda: &'a Cuda) -> Result<Self> {
-        const NON_BLOCKING: u64 = 1;
-        let [mut module, mut function, mut stream] = [0u64; 3];
-        let text = |text: &CStr| text.as_ptr().expose_provenance() as u64;
+        let (function, stream) = (cuda.load(SOURCE, c"rounds")?, cuda.new_stream()?);
         unsafe {
-            cuda.call("cuModuleLoadData", &[(&mut module).word(), text(SOURCE)])?;
-            cuda.call("cuModuleGetFunction", &[(&mut function).word(), module, text(c"rounds")])?;
-            cuda.call("cuStreamCreate", &[(&mut stream).word(), NON_BLOCKING])?;
             let [plain, per_thread, cooperative] =
                 ["cuLaunchKernel", "cuLaunchKernel_ptsz", "cuLaunchCooperativeKernel"]
                     .map(|name| cuda.function(name));
@@ -94,14 +87,7 @@ impl<'a> Kernel<'a> {
 
     /// A graph of the launches that `launch` makes.
     pub fn capture(&self, launch: impl FnOnce() -> Result<()>) -> Result<u64> {
-        let [mut graph, mut executable] = [0u64; 2];
-        unsafe {
-            self.cuda.call("cuStreamBeginCapture_v2", &[self.stream, 0])?;
-            launch()?;
-            self.cuda.call("cuStreamEndCapture", &[self.stream, (&mut graph).word()])?;
-            self.cuda.call("cuGraphInstantiateWithFlags", &[(&mut executable).word(), graph, 0])?;
-        }
-        Ok(executable)
+        self.cuda.capture(self.stream, launch)
     }
 
     pub fn launch_graph(&self, graph: u64) -> Result<()> {

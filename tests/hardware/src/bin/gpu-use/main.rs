@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Parser;
-use vramshare_probe::{Argument, Cuda, Failure, MIB, OUT_OF_MEMORY};
+use vramshare_probe::{Argument, Cuda, MIB, is_out_of_memory};
 
 /// Use the first CUDA card
 #[derive(Parser)]
@@ -34,7 +34,7 @@ enum Command {
 
 fn main() -> Result<ExitCode> {
     match run(Command::parse()) {
-        Err(error) if error.downcast_ref().is_some_and(|it: &Failure| it.result == OUT_OF_MEMORY) => {
+        Err(error) if is_out_of_memory(&error) => {
             eprintln!("out of memory");
             Ok(ExitCode::from(2))
         }

@@ -6,33 +6,39 @@
 //! cap/cards/UUID           the rows of the processes that take turns on a card
 //! cap/pods/UID/usage       a capped pod's table
 //! cap/pods/UID/budgets     what a pod that takes turns has used of its cards' time
-//! cap/pods/UID/N/          one container's: a hard link to the library of its day, its limits and terms, and ld.so.preload
+//! cap/pods/UID/N/          one container's: a hard link to the library of its day, its name, limits and terms, and ld.so.preload
 //! cap/probe/               the same, for the probe
 //! ```
 
+mod inspect;
+
 use std::{
-    collections::BTreeMap,
     fs::{self, File, Permissions},
     hash::{DefaultHasher, Hash, Hasher},
-    io::{self, Read, Write},
-    os::unix::fs::PermissionsExt,
+    io::{self, Write},
+    os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
 };
 
-use nix::sys::statvfs::{FsFlags, statvfs};
-use vramshare_cap::{
-    Limits, Uuid, file,
-    usage::{self, Refusals},
-};
+use vramshare_cap::{Limits, Uuid, file, usage};
 use vramshare_shared::memory_cap::{FOLDER, PRELOAD_FILE};
 use vramshare_turns::{Terms, file as turns};
 
 use crate::proto::device_plugin::Mount;
 
 const PRELOAD: &str = "ld.so.preload";
+const NAME: &str = "container";
 const CARDS: &str = "cards";
 /// With room for a later release's.
 const LARGEST_TABLE: u64 = 1 << 20;
+
+/// What holds one container to its share. The cards are in the same order for all of a pod's.
+#[derive(Default)]
+pub struct Contents {
+    pub name: String,
+    pub limits: Option<Limits>,
+    pub turns: Option<(Terms, Vec<Uuid>)>,
+}
 
 #[derive(Clone)]
 pub struct CapFiles {
@@ -56,35 +62,55 @@ impl CapFiles {
         }
     }
 
-    /// Returns the folder, which has everything that the library needs.
-    pub fn prepare_probe(&self, limits: &Limits) -> io::Result<PathBuf> {
+    /// Returns the folder, which has everything that the library needs, and links to the libraries beside `libcuda`.
+    /// libcuda loads its compiler by name, and the driver's own folder may have another C library.
+    pub fn prepare_probe(&self, limits: &Limits, libcuda: &Path) -> io::Result<PathBuf> {
         let folder = self.root.join("probe");
         fs::remove_dir_all(&folder).ok();
         fs::create_dir_all(&folder)?;
         fs::hard_link(self.library()?, folder.join(file::LIBRARY))?;
         write(&folder.join(file::LIMITS), limits.to_string(), 0o444)?;
         write_table(&folder.join(file::USAGE), usage::BYTES)?;
+        for entry in libcuda.parent().into_iter().flat_map(fs::read_dir).flatten().flatten() {
+            if entry.file_name().to_string_lossy().starts_with("libnvidia-") {
+                symlink(entry.path(), folder.join(entry.file_name()))?;
+            }
+        }
         Ok(folder)
     }
 
-    /// Each call is for another container. The cards are in the same order for all of a pod's.
-    pub fn prepare_container(
-        &self,
-        uid: &str,
-        limits: Option<Limits>,
-        turns: Option<(Terms, Vec<Uuid>)>,
-    ) -> io::Result<Vec<Mount>> {
+    /// Each call is for another container.
+    pub fn prepare_container(&self, uid: &str, contents: Contents) -> io::Result<Vec<Mount>> {
+        let number = (0..).find(|number: &u64| !self.pod(uid).join(number.to_string()).exists()).unwrap_or(0);
+        // A pod that runs without its files must not look as if it had them.
+        self.write_container(uid, number, contents).inspect_err(|_| {
+            let pod = self.pod(uid);
+            fs::remove_dir_all(if number == 0 { pod } else { pod.join(number.to_string()) }).ok();
+        })
+    }
+
+    /// A container's folder, as the node sees it.
+    pub fn on_host(&self, uid: &str, number: u64) -> PathBuf {
+        self.host_root.join("pods").join(uid).join(number.to_string())
+    }
+
+    fn pod(&self, uid: &str) -> PathBuf {
+        self.root.join("pods").join(uid)
+    }
+
+    /// It replaces whatever is in the container's folder.
+    pub fn write_container(&self, uid: &str, number: u64, contents: Contents) -> io::Result<Vec<Mount>> {
+        let Contents { name, limits, turns } = contents;
         let pod = Path::new("pods").join(uid);
-        fs::create_dir_all(self.root.join(&pod))?;
-        // No other user of the node is to write to the tables.
-        fs::set_permissions(&self.root, Permissions::from_mode(0o700))?;
-        let number =
-            (0..).find(|number: &u64| !self.root.join(&pod).join(number.to_string()).exists()).unwrap_or(0);
         let container = pod.join(number.to_string());
         let folder = self.root.join(&container);
-        fs::create_dir(&folder)?;
+        fs::remove_dir_all(&folder).ok();
+        fs::create_dir_all(&folder)?;
+        // No other user of the node is to write to the tables.
+        fs::set_permissions(&self.root, Permissions::from_mode(0o700))?;
         fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
         fs::hard_link(self.library()?, folder.join(file::LIBRARY))?;
+        write(&folder.join(NAME), name, 0o444)?;
         write(&folder.join(PRELOAD), format!("{FOLDER}/{}\n", file::LIBRARY), 0o444)?;
 
         // What the container can write to: where each is kept, its name in the container, and its size.
@@ -119,44 +145,25 @@ impl CapFiles {
         Ok(mounts)
     }
 
-    /// Whether containers can load a library from here.
-    pub fn can_execute(&self) -> bool {
-        let state_dir = self.root.parent().and_then(|folder| statvfs(folder).ok());
-        state_dir.is_none_or(|system| !system.flags().contains(FsFlags::ST_NOEXEC))
-    }
-
-    /// Cuts back the tables that pods have made grow.
-    pub fn trim(&self, pods: &[String]) {
-        let own = pods.iter().flat_map(|uid| {
-            [file::USAGE, turns::BUDGETS].map(|name| self.root.join("pods").join(uid).join(name))
-        });
-        let cards =
-            fs::read_dir(self.root.join(CARDS)).into_iter().flatten().flatten().map(|entry| entry.path());
-        for path in
-            own.chain(cards).filter(|path| path.metadata().is_ok_and(|table| table.len() > LARGEST_TABLE))
-        {
-            File::options().write(true).open(path).and_then(|table| table.set_len(LARGEST_TABLE)).ok();
+    /// Cuts back the tables that pods have made grow, and replaces those that a runtime has made as folders.
+    pub fn mend_tables(&self, pods: &[String]) {
+        let sizes = [(file::USAGE, usage::BYTES), (turns::BUDGETS, turns::BUDGETS_BYTES)];
+        let own = pods.iter().flat_map(|uid| sizes.map(|(name, bytes)| (self.pod(uid).join(name), bytes)));
+        let cards = fs::read_dir(self.root.join(CARDS)).into_iter().flatten().flatten();
+        for (path, bytes) in own.chain(cards.map(|entry| (entry.path(), 0))) {
+            match path.metadata() {
+                Ok(table) if table.is_dir() => write_table(&path, bytes),
+                Ok(table) if table.len() > LARGEST_TABLE => {
+                    File::options().write(true).open(path).and_then(|table| table.set_len(LARGEST_TABLE))
+                }
+                _ => Ok(()),
+            }
+            .ok();
         }
     }
 
-    /// The UIDs of the pods that have files.
-    pub fn pods(&self) -> Vec<String> {
-        let entries = fs::read_dir(self.root.join("pods")).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
-    }
-
-    /// By UID, for those of the pods that are capped.
-    pub fn refusals(&self, pods: &[String]) -> BTreeMap<String, Refusals> {
-        let read = |uid: &String| {
-            let mut start = [0; 16];
-            File::open(self.root.join("pods").join(uid).join(file::USAGE)).ok()?.read_exact(&mut start).ok();
-            Some((uid.clone(), Refusals::read(start)))
-        };
-        pods.iter().filter_map(read).collect()
-    }
-
     pub fn remove(&self, uid: &str) {
-        fs::remove_dir_all(self.root.join("pods").join(uid)).ok();
+        fs::remove_dir_all(self.pod(uid)).ok();
     }
 
     /// Containers keep their own links to earlier libraries.
@@ -186,7 +193,9 @@ fn write(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> io::Result<()> {
 /// Written in full, since touching a hole in a mapped file kills a process when the disk is full.
 fn write_table(table: &Path, bytes: usize) -> io::Result<()> {
     let draft = table.with_extension("new");
-    if !table.exists() {
+    if !table.is_file() {
+        // A runtime makes a folder where it finds nothing to mount.
+        fs::remove_dir_all(table).ok();
         write(&draft, vec![0; bytes], 0o666)?;
         fs::rename(draft, table)?;
     }
@@ -195,6 +204,8 @@ fn write_table(table: &Path, bytes: usize) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use vramshare_cap::usage::Refusals;
+
     use super::*;
 
     #[test]
@@ -204,7 +215,7 @@ mod tests {
             fs::write(image.path().join(file::LIBRARY), library).unwrap();
             let files = CapFiles::new(state.path(), state.path(), image.path());
             let mounts = files
-                .prepare_container("uid", Some(Limits { container: 0, overhead: 0, cards: Vec::new() }), None)
+                .prepare_container("uid", Contents { limits: Some(Limits::default()), ..Default::default() })
                 .unwrap();
             (files, mounts.into_iter().map(|mount| PathBuf::from(mount.host_path)).collect::<Vec<_>>())
         };
@@ -218,10 +229,10 @@ mod tests {
         assert_eq!(first[1], second[1]);
         assert_eq!(
             files.refusals(&files.pods()),
-            [("uid".into(), Refusals { count: 3, last_bytes: 9 })].into()
+            [("uid".into(), Refusals { count: 3, last_bytes: 9, last_container: None })].into()
         );
         File::options().write(true).open(&first[1]).unwrap().set_len(1 << 30).unwrap();
-        files.trim(&files.pods());
+        files.mend_tables(&files.pods());
         assert_eq!(first[1].metadata().unwrap().len(), LARGEST_TABLE);
         files.remove("uid");
         assert!(files.pods().is_empty());
@@ -234,7 +245,13 @@ mod tests {
         let files = CapFiles::new(folder.path(), folder.path(), folder.path());
         let [a, b] = [("a", vec![Uuid(1), Uuid(2)]), ("b", vec![Uuid(2)])].map(|(uid, cards)| {
             files
-                .prepare_container(uid, None, Some((Terms { pod: 1, guarantee: 0, limit: 1 }, cards)))
+                .prepare_container(
+                    uid,
+                    Contents {
+                        turns: Some((Terms { pod: 1, guarantee: 0, limit: 1 }, cards)),
+                        ..Default::default()
+                    },
+                )
                 .unwrap()
         });
         let shared =
