@@ -46,9 +46,8 @@ fn init_with(format: Format, writer: impl for<'a> MakeWriter<'a> + Send + Sync +
     // These log every failed request, watch and handshake. Those that matter are logged by us, and paced.
     let quiet = "kube_client=off,kube_runtime=off,tls_listener=off";
     // The filter takes a word that it does not know for a module's name, which must not silence all the others.
-    let wanted =
-        std::env::var("RUST_LOG").unwrap_or_default().to_ascii_lowercase().replace("warning", "warn");
-    let filter = EnvFilter::new(format!("info,{quiet},{wanted}"));
+    let wanted = std::env::var("RUST_LOG").unwrap_or_default();
+    let filter = EnvFilter::new(format!("info,{quiet},{}", wanted.replace("warning", "warn")));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false).with_writer(writer);
     match format {
         Format::Text => logs.init(),

@@ -25,7 +25,8 @@ async fn a_job_written_for_a_scheduler_that_is_not_there_runs_on_the_default_one
     let env = cluster.container_env(pod, "main").await?;
     assert_eq!(env["NVIDIA_VISIBLE_DEVICES"], cluster.node("a").uuid(0));
     let aliyun = |name: &str| format!("ALIYUN_COM_GPU_MEM_{name}");
-    assert_eq!(["IDX", "POD", "CONTAINER", "DEV"].map(|name| &env[&aliyun(name)]), ["0", "3", "3", "16"]);
+    // Under the cap, the card that the container sees is its share.
+    assert_eq!(["IDX", "POD", "CONTAINER", "DEV"].map(|name| &env[&aliyun(name)]), ["0", "3", "3", "3"]);
     let pod = namespace
         .wait_for_pod(&pod.name_any(), "be assigned", |pod| {
             pod.annotation(&aliyun("ASSIGNED")) == Some("true")
@@ -101,7 +102,7 @@ async fn of_two_cards_of_different_sizes_only_the_large_one_qualifies() -> Resul
     resize(&cluster, "b", [15360, 46080]).await?;
     let pod = namespace.run(&TestPod::new("large").aliyun(30)).await?;
     assert_eq!(received(&cluster, &pod).await?, cluster.node("b").uuid(1));
-    assert_eq!(cluster.container_env(&pod, "main").await?["ALIYUN_COM_GPU_MEM_DEV"], "45");
+    assert_eq!(pod.annotation("ALIYUN_COM_GPU_MEM_DEV"), Some("45"));
     Ok(())
 }
 

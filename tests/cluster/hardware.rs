@@ -6,10 +6,11 @@ use std::path::Path;
 use anyhow::Result;
 use nvml_sim::{Card, Driver, Fault, Process};
 use tokio::process::Command;
-use vramshare_dev::host::{checkout, hardware};
+use vramshare_dev::hardware::folder as hardware;
+use vramshare_dev::host::checkout;
 
 /// Runs the folder's script over this driver, with nothing else in its environment. Returns its status and output.
-async fn run_script(folder: &Path, part: &str, driver: &Driver) -> Result<(Option<i32>, String)> {
+pub async fn run_script(folder: &Path, part: &str, driver: &Driver) -> Result<(Option<i32>, String)> {
     let (built, machine) = (checkout::build(false).await?, tempfile::tempdir_in(folder)?);
     fs::copy(built.join("libnvml_sim.so"), machine.path().join("libnvidia-ml.so.1"))?;
     std::os::unix::fs::symlink("libnvidia-ml.so.1", machine.path().join("libcuda.so.1"))?;
@@ -91,7 +92,7 @@ async fn the_compute_checks_hold_a_pod_back_and_fail_where_it_cannot_run() -> Re
 
 #[cfg(target_arch = "x86_64")]
 #[tokio::test]
-async fn the_caps_checklist_runs_nvidias_libcuda_and_passes_neither_a_missing_framework_nor_a_cap_that_does_nothing()
+async fn under_nvidias_libcuda_the_checks_pass_neither_a_missing_framework_nor_a_cap_that_does_nothing()
 -> Result<()> {
     use vramshare_dev::host::libraries::{LIBCUDA, libcuda};
 
@@ -104,26 +105,47 @@ async fn the_caps_checklist_runs_nvidias_libcuda_and_passes_neither_a_missing_fr
     vramshare_dev::run(Command::new("cp").arg(built.join("nvidia-smi-sim")).arg(rig.path("nvidia-smi")))
         .await?;
     rig.mount(&folder.path().join("checks"), "checks");
-    let run_checklist = async || {
+    let run = async |parts: &str| {
         let mut script = rig.command(&rig.preloads(false), "sh");
-        script
-            .args(["checks/run.sh", "results", "cap"])
-            .env("PATH", format!("{}:/usr/bin:/bin", rig.path("").display()));
-        let output = script.output().await?;
-        anyhow::Ok((output.status.code(), String::from_utf8([output.stdout, output.stderr].concat())?))
+        script.args(["checks/run.sh", "results"]).args(parts.split(' '));
+        let output = script.env("PATH", format!("{}:/usr/bin:/bin", rig.path("").display())).output().await?;
+        let said = String::from_utf8([output.stdout, output.stderr].concat())?;
+        let counts = ["PASS", "FAIL", "MISSING"].map(|verdict| said.matches(verdict).count());
+        anyhow::Ok(((output.status.code(), counts), said))
     };
 
-    let (status, said) = run_checklist().await?;
-    assert_eq!(
-        (status, said.matches("PASS").count(), said.matches("MISSING").count()),
-        (Some(3), 10, 3),
-        "{said}"
-    );
-    assert!(said.contains("90 MiB beyond our count") && said.contains("has not passed"), "{said}");
+    // The simulated card computes nothing.
+    let (verdicts, said) = run("cap").await?;
+    assert_eq!(verdicts, (Some(1), [8, 1, 0]), "{said}");
+    assert!(said.contains("FAIL cap proof: ") && said.contains("answer is wrong"), "{said}");
+    assert!(fs::read_to_string(rig.path("results/proof.json"))?.contains(&(90 << 20).to_string()));
     assert!(fs::read_to_string(rig.path("results/cap.mapped.trace"))?.contains(" c030462b 0 "));
+    let (verdicts, said) = run("managed programs loads").await?;
+    assert_eq!(verdicts, (Some(3), [1, 0, 22]), "{said}");
+    let table = vramshare_dev::hardware::table::table(&fs::read_to_string(rig.path("results/results.txt"))?)?;
+    assert!(
+        table.contains("| `cap` | context, plain,") && table.contains("| `managed` | allocation |"),
+        "{table}"
+    );
 
     fs::copy(built.join("libioctl_trace.so"), folder.path().join("checks/lib/libvramshare_preload.so"))?;
-    let (status, said) = run_checklist().await?;
-    assert_eq!((status, said.matches("FAIL").count()), (Some(1), 10), "{said}");
+    let (verdicts, said) = run("cap managed").await?;
+    assert_eq!(verdicts, (Some(1), [0, 10, 0]), "{said}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_fully_booked_card_passes_only_if_the_drivers_own_memory_was_allowed_for() -> Result<()> {
+    let folder = tempfile::tempdir_in(checkout::state()?)?;
+    let built = checkout::build(false).await?;
+    hardware::write(folder.path(), &built).await?;
+    let driver = Driver { uncharged_mib: 20, ..Driver::new(vec![Card::new("m", 0, "Tesla T4", 15360)]) };
+    let (status, said) = run_script(folder.path(), "full", &driver).await?;
+    assert!(status == Some(0) && said.contains("PASS full 15-pods: each has 1004 MiB"), "{said}");
+
+    // With no probe nothing is measured.
+    fs::remove_file(folder.path().join("bin/vramshare-probe"))?;
+    let (status, said) = run_script(folder.path(), "full", &driver).await?;
+    assert_eq!((status, said.matches("they lack").count()), (Some(1), 3), "{said}");
     Ok(())
 }

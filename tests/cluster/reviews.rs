@@ -61,7 +61,6 @@ async fn bad_requests_are_denied_with_cause_and_fix_and_book_nothing() -> Result
     let namespace = cluster.namespace().await?;
     let pod = || TestPod::new("bad");
     for (pod, message) in [
-        (pod().gpu_mem("0"), "asks for no GPU memory; remove the line"),
         (pod().gpu_mem("-1Gi"), "is negative; write a size such as"),
         (pod().gpu_mem("1e100"), "is too large; write a size such as"),
         (pod().gpu_mem("4"), "write vramshare.io/gpu-mem: 4Gi"),

@@ -47,7 +47,4 @@ kill "$holder" 2>/dev/null || true
 wait "$holder" 2>/dev/null || true
 ask after
 
-status=0
-ours "$here/bin/compare-answers" "$results" >"$results/verdict.txt" || status=$?
-cat "$results/verdict.txt"
-exit "$status"
+ours "$here/bin/compare-answers" "$results" | sed 's/^[A-Z]* /&agent /'

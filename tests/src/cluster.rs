@@ -15,9 +15,8 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::process::Command;
 
-use crate::host::build::Build;
 use crate::host::process::{run, step};
-use crate::host::{cache, checkout, image, prerequisites};
+use crate::host::{cache, prerequisites};
 use crate::local::control_plane::{Access, ControlPlane};
 use crate::local::forward::Forward;
 use crate::local::machine::Machine;
@@ -50,22 +49,19 @@ impl ClusterSpec {
     pub async fn start(self) -> Result<Cluster> {
         self.check()?;
         prerequisites::check().await?;
-        let programs = cache::cluster_programs(&self.kubernetes).await?;
-        let built = checkout::build(self.release).await?;
-        let build = Build::of(self.commit.as_deref(), self.release, &programs.runtime).await?;
-        let images = vec![
-            image::busybox(&programs.runtime).await?,
-            image::gpu_workload(&built, &programs.runtime).await?,
-            build.image.clone(),
-        ];
+        let parts = Parts::prepare(&self.kubernetes, self.commit.as_deref(), self.release).await?;
+        self.start_from(parts).await
+    }
+
+    pub(crate) async fn start_from(self, parts: Parts) -> Result<Cluster> {
         let starting = format!("Starting Kubernetes {}", cache::full_version(&self.kubernetes)?);
-        let plane = step(starting, ControlPlane::start(&programs, &self.flags)).await?;
+        let plane = step(starting, ControlPlane::start(&parts.programs, &self.flags)).await?;
         let cluster = Cluster::attach(Arc::new(Running {
             spec: self.clone(),
             nodes: Mutex::default(),
             plane,
             spoiled: AtomicBool::new(false),
-            parts: Parts { programs, built, build, images },
+            parts,
             next_node: AtomicU8::new(1),
         }))
         .await?;

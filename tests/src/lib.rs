@@ -9,6 +9,7 @@ mod cluster;
 mod container;
 mod diagnostics;
 mod faults;
+pub mod hardware;
 pub mod host;
 pub mod local;
 mod namespace;

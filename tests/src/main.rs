@@ -2,6 +2,7 @@
 
 mod commands;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -27,8 +28,11 @@ enum Command {
     Chaos(chaos::Chaos),
     /// Measure packing, speed and memory against plain Kubernetes
     Bench(bench::Bench),
-    /// Write a folder whose script checks the agent on a machine with a real NVIDIA card
+    /// Write a folder whose script checks vramshare on a machine with a real NVIDIA card
     Hardware(hardware::Hardware),
+    /// What that script runs for its part `product`
+    #[command(hide = true)]
+    CheckProduct { driver: PathBuf },
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -42,6 +46,10 @@ async fn main() -> ExitCode {
         Command::Exec(args) => standing::exec(args),
         Command::Upgrade(args) => standing::upgrade(args).await,
         Command::Hardware(args) => hardware::run(args).await,
+        Command::CheckProduct { driver } => {
+            vramshare_dev::hardware::product::check(&driver).await;
+            Ok(())
+        }
         Command::Down => standing::down().await,
     };
     match outcome {

@@ -1,6 +1,7 @@
 //! What a cluster should consist of.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, ensure};
@@ -32,6 +33,8 @@ pub struct NodeSpec {
     pub driver: Driver,
     pub labels: BTreeMap<String, String>,
     pub kubelet_flags: Vec<String>,
+    /// Further folders of the host that it sees, read-only.
+    pub host_folders: Vec<PathBuf>,
 }
 
 impl ClusterSpec {
@@ -121,6 +124,7 @@ impl NodeSpec {
             driver: Driver::new(Vec::new()),
             labels: BTreeMap::new(),
             kubelet_flags: Vec::new(),
+            host_folders: Vec::new(),
         }
     }
 

@@ -218,7 +218,7 @@ fn render(top: &Top, namespace: Option<&str>, idle: Option<SignedDuration>, page
     let any = |has: fn(&Holder) -> bool| top.pods.iter().any(|row| has(&row.pod));
     let is_shown = |at: &usize| match HEADER[*at] {
         "NAMESPACE" => namespace.is_none(),
-        "CAP" => any(|pod| pod.refused_allocations.is_some()),
+        "CAP" => any(|pod| pod.refused_allocations.is_some() || pod.uncapped.is_some()),
         ">CARD BUSY" => idle.is_none() && top.pods.iter().any(|row| row.card_utilization_percent.is_some()),
         ">BUSY" => idle.is_none() && any(|pod| pod.utilization_percent.is_some()),
         ">COMPUTE" => any(|pod| !pod.compute.is_none()),

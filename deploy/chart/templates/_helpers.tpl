@@ -124,7 +124,8 @@ livenessProbe:
 
 {{- define "vramshare.logLevel" -}}
 {{- range splitList "," .Values.log.level -}}
-{{- if not (regexMatch "(?i)^([a-z_:]+=)?(off|error|warn|warning|info|debug|trace)$" .) -}}
+{{- /* A bare word that is no level would be taken for a module, and have no effect. */ -}}
+{{- if not (regexMatch "(^|=)((?i:off|error|warn|info|debug|trace)|warning|[0-5])$|^[^=]*(_|::|[[])[^=]*$|[]}]$" .) -}}
 {{- fail (printf "log.level has %q: write error, warn, info, debug or trace, or MODULE=LEVEL" .) -}}
 {{- end -}}
 {{- end -}}

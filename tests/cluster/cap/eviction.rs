@@ -38,7 +38,7 @@ async fn a_program_that_does_not_load_the_cap_is_shown_as_uncapped_and_evicted_o
     assert!(namespace.pod("greedy").await?.metadata.deletion_timestamp.is_none(), "it has harmed nobody");
 
     hold_with("gpu-use-unloaded", &namespace, "greedy", "main", 8000).await?;
-    let taker = format!("is held by pod {}/greedy (12800 MiB used, 1 GiB booked)", namespace.name);
+    let taker = format!("is held by pod {}/greedy (12.5 GiB used, 1 GiB booked)", namespace.name);
     namespace.wait_for_event("neighbour", &taker).await?;
     wait_until_evicted(&cluster, &namespace, "greedy", "but booked 1 GiB").await?;
     assert_eq!(take(&namespace, "neighbour", "main", "sh -c", 8192 - 1400 - 410).await?, 0);

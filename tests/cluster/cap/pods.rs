@@ -195,8 +195,8 @@ async fn killing_and_removing_the_agent_lifts_no_cap() -> Result<()> {
     hold(&namespace, "p", "main", 1000).await?;
     let is_held = async || {
         anyhow::Ok([
-            take(&namespace, "p", "main", "sh -c", 250).await?,
-            take(&namespace, "p", "main", "sh -c", 248).await?,
+            take(&namespace, "p", "main", "sh -c", 240).await?,
+            take(&namespace, "p", "main", "sh -c", 238).await?,
         ])
     };
 

@@ -5,8 +5,9 @@ use serde_json::Value;
 use vramshare_dev::{Cluster, ClusterSpec, GPU_WORKLOAD_IMAGE, IDLE, Namespace, NodeSpec, Signal, TestPod};
 
 fn spec() -> ClusterSpec {
-    ClusterSpec::new([NodeSpec::new("a").cards(1, "Tesla T4", 16384)])
-        .set("enforcement.computeShares=true,webhook.replicas=1,spellings.hami=true")
+    ClusterSpec::new([NodeSpec::new("a").cards(1, "Tesla T4", 16384)]).set(
+        "enforcement.computeShares=true,enforcement.memoryCap=false,webhook.replicas=1,spellings.hami=true",
+    )
 }
 
 fn busy(name: &str, options: &str) -> TestPod {

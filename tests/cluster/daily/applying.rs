@@ -82,7 +82,8 @@ async fn limit_ranges_and_quotas_on_hamis_resources_are_kept_or_named() -> Resul
     is_told(hami("uncounted", "1"), "--hard=requests.vramshare.io/gpu-mem=").await?;
     cluster.kubectl(&["label", "namespace", &namespace.name, "vramshare.io/enforcement=kill"]).await?;
     let doctor =
-        diagnosis(&cluster, "vramshare.io/enforcement=\"kill\", which means nothing", "warn|evict").await?;
+        diagnosis(&cluster, "vramshare.io/enforcement=\"kill\", which means nothing", "protect|evict|warn")
+            .await?;
     doctor.has_finding("warn", "on requests.nvidia.com/gpumem does not count", "kubectl create quota")?;
     doctor.has_finding("warn", "on limits.vramshare.io/gpu-mem does not count", "kubectl create quota")?;
     doctor.has_finding("warn", "gives nvidia.com/gpu to every container", "vramshare.io/max-gpu-mem=8Gi")?;

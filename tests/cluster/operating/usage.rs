@@ -78,7 +78,7 @@ async fn utilization_is_shown_by_card_and_by_pod_and_is_unknown_where_the_driver
     let top = site.cli("top --sort-by busy").await?;
     assert_says(
         top.lines().nth(1).unwrap_or_default(),
-        "worker a/0 1 GiB 100 MiB █░░░░░░░░░ Started 60% 75%",
+        "worker a/0 1 GiB 100 MiB █░░░░░░░░░ Started on 60% 75%",
     );
     assert_says(&site.cli("status -o wide").await?, "2 ok 75%");
 
@@ -115,8 +115,8 @@ async fn containers_are_told_their_share_and_changing_usage_writes_nothing() -> 
         "XLA_PYTHON_CLIENT_MEM_FRACTION",
     ];
     for (container, wanted) in [
-        ("main", ["4294967296", "0.2500", "true", "0.2187"]),
-        ("tuned", ["2147483648", "0.1250", "false", "unset"]),
+        ("main", ["4294967296", "0.8750", "true", "0.8750"]),
+        ("tuned", ["2147483648", "0.7500", "false", "unset"]),
     ] {
         let env = site.cluster.container_env(&pod, container).await?;
         assert_eq!(names.map(|name| env.get(name).map_or("unset", String::as_str)), wanted);

@@ -1,6 +1,7 @@
 //! Upgrades, long churn and other long stories: `cargo dev test --slow`.
 
 mod doctor;
+mod hardware;
 mod lifecycle;
 mod manual;
 mod oldest_kubernetes;

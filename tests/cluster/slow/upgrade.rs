@@ -149,8 +149,12 @@ impl Site {
     ) -> Result<()> {
         let are_in_place = async || {
             for node in NODES {
-                let is_new = !ledger(&self.cluster, node).await?.spec.agent.features.is_empty();
-                ensure!(is_new == new_agents.contains(&node), "the agent of {node} is not");
+                let agent = self.cluster.agent_pod(node).await?;
+                let is_new = json!(agent.spec)["containers"][0]["image"].to_string().contains(":dev");
+                ensure!(
+                    agent.is_ready() && is_new == new_agents.contains(&node),
+                    "the agent of {node} is not"
+                );
             }
             Ok(())
         };

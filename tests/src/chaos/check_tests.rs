@@ -3,7 +3,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::*;
-use crate::chaos::order::{ORDER_LABEL, Rank, Size, Spelling};
+use crate::chaos::order::{ORDER_LABEL, Rank, Role, Size, Spelling};
 
 /// Node `a` has the 16 GiB cards `a0` and `a1`, and node `b` has `b0`, of another model.
 #[derive(Default)]
@@ -36,6 +36,7 @@ impl Scene {
             linger: never,
             rank: Rank::Usual,
             has_budget: false,
+            role: Role::Greedy,
         });
         let name = format!("pod{number}");
         let metadata = json!({"name": name, "uid": name, "labels": {ORDER_LABEL: number.to_string()}});

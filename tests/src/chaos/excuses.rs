@@ -53,7 +53,7 @@ impl Excuse {
             Self::InitContainer => ("it had no plugin yet for a running pod's init container", 3),
             Self::StaleCache => ("the scheduler or the kubelet had not yet listed again", 5),
             Self::DeletedBeforeStart => {
-                ("its container started after that, with no card or no annotation", 2)
+                ("its container started after that, with nothing from the agent or no annotation", 2)
             }
         }
     }
@@ -74,14 +74,18 @@ impl<'a> Excuses<'a> {
 
     /// The kubelet forgets a deleted pod's devices even while it starts the pod, and a deleted pod takes no annotation.
     pub fn wrong_card(&mut self, run: &ContainerRun, detail: String) -> Finding {
-        let is_harmless =
-            run.devices == ["unset"] || run.devices == ["void"] || self.evidence.misfit(run).is_none();
+        // With nothing from the agent, the variable is the image's own.
+        let has_no_other_cause =
+            run.devices == ["all"] || run.devices == ["void"] || self.evidence.misfit(run).is_none();
         let deleted = self.faults.iter().position(|fault| {
             fault.kind == Fault::EarlyDelete
                 && fault.target.as_ref() == Some(&run.pod)
                 && fault.at <= run.started
         });
-        self.judge(deleted.filter(|_| is_harmless).map(|fault| (fault, Excuse::DeletedBeforeStart)), detail)
+        self.judge(
+            deleted.filter(|_| has_no_other_cause).map(|fault| (fault, Excuse::DeletedBeforeStart)),
+            detail,
+        )
     }
 
     pub fn failed_pod(&mut self, failed: &Failed) -> Finding {

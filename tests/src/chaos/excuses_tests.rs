@@ -98,6 +98,6 @@ fn a_wrong_card_is_excused_only_if_the_pod_was_deleted_before_the_container_star
                 .is_some()
         })
     };
-    assert_eq!([is_excused("unset", 9), is_excused("a1", 9)], [true, true]);
-    assert_eq!([is_excused("unset", 11), is_excused("a1", 11), is_excused("b0", 9)], [false; 3]);
+    assert_eq!([is_excused("all", 9), is_excused("a1", 9)], [true, true]);
+    assert_eq!([is_excused("all", 11), is_excused("a1", 11), is_excused("b0", 9)], [false; 3]);
 }

@@ -12,12 +12,12 @@ use super::process::{run, step};
 use super::{cache, checkout};
 
 /// The last commit of each release, oldest first. Every one of them must upgrade to this checkout.
-pub const RELEASES: [&str; 1] = ["e1b1850"];
+pub const RELEASES: [&str; 2] = ["e1b1850", "789b355"];
 
 /// It names an archive of the image `localhost/vramshare:dev`, to run in place of the one that is made here.
 const IMAGE_VARIABLE: &str = "VRAMSHARE_DEV_IMAGE";
 const PROGRAMS: [&str; 3] = ["vramshare-webhook", "vramshare-agent", "kubectl-vramshare"];
-pub(super) const PROBE: &str = "vramshare-probe";
+pub(crate) const PROBE: &str = "vramshare-probe";
 
 #[derive(Clone, Debug)]
 pub struct Build {

@@ -30,6 +30,9 @@ const SLEEP: &str = "#!/bin/sh\ntrap 'exit 143' TERM\nbusybox sleep \"$@\" &\nwa
 
 const PATH: &str = "PATH=/usr/local/bin:/usr/bin:/bin";
 
+/// NVIDIA's libraries load these, and they must come from the same glibc as the rest.
+const FOR_THE_DRIVER: [&str; 4] = ["libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1"];
+
 const PRODUCT_PROGRAMS: [&str; 2] = ["vramshare-webhook", "vramshare-agent"];
 
 /// The archive of the workload and sandbox images.
@@ -116,11 +119,15 @@ pub async fn product(
     Ok(archive)
 }
 
-/// The paths of the shared libraries that these programs need, the loader included.
-pub(super) async fn libraries(programs: impl IntoIterator<Item = &Path>) -> Result<BTreeSet<String>> {
+/// The paths of the shared libraries that these programs need, with the loader and those that a real driver needs.
+pub(crate) async fn libraries(programs: impl IntoIterator<Item = &Path>) -> Result<BTreeSet<String>> {
     let needed = run(Command::new("ldd").args(programs)).await?;
     let words = needed.lines().filter(|line| line.starts_with('\t')).flat_map(str::split_whitespace);
-    Ok(words.filter(|word| word.starts_with('/')).map(String::from).collect())
+    let mut paths: BTreeSet<_> = words.filter(|word| word.starts_with('/')).map(String::from).collect();
+    if let Some(folder) = paths.iter().find_map(|path| path.strip_suffix("libc.so.6")) {
+        paths.extend(FOR_THE_DRIVER.map(|name| format!("{folder}{name}")));
+    }
+    Ok(paths)
 }
 
 fn is_current(archive: &Path, sources: &[PathBuf]) -> bool {

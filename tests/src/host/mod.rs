@@ -4,7 +4,6 @@ pub mod build;
 pub mod cache;
 pub mod checkout;
 mod debian;
-pub mod hardware;
 pub mod image;
 pub mod libraries;
 pub mod prerequisites;

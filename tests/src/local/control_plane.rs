@@ -68,7 +68,7 @@ impl Access {
 impl ControlPlane {
     /// Returns once the API server is ready. `extra` holds further flags, each with the program that it is for.
     pub async fn start(programs: &Programs, extra: &[(String, String)]) -> Result<Self> {
-        let (machine, owner) = Machine::start("control-plane", None).await?;
+        let (machine, owner) = Machine::start("control-plane", None, &[]).await?;
         machine
             .shell(&format!(
                 "ip link add cluster address 02:00:00:00:00:01 type bridge

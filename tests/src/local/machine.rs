@@ -40,7 +40,11 @@ pub(crate) struct Owner {
 
 impl Machine {
     /// Starts a machine. One with a `parent` also ends when the parent does.
-    pub(crate) async fn start(name: &str, parent: Option<Machine>) -> Result<(Self, Owner)> {
+    pub(crate) async fn start(
+        name: &str,
+        parent: Option<Machine>,
+        host_folders: &[PathBuf],
+    ) -> Result<(Self, Owner)> {
         let mount_point = cache::folder()?.join("mount-point");
         fs::create_dir_all(&mount_point)?;
         // A session of its own keeps the terminal's signals from a cluster that is meant to stay.
@@ -50,7 +54,9 @@ impl Machine {
         }
         command.args(["unshare", "--net", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child"]);
         command.args(["sh", "-c", include_str!("machine.sh"), "machine", name]).arg(mount_point);
-        command.arg(checkout::root()).arg(checkout::target()?).arg(cache::folder()?);
+        // The checks for a real card run where there is no checkout.
+        let checkout = checkout::target().map(|target| vec![checkout::root().to_owned(), target]);
+        command.args(checkout.unwrap_or_default()).arg(cache::folder()?).args(host_folders);
         command.env_clear().env("PATH", SYSTEM_PATH).current_dir("/");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().context("cannot start setsid")?;

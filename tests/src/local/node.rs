@@ -13,8 +13,9 @@ use serde_json::json;
 use super::control_plane::{ControlPlane, GATEWAY};
 use super::machine::{Machine, Owner};
 use crate::host::build::Build;
-use crate::host::cache::Programs;
-use crate::host::image::SANDBOX_IMAGE;
+use crate::host::cache::{self, Programs};
+use crate::host::checkout;
+use crate::host::image::{self, SANDBOX_IMAGE};
 use crate::host::process::run;
 use crate::spec::NodeSpec;
 use crate::wait::until;
@@ -35,6 +36,21 @@ pub(crate) struct Parts {
     pub images: Vec<PathBuf>,
 }
 
+impl Parts {
+    /// Fetches and builds what is missing.
+    pub async fn prepare(kubernetes: &str, commit: Option<&str>, release: bool) -> Result<Self> {
+        let programs = cache::cluster_programs(kubernetes).await?;
+        let built = checkout::build(release).await?;
+        let build = Build::of(commit, release, &programs.runtime).await?;
+        let images = vec![
+            image::busybox(&programs.runtime).await?,
+            image::gpu_workload(&built, &programs.runtime).await?,
+            build.image.clone(),
+        ];
+        Ok(Self { programs, built, build, images })
+    }
+}
+
 pub struct Node {
     pub spec: NodeSpec,
     pub address: Ipv4Addr,
@@ -51,7 +67,7 @@ impl Node {
         number: u8,
     ) -> Result<Self> {
         ensure!(number <= 100, "a local cluster holds at most 100 nodes");
-        let (machine, owner) = Machine::start(&spec.name, Some(plane.machine)).await?;
+        let (machine, owner) = Machine::start(&spec.name, Some(plane.machine), &spec.host_folders).await?;
         let node = Self { spec, address: Ipv4Addr::new(10, 0, 0, 100 + number), machine, owner };
         node.connect(plane.machine, number).await?;
         node.install_driver(&parts.built)?;

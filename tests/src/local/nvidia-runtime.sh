@@ -1,7 +1,7 @@
 # shellcheck shell=sh
 # A stand-in for NVIDIA's runtime. A container that names cards, in NVIDIA_VISIBLE_DEVICES or by mounts, gets their
-# device files and the control files, as null devices. It leaves that variable as it is, as NVIDIA's legacy mode does;
-# the other modes set it to `void`. Where the image and the pod both set it, the last one counts.
+# device files and the control files, as null devices where the node has none. It leaves that variable as it is, as
+# NVIDIA's legacy mode does; the other modes set it to `void`. Where the image and the pod both set it, the last one counts.
 bundle='' previous='' devices=''
 for argument; do
     if [ "$previous" = --bundle ]; then bundle=$argument; fi
@@ -10,8 +10,10 @@ done
 config=$bundle/config.json
 
 add() {
+    numbers='"major":1,"minor":3'
+    if [ -c "/dev/nvidia$1" ]; then numbers=$(stat -c '"major":%Hr,"minor":%Lr' "/dev/nvidia$1"); fi
     grep -q "\"path\":\"/dev/nvidia$1\"" "$config" ||
-        devices="$devices{\"path\":\"/dev/nvidia$1\",\"type\":\"c\",\"major\":1,\"minor\":3,\"fileMode\":438},"
+        devices="$devices{\"path\":\"/dev/nvidia$1\",\"type\":\"c\",$numbers,\"fileMode\":438},"
 }
 
 if [ -n "$bundle" ]; then

@@ -4,9 +4,10 @@ use std::path::Path;
 
 use anyhow::Result;
 use nvml_sim::INJECTED;
+use tokio::process::Command;
 
 use super::node::{DRIVER_ROOT, Node};
-use crate::host::cache;
+use crate::host::{cache, process::run};
 
 /// What containerd runs in place of runc.
 const RUNTIME: &str = "/opt/bin/nvidia-runtime";
@@ -34,6 +35,21 @@ impl Node {
         let script =
             format!("for name in {minors} ctl -uvm -uvm-tools; do cp -a /dev/null /dev/nvidia$name; done");
         self.machine.shell(&script).await.map(drop)
+    }
+
+    /// Puts the host's driver in the simulated one's place: the libraries in this folder, and the device files.
+    pub async fn use_host_driver(&self, libraries: &Path) -> Result<()> {
+        let script = r#"for file in "$1"/libcuda.so.1 "$1"/libnvidia-ml.so.1 "$1"/libnvidia-ptxjitcompiler.so.1 \
+                "$1"/libnvidia-nvvm.so.? "$1"/libnvidia-gpucomp.so.*; do
+                [ ! -e "$file" ] || cp --remove-destination "$file" "$2"
+            done
+            for file in /dev/nvidia*; do [ ! -c "$file" ] || cp -a "$file" "$3"; done"#;
+        let mut copy = Command::new("sh");
+        copy.args(["-ec", script, "sh"])
+            .arg(libraries)
+            .arg(self.driver_folder())
+            .arg(self.machine.path("/dev"));
+        run(&mut copy).await.map(drop)
     }
 
     /// Installs NVIDIA's own programs, and lays the simulated driver out as a real one is. From then on a container has

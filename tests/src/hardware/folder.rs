@@ -6,16 +6,13 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 
-use super::build::PROBE;
-use super::checkout;
-use super::image::libraries;
-use super::process::run;
+use crate::host::build::PROBE;
+use crate::host::checkout;
+use crate::host::image::libraries;
+use crate::host::process::run;
 
 const PROGRAMS: [&str; 5] = ["vramshare-agent", PROBE, "gpu-use", "compare-answers", "count-memory"];
-const SCRIPTS: [&str; 5] = ["run.sh", "agent.sh", "cap.sh", "compute.sh", "frameworks.py"];
-/// NVIDIA's libraries load these, and they must come from the same glibc as the rest.
-const FOR_THE_DRIVER: [&str; 4] = ["libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1"];
-const MAX_BYTES: u64 = 50 << 20;
+pub const MAX_BYTES: u64 = 50 << 20;
 
 /// Writes it from the programs in `built`, and returns its size. It brings its own C library and loader, so it does not
 /// depend on the machine's distribution.
@@ -25,8 +22,11 @@ pub async fn write(folder: &Path, built: &Path) -> Result<u64> {
         fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
     }
     let mut size = 0;
-    for name in SCRIPTS {
-        size += fs::copy(checkout::root().join("tests/hardware").join(name), folder.join(name))?;
+    for entry in fs::read_dir(checkout::root().join("tests/hardware"))? {
+        let file = entry?.path();
+        if file.extension().is_some_and(|kind| kind == "sh" || kind == "py") {
+            size += fs::copy(&file, folder.join(file.file_name().unwrap_or_default()))?;
+        }
     }
     let preloads = [checkout::preload()?, built.join("libioctl_trace.so")].map(|file| (file, &lib));
     for (file, folder) in PROGRAMS.map(|name| (built.join(name), &bin)).into_iter().chain(preloads) {
@@ -45,9 +45,6 @@ pub async fn write(folder: &Path, built: &Path) -> Result<u64> {
         let library = Path::new(&library);
         let name = library.file_name().unwrap_or_default().to_string_lossy();
         size += fs::copy(library, lib.join(if name.starts_with("ld-") { "loader" } else { &name }))?;
-        for name in FOR_THE_DRIVER.into_iter().filter(|_| name == "libc.so.6") {
-            size += fs::copy(library.with_file_name(name), lib.join(name))?;
-        }
     }
     ensure!(
         size < MAX_BYTES,
