@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -117,8 +118,10 @@ class Pod:
                 return json.loads(line)
         if self.process.wait() == -signal.SIGKILL:
             raise Failed(f"it did not end within {SECONDS} s")
-        last = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
-        raise Failed(last[:200] or f"it ended with status {self.process.wait()}")
+        lines = self.log.read_text(errors="replace").splitlines()
+        errors = [line for line in lines if re.match(r"[\w.]*Error\b", line)] or lines
+        ending = f"it ended with status {self.process.wait()}"
+        raise Failed(errors[-1][:160] if errors else ending)
 
     def tell(self, message: Any = None) -> None:
         with suppress(BrokenPipeError):

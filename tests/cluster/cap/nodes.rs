@@ -113,16 +113,19 @@ async fn a_node_that_fails_its_proof_says_why_everywhere_and_gets_no_pod_that_re
         cluster.node("old").edit_driver(|driver| driver.faults = [(function.into(), fault)].into())
     };
     break_with("cuGraphInstantiate", Fault::Hang)?;
-    let probes = async || {
-        cluster.node("old").machine.shell("cat /proc/[0-9]*/comm | grep -c vramshare-probe || true").await
+    let has_probes = async |count: &str| {
+        let script = "cat /proc/[0-9]*/comm | grep -c vramshare-probe || true";
+        let found = cluster.node("old").machine.shell(script).await?;
+        ensure!(found.trim() == count, "there are {found}");
+        Ok(())
     };
-    cluster.wait_for("the probe to start", async || Ok(ensure!(probes().await? == "2\n"))).await?;
+    cluster.wait_for("the probe to start", async || has_probes("2").await).await?;
     // A pod does not wait for a second try.
     asking.run(&pod("meanwhile").gpu_mem("1Gi").on_node("old")).await?;
     wait_for_agent(&cluster, "old", "still be trying", says("cuInit failed")).await?;
     wait_for_agent(&cluster, "old", "give up", says("the probe hung for 20 s while capturing a graph"))
         .await?;
-    cluster.wait_for("the probe to be killed", async || Ok(ensure!(probes().await? == "0\n"))).await?;
+    cluster.wait_for("the probe to be killed", async || has_probes("0").await).await?;
     cluster.node("old").edit_driver(|driver| driver.faults.clear())?;
     wait_for_agent(&cluster, "old", "prove the new driver", is_proved).await?;
     asking.run(&pod("capped").gpu_mem("1Gi").on_node("old")).await?;

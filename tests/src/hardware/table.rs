@@ -1,6 +1,7 @@
 //! The manual's table, from the `results.txt` that `run.sh` writes.
 
 use anyhow::{Context, Result, bail};
+use vramshare_shared::text::shorten;
 
 #[derive(Default)]
 struct Part<'a> {
@@ -26,7 +27,11 @@ pub fn table(results: &str) -> Result<String> {
         if verdict == "PASS" {
             part.passed.push(check);
         } else {
-            let why = format!("{}: `{}`", verdict.to_lowercase(), seen.trim().replace(['|', '`'], "'"));
+            let why = format!(
+                "{}: `{}`",
+                verdict.to_lowercase(),
+                shorten(&seen.trim().replace(['|', '`'], "'"), 60)
+            );
             entry(&mut part.others, |(it, _)| *it == why, (why.clone(), Vec::new())).1.push(check);
         }
     }

@@ -79,3 +79,48 @@ fn open(function: &str, card: &Card, device: Out<nvmlDevice_t>) -> Outcome {
     enter(function, Some(handle))?;
     put(device, handle)
 }
+
+// PyTorch needs the next three before it reports that it is out of memory.
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvmlDeviceGetHandleByPciBusId_v2(
+    id: *const c_char,
+    device: Out<nvmlDevice_t>,
+) -> nvmlReturn_t {
+    const FUNCTION: &str = "nvmlDeviceGetHandleByPciBusId";
+    with_driver(FUNCTION, |driver| {
+        // SAFETY: the caller passes a C string.
+        let id = (!id.is_null())
+            .then(|| unsafe { CStr::from_ptr(id) }.to_string_lossy())
+            .ok_or(INVALID_ARGUMENT)?;
+        let bus = id.rsplit(':').nth(1).and_then(|bus| u8::from_str_radix(bus, 16).ok());
+        open(FUNCTION, driver.cards.iter().find(|card| Some(card.pci_bus) == bus).ok_or(NOT_FOUND)?, device)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlSystemGetCudaDriverVersion_v2(version: Out<std::ffi::c_int>) -> nvmlReturn_t {
+    with_driver("nvmlSystemGetCudaDriverVersion", |driver| {
+        put(version, if driver.release() >= 580 { 13000 } else { 12000 })
+    })
+}
+
+/// The first version, whose entries are a PID and bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses(
+    device: nvmlDevice_t,
+    count: Option<&mut c_uint>,
+    list: *mut [u64; 2],
+) -> nvmlReturn_t {
+    with_card("nvmlDeviceGetComputeRunningProcesses", device, |_, card| {
+        let room = std::mem::replace(count.ok_or(INVALID_ARGUMENT)?, card.processes.len() as c_uint);
+        if card.processes.len() > room as usize {
+            return Err(INSUFFICIENT_SIZE);
+        }
+        for (position, process) in card.processes.iter().enumerate() {
+            // SAFETY: the caller's list holds `room` entries.
+            unsafe { list.add(position).write([process.pid.into(), process.bytes]) };
+        }
+        Ok(())
+    })
+}
