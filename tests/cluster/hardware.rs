@@ -58,7 +58,9 @@ async fn the_script_passes_where_the_agent_agrees_with_the_driver_and_fails_wher
     let (status, said) = run_script(folder, "agent", &blind).await?;
     assert_eq!(status, Some(1), "{said}");
     assert!(
-        ["inventory", "health", "process usage"].iter().all(|check| said.contains(&format!("FAIL {check}"))),
+        ["inventory", "health", "process usage"]
+            .iter()
+            .all(|check| said.contains(&format!("FAIL agent {check}"))),
         "{said}"
     );
 

@@ -20,8 +20,12 @@ const STEP_MIB: u64 = 64;
 pub fn note(spec: &mut GpuNodeSpec, state: &State, grace: SignedDuration, now: Timestamp) {
     let stored = spec.clone();
     for card in &mut spec.cards {
-        let readings = state.usage.last_two(&card.uuid, now).into_iter().flatten();
-        let lasting = readings.map(|usage| shortfall(&stored, card, usage, state)).min().unwrap_or_default();
+        let lasting = state.usage.last_two(&card.uuid, now).map_or(Mib::ZERO, |[latest, earlier]| {
+            let short = |usage| {
+                shortfall(&stored, card, usage, state) - of_leavers(&stored, card, usage, latest, state)
+            };
+            short(latest).min(short(earlier))
+        });
         card.short_mib = Mib::new(lasting.get().next_multiple_of(STEP_MIB));
     }
     let cards = &spec.cards;
@@ -116,6 +120,16 @@ fn shortfall(spec: &GpuNodeSpec, card: &Card, usage: &CardUsage, state: &State) 
     let booked: Mib = started.iter().map(|held| held.on(&card.uuid)).sum();
     let taken = usage.outside_mib + beyond_bookings(&card.uuid, usage, &started);
     (taken - card.headroom_mib - (card.capacity_mib + spare - booked)).min(owed)
+}
+
+/// What a reading shows beyond the bookings of pods that have since gone. Those are no longer named, so others would be
+/// evicted in their place.
+fn of_leavers(spec: &GpuNodeSpec, card: &Card, usage: &CardUsage, latest: &CardUsage, state: &State) -> Mib {
+    let has_left = |pod: &PodUsage| latest.user(&pod.uid).is_none();
+    let strays = usage.others.iter().filter(|pod| has_left(pod) || state.pods.get(&pod.uid).is_none());
+    let sharers = usage.pods.iter().flatten().filter(|pod| has_left(pod));
+    let sharers = sharers.filter_map(|pod| Some(excess(pod, spec.started_by(&pod.uid)?.on(&card.uuid))));
+    strays.filter_map(|pod| pod.used_mib).chain(sharers).sum()
 }
 
 /// The pods that a short card can no longer give their shares, each with what to tell it.

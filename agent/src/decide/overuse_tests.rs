@@ -101,6 +101,26 @@ fn use_that_cuts_into_a_booking_is_named_at_the_second_reading_and_the_loser_is_
 }
 
 #[test]
+fn what_a_pod_held_until_it_went_is_not_blamed_on_those_that_stay() {
+    let used = [("stray", 8000), ("greedy", 2000)];
+    let short = || {
+        let mut node = Node::new(&[("greedy", 1), ("neighbour", 12)]);
+        assert_eq!(node.read(2, &used), (5952, vec!["greedy".into(), "stray".into()]));
+        node
+    };
+    // The pod has gone before the next reading.
+    let mut node = short();
+    node.state.pods = crate::decide::testing::state([pod("greedy", gib(1)), pod("neighbour", gib(12))]).pods;
+    note(&mut node.spec, &node.state, GRACE, node.now);
+    assert_eq!(node.named(), (0, vec![]));
+
+    // Its process ends during a reading, which then cannot tell whose the memory is.
+    let mut node = short();
+    node.of_nobody = 8000;
+    assert_eq!(node.read(1, &used[1..]), (0, vec![]));
+}
+
+#[test]
 fn a_capped_pod_may_pass_its_share_by_what_the_proof_tolerates() {
     let mut node = Node::new(&[("capped", 8), ("neighbour", 8)]);
     assert_eq!(node.read(40, &[("capped", 8192 + 16)]), (0, vec![]));

@@ -18,7 +18,7 @@ pub fn check(index: &Index) -> Vec<Finding> {
     let uncapped = ledgers().flat_map(|spec| &spec.reservations).filter_map(describe).into_group_map();
     let uncapped = uncapped.into_iter().sorted().map(|((cause, fix), names)| {
         Finding::warn(
-            format!("each of these pods {cause}, so only eviction holds it: {}", some_of(&names)),
+            format!("each of these pods {cause}, so it can pass its share: {}", some_of(&names)),
             fix,
         )
     });

@@ -63,7 +63,7 @@ fn of_variable(name: &str, value: &str, asked: &Asked) -> Option<String> {
             if !(0..cards).all(|at| items().take(cards).any(|it| it.parse() == Ok(at))) =>
         {
             format!(
-                "which can hide its {}, numbered from 0 whichever it gets; remove it",
+                "but its {} will be numbered from 0, so this can leave it with none; remove it",
                 count(cards, "card")
             )
         }

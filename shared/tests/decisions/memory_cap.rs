@@ -86,9 +86,9 @@ fn a_setting_that_would_undo_or_hide_the_share_is_named_and_a_harmless_one_is_no
     let mut by_cdi = container(json!({}));
     merge(&mut by_cdi, json!({"metadata": {"annotations": {"cdi.k8s.io/gpu": "nvidia.com/gpu=all"}}}));
     for (is_on, patch, says) in [
-        (true, variable("CUDA_VISIBLE_DEVICES", ""), "can hide its 1 card"),
-        (true, variable("CUDA_VISIBLE_DEVICES", "3"), "can hide its 1 card"),
-        (true, variable("CUDA_VISIBLE_DEVICES", "1,0"), "can hide its 1 card"),
+        (true, variable("CUDA_VISIBLE_DEVICES", ""), "its 1 card will be numbered from 0"),
+        (true, variable("CUDA_VISIBLE_DEVICES", "3"), "its 1 card will be numbered from 0"),
+        (true, variable("CUDA_VISIBLE_DEVICES", "1,0"), "its 1 card will be numbered from 0"),
         (true, variable("NVIDIA_DRIVER_CAPABILITIES", "utility"), "leaves CUDA out"),
         (true, variable("CUDA_MPS_PIPE_DIRECTORY", "/mps"), "an MPS server"),
         (false, variable("XLA_PYTHON_CLIENT_MEM_FRACTION", ".9"), "a part of the whole card"),

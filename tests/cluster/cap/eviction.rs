@@ -22,8 +22,10 @@ async fn a_program_that_does_not_load_the_cap_is_shown_as_uncapped_and_evicted_o
 -> Result<()> {
     let cluster = spec().shared().await?;
     let namespace = cluster.namespace().await?;
-    namespace.create_all([pod("greedy").gpu_mem("1Gi"), pod("neighbour").gpu_mem("8Gi")]).await?;
-    namespace.wait_for_running(2).await?;
+    let pods = [("greedy", "1Gi"), ("modest", "1Gi"), ("neighbour", "8Gi")];
+    namespace.create_all(pods.map(|(name, size)| pod(name).gpu_mem(size))).await?;
+    namespace.wait_for_running(3).await?;
+    hold_with("gpu-use-unloaded", &namespace, "modest", "main", 1000).await?;
     hold(&namespace, "neighbour", "main", 1000).await?;
 
     hold_with("gpu-use-unloaded", &namespace, "greedy", "main", 4000).await?;
@@ -42,6 +44,8 @@ async fn a_program_that_does_not_load_the_cap_is_shown_as_uncapped_and_evicted_o
     namespace.wait_for_event("neighbour", &taker).await?;
     wait_until_evicted(&cluster, &namespace, "greedy", "but booked 1 GiB").await?;
     assert_eq!(take(&namespace, "neighbour", "main", "sh -c", 8192 - 1400 - 410).await?, 0);
+    let modest = namespace.pod("modest").await?;
+    assert!(modest.metadata.deletion_timestamp.is_none(), "one eviction was enough");
     Ok(())
 }
 

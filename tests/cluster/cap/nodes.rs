@@ -99,7 +99,7 @@ async fn a_node_that_fails_its_proof_says_why_everywhere_and_gets_no_pod_that_re
 
     // Pods that ran before the cap was turned on are named.
     label(&cluster, &plain, "true").await?;
-    finding(&cluster, "warn", "started without the memory cap, so only eviction holds it", "create it again")
+    finding(&cluster, "warn", "started without the memory cap, so it can pass its share", "create it again")
         .await?;
     assert!(plain.kubectl(&["vramshare", "top"]).await?.contains("uncapped"));
 

@@ -122,6 +122,9 @@ async fn containers_are_told_their_share_and_changing_usage_writes_nothing() -> 
         assert_eq!(names.map(|name| env.get(name).map_or("unset", String::as_str)), wanted);
     }
 
+    // The simulated process has no library, and the ledger says so once.
+    site.use_memory(&pod, 0, 500)?;
+    site.namespace.wait_for_event("model", "NotCapped").await?;
     let version = async || anyhow::Ok(site.cluster.api::<GpuNode>().get("a").await?.resource_version());
     let before = version().await?;
     for mib in [1000, 3000] {

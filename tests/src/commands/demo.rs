@@ -31,7 +31,7 @@ pub async fn run() -> Result<()> {
     ];
     step("Running sharing pods", async {
         for (_, _, pod) in &pods {
-            namespace.create(pod).await?;
+            namespace.create(&pod.clone().image(GPU_WORKLOAD_IMAGE)).await?;
         }
         namespace.wait_for_running(pods.len()).await
     })
@@ -47,12 +47,10 @@ pub async fn run() -> Result<()> {
         println!("{name:<9} {request:<27} {card:<5} {received}");
     }
 
-    // The containers only idle, so the simulated driver is told of processes in their name.
     for (name, mib) in
-        [("llm", 17100), ("trainer", 9400), ("notebook", 2100), ("embedder", 3300), ("legacy", 1500)]
+        [("llm", 16800), ("trainer", 9100), ("notebook", 1800), ("embedder", 3000), ("legacy", 1200)]
     {
-        let pod = namespace.pod(name).await?;
-        cluster.use_memory(&pod, pod.booked_uuid().context("the pod has no card")?, mib)?;
+        namespace.exec(name, "main", &format!("gpu-use memory {mib} --hold 600 >/dev/null 2>&1 &")).await?;
     }
     let waiting = namespace.create(&TestPod::new("latecomer").gpu_mem("8Gi")).await?.name_any();
     let explained = |pod: &_| PodExt::condition(pod, "vramshare.io/Reserved").is_some();
@@ -61,8 +59,11 @@ pub async fn run() -> Result<()> {
         .wait_for("the agents to see the processes", async || {
             let top: Value =
                 serde_json::from_str(&cluster.kubectl(&["vramshare", "top", "-o", "json"]).await?)?;
-            let seen =
-                top["pods"].as_array().into_iter().flatten().filter(|pod| pod["usedMib"].as_u64() > Some(0));
+            let seen = top["pods"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter(|pod| pod["usedMib"].as_u64() > Some(1000));
             ensure!(seen.count() == pods.len(), "they report {top}");
             Ok(())
         })
