@@ -38,8 +38,8 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const ATTEMPTS: usize = 20;
 /// How often to look while a pod's processes are ending.
 const POLL: Duration = Duration::from_millis(250);
-/// The scheduler counts a pod's memory as free a moment before the agent does, and some seconds before if the pod
-/// was force-deleted. A pod that is sent here on the strength of that is worth a short wait.
+/// A pod can come with no reservation, if the webhook never saw it or did not check its bind. The scheduler counts a pod's
+/// memory as free a moment before the agent does, and some seconds before if the pod was force-deleted.
 const WAIT_FOR_ROOM: Duration = Duration::from_secs(1);
 const WAIT_FOR_ENDING: Duration = Duration::from_secs(12);
 /// Within the agent's grace period for termination.
@@ -119,7 +119,7 @@ impl LedgerWriter {
         };
         let drained = async {
             self.state.until(is_quiet).await;
-            // On a one-card node the scheduler may still send a pod, until the reconciler has closed the node.
+            // A bind that was allowed just before may be under way.
             sleep(Duration::from_secs(1)).await;
             self.state.until(is_quiet).await;
         };

@@ -4,7 +4,6 @@
 //! modules are the tasks that join them. A container's way through is `device_plugin`, `allocate`, `ledger_writer`.
 
 mod allocate;
-mod annotations;
 mod cap;
 mod decide;
 mod device_plugin;

@@ -8,7 +8,7 @@ use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::Registry,
 };
-use vramshare_shared::ledger::{AgentState, ViolationKind};
+use vramshare_shared::api::{AgentState, ViolationKind};
 
 use crate::{
     decide::{cap, proof},

@@ -15,7 +15,6 @@ use vramshare_runtime::events::Events;
 
 use crate::{
     allocate::Allocator,
-    annotations,
     cap::MemoryCap,
     device_plugin,
     host::{lock_file, nvml, record_file::RecordFile},
@@ -76,7 +75,6 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     tasks.spawn(ledger.clone().keep());
     tasks.spawn(cap.clone().keep_proved());
     tasks.spawn(cap.keep_files());
-    tasks.spawn(annotations::keep(options.clone(), client, state.clone()));
     tasks.spawn(device_plugin::serve(Arc::new(allocator)));
     tasks.spawn(rivals::watch(options.clone(), state.clone()));
     tokio::select! {

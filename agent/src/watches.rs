@@ -80,12 +80,7 @@ async fn watch<K>(
                 state.listed[slot] |= matches!(event, Event::InitDone);
                 apply(state, event);
             }
-            Err(Interrupted) => {
-                state.pods.kubelet_relists(Instant::now() + KUBELET_RELIST);
-                if K::kind(&()) == Node::kind(&()) {
-                    state.outage.note_failure(Timestamp::now());
-                }
-            }
+            Err(Interrupted) => state.pods.kubelet_relists(Instant::now() + KUBELET_RELIST),
         });
     };
     vramshare_runtime::watch(client, selector, 25, receive).await;

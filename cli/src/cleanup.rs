@@ -22,8 +22,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 use vramshare_shared::{
-    api::Decoded,
-    ledger::GpuNode,
+    api::{Decoded, GpuNode},
     names::{label, resource},
     text::count,
 };

@@ -168,7 +168,7 @@ fn find(spec: &GpuNodeSpec, name: &str) -> Result<String> {
 
 #[cfg(test)]
 mod tests {
-    use vramshare_shared::ledger::Card;
+    use vramshare_shared::api::Card;
 
     use super::*;
 

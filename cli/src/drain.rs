@@ -12,7 +12,7 @@ use kube::{
 use tokio::time::{Instant, sleep};
 use vramshare_shared::{
     api::Reservation,
-    cluster::{Budgets, PodFacts},
+    cluster::{Cluster as Index, PodFacts},
     text::count,
 };
 
@@ -99,19 +99,20 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
 async fn preview(args: &Args, cluster: &Cluster) -> Result<ExitCode> {
     let card = args.cordon.card().read(cluster).await?;
     say(format!("card {} cordoned (dry run)", card.name));
-    let (mut budgets, mut evicted) = (Budgets::default(), Vec::new());
+    let (mut index, mut evicted) = (Index::default(), Vec::new());
     let (pods, _) = args.pods_to_evict(cluster, &card).await?;
     let is_on_server = args.dry_run == "server";
     // The API server judges each dry run by itself.
     for namespace in pods.iter().filter_map(Pod::namespace).duplicates().filter(|_| is_on_server) {
         let listed =
             list(&cluster.within::<PodDisruptionBudget>(&namespace), ListParams::default(), |_| true).await;
-        budgets.extend(&listed.context("cannot list the disruption budgets")?);
+        listed.context("cannot list the disruption budgets")?.iter().for_each(|budget| index.apply(budget));
     }
     for pod in &pods {
         let (facts, refusal) =
             (PodFacts::of(pod), if is_on_server { args.evict(cluster, pod, true).await? } else { None });
-        let protection = || budgets.protection([&facts].into_iter(), evicted.iter()).map(|it| it.to_string());
+        let protection =
+            || index.budgets().protection([&facts].into_iter(), evicted.iter()).map(|it| it.to_string());
         match refusal.or_else(protection) {
             Some(refusal) => say(format!("would wait to evict pod {}: {refusal}", full_name(pod))),
             None => {

@@ -11,7 +11,7 @@ use k8s_openapi::api::{
 use kube::{ResourceExt, api::ListParams};
 use vramshare_shared::{
     Unit,
-    ledger::{AgentState, GpuNode, Reservation},
+    api::{AgentState, GpuNode, Reservation},
     names::{aliyun, label, resource},
     text::count,
 };

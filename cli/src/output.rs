@@ -205,6 +205,15 @@ pub fn bar(part: Mib, whole: Mib) -> String {
     "█".repeat(filled) + &"░".repeat(CELLS - filled)
 }
 
+pub fn age(seconds: u64) -> String {
+    match seconds {
+        ..120 => format!("{seconds}s"),
+        120..7200 => format!("{}m", seconds / 60),
+        7200..172_800 => format!("{}h", seconds / 3600),
+        _ => format!("{}d", seconds / 86_400),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -7,9 +7,6 @@ image:
   # For example [{name: my-registry}].
   pullSecrets: []
 
-# auto: the scheduler may choose freely among one-card nodes, and the webhook checks each bind.
-# strict: every reservation is followed exactly.
-placement: auto
 # How a card is chosen: fragmentation, pack or spread.
 policy: fragmentation
 # The scheduler for sharing pods that name none, the default one or a legacy one.
@@ -18,7 +15,7 @@ schedulerName: default-scheduler
 legacySchedulerNames: []
 # What 1 of aliyun.com/gpu-mem means: GiB or MiB.
 aliyunUnit: GiB
-# Without autoscaling.pools: the largest card that an autoscaler may add, such as 80Gi. Requests up to that size wait and are not refused.
+# The largest card that you may add outside autoscaling.pools, such as 80Gi. Requests up to that size wait and are not refused.
 largestCard: ""
 # Memory kept back on every card for processes outside any share, such as 256Mi. At most 32Gi.
 headroom: "0"
@@ -39,7 +36,7 @@ spellings:
   nvidia: false
 
 autoscaling:
-  # The pools of GPU nodes, in the order in which they are grown. docs/autoscaling.md has a recipe for each autoscaler.
+  # The pools of GPU nodes, in the order in which they are grown. docs/capacity.md has a recipe for each autoscaler.
   # - name: t4
   #   nodeSelector: {gpu-pool: t4}
   #   model: Tesla T4

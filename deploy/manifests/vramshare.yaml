@@ -72,6 +72,9 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    verbs: [list, watch]
   # Labels and annotations go through the status too, so it needs no right to change a spec.
   - apiGroups: [""]
     resources: [nodes/status, pods/status]
@@ -106,10 +109,6 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]
-  # For the annotations that name a pod's cards. The admission policy allows nothing else.
-  - apiGroups: [""]
-    resources: [pods/status]
-    verbs: [patch]
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, patch]
@@ -446,7 +445,6 @@ spec:
             - --http-listen=0.0.0.0:8080
             - --scheduler-name=default-scheduler
             - --aliyun-unit=GiB
-            - --placement=auto
             - --policy=fragmentation
             - --agent-http-port=8080
             - --enforcement=protect
@@ -712,8 +710,8 @@ webhooks:
                 !key.matches("/(gpu-uuid|gpu-index|reserved-node)$") &&
                 !(map in oldObject.metadata && key in oldObject.metadata[map] &&
                   oldObject.metadata[map][key] == object.metadata[map][key]))))
-  # On an open node, or for a pod with no reservation, the scheduler can choose wrongly, and the kubelet would then fail
-  # the pod for good. A Binding does not say whether its pod shares, so this hook sees them all, and fails open.
+  # The kubelet fails a pod for good that reaches it while its agent is down, or that has lost its reservation.
+  # A Binding does not say whether its pod shares, so this hook sees them all, and fails open.
   - name: bindings.vramshare.io
     admissionReviewVersions: [v1]
     clientConfig:

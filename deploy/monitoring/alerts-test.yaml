@@ -13,7 +13,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramsharenoleader
+              runbook_url: docs/operating.md#vramsharenoleader
               summary: No webhook replica leads, so waiting pods are not placed. If none runs, sharing pods are refused.
   - name: a replica that has no certificate yet does not count as expired
     interval: 1m
@@ -27,7 +27,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramsharecertificateexpiring
+              runbook_url: docs/operating.md#vramsharecertificateexpiring
               summary: The webhook's certificate expires within a week, and then sharing pods are refused.
   - name: admissions turn slow
     interval: 1m
@@ -42,7 +42,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramshareadmissionslow
+              runbook_url: docs/operating.md#vramshareadmissionslow
               summary: One admission in a hundred takes over 2 s. Check the API server and etcd.
   - name: conflicts are normal, and errors are not
     interval: 1m
@@ -56,7 +56,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramshareledgerwritesfailing
+              runbook_url: docs/operating.md#vramshareledgerwritesfailing
               summary: The webhook cannot write ledgers. Its log says why.
   - name: a pod waits on and on
     interval: 1m
@@ -69,7 +69,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramsharepodswaiting
+              runbook_url: docs/operating.md#vramsharepodswaiting
               summary: A pod has waited over 30 minutes for GPU memory. `kubectl vramshare status` says why.
   - name: an agent that stops answering is named, and a node that has left is not
     interval: 1m
@@ -85,7 +85,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, node: a}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramshareagentdown
+              runbook_url: docs/operating.md#vramshareagentdown
               summary: The agent of node a does not answer.
   - name: an agent gets time to start
     interval: 1m
@@ -99,7 +99,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, node: a}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramshareagentnotserving
+              runbook_url: docs/operating.md#vramshareagentnotserving
               summary: Node a takes no sharing pods. `kubectl get gpunodes -o wide` says why.
   - name: one refusal is worth knowing of
     interval: 1m
@@ -113,7 +113,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, node: a}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramshareagentrefusing
+              runbook_url: docs/operating.md#vramshareagentrefusing
               summary: The agent of node a refused to start a pod. The pod's events say why.
   - name: a withdrawn card is one alert while its index shifts
     interval: 1m
@@ -127,7 +127,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, node: a, uuid: GPU-1}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramsharecardwithdrawn
+              runbook_url: docs/operating.md#vramsharecardwithdrawn
               summary: Card GPU-1 of node a is withdrawn for a fault.
   - name: outside memory matters once pods have booked the same
     interval: 1m
@@ -142,7 +142,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, node: a, uuid: GPU-1}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramsharecardovercommitted
+              runbook_url: docs/operating.md#vramsharecardovercommitted
               summary: Card GPU-1 of node a lacks memory that pods have booked.
   - name: a card that is booked a little past its size is named
     interval: 1m
@@ -155,7 +155,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, node: a, uuid: GPU-1}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramsharecardovercommitted
+              runbook_url: docs/operating.md#vramsharecardovercommitted
               summary: Card GPU-1 of node a lacks memory that pods have booked.
   - name: a pod outside its share is named
     interval: 1m
@@ -168,7 +168,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, namespace: ml, pod: greedy, kind: over_share}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramsharepodoutsideshare
+              runbook_url: docs/operating.md#vramsharepodoutsideshare
               summary: Pod ml/greedy is outside its share (over_share).
   - name: a proof that takes a moment is quiet, and one that has failed is not
     interval: 1m
@@ -181,7 +181,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, node: b}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramsharememorycapunproved
+              runbook_url: docs/operating.md#vramsharememorycapunproved
               summary: Pods run uncapped on node b. `kubectl vramshare doctor` says why.
   - name: a burst above a compute limit is quiet, and a lasting excess is not
     interval: 1m
@@ -195,7 +195,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, namespace: ml, pod: p, uuid: GPU-1}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramsharepodabovecomputelimit
+              runbook_url: docs/operating.md#vramsharepodabovecomputelimit
               summary: The driver shows pod ml/p well above its compute limit, so its program is not taking turns.
   - name: a pod is idle only if all its cards are
     interval: 1m
@@ -212,7 +212,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, namespace: ml, pod: notebook}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramshareshareidle
+              runbook_url: docs/operating.md#vramshareshareidle
               summary: Pod ml/notebook has held GPU memory for over 6 hours with no work on its cards.
   - name: preemptions and claims
     interval: 1m
@@ -227,7 +227,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramsharepreemptionstuck
+              runbook_url: docs/operating.md#vramsharepreemptionstuck
               summary: A pod has waited over 10 minutes for its victims to leave. Run kubectl vramshare status.
       - {alertname: VramsharePreemptionsFrequent, eval_time: 40m, exp_alerts: []}
       - alertname: VramsharePreemptionsFrequent
@@ -235,13 +235,27 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramsharepreemptionsfrequent
+              runbook_url: docs/operating.md#vramsharepreemptionsfrequent
               summary: Over 50 pods were preempted in an hour, and their work may be lost. Add cards, or review the priorities.
-      - {alertname: VramshareCardsDrainingLong, eval_time: 50m, exp_alerts: []}
+      - {alertname: VramshareCardsDrainingLong, eval_time: 25m, exp_alerts: []}
       - alertname: VramshareCardsDrainingLong
-        eval_time: 70m
+        eval_time: 35m
         exp_alerts:
           - exp_labels: {severity: info}
             exp_annotations:
-              runbook_url: docs/alerts.md#vramsharecardsdraininglong
-              summary: Cards have been draining for a waiting pod for over an hour. Run kubectl vramshare status.
+              runbook_url: docs/operating.md#vramsharecardsdraininglong
+              summary: Cards have been draining for a waiting pod for over 30 minutes. Run kubectl vramshare status.
+  - name: a pod that the scheduler keeps refusing is reported, though it is between two tries at some scrapes
+    interval: 1m
+    input_series:
+      - {series: 'vramshare_longest_start_delay_seconds{cause="not_bound"}', values: 0+60x13 0 900+60x10}
+      - {series: 'vramshare_longest_start_delay_seconds{cause="not_started"}', values: 0x5 300+60x3 0x20}
+    alert_rule_test:
+      - {alertname: VramsharePodNotStarting, eval_time: 14m, exp_alerts: []}
+      - alertname: VramsharePodNotStarting
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning, cause: not_bound}
+            exp_annotations:
+              runbook_url: docs/operating.md#vramsharepodnotstarting
+              summary: A pod that lacks no GPU memory has not started (not_bound). `kubectl vramshare doctor` names it.

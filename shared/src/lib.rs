@@ -4,32 +4,30 @@
 //! carry out what comes back, so the webhook, the agent, the CLI and the tests all run the same code.
 //!
 //! Each of these modules uses only those before it: [`api`], [`ledger`], [`request`], [`cluster`], [`placement`],
-//! [`queue`], [`pools`], [`admission`], [`plan`]. A pod meets [`admission`] first, [`plan`] if it waits, and [`ledger`] on its
-//! node.
+//! [`queue`], [`pools`], [`steering`], [`admission`], [`plan`]. A pod meets [`admission`] first, [`plan`] if it waits, and
+//! [`steering`] on the way to its node.
 
 pub mod admission;
 pub mod api;
 pub mod cluster;
-mod containers;
+pub mod containers;
 pub mod enforcement;
 pub mod ledger;
 pub mod memory_cap;
 pub mod names;
-pub mod outage;
 pub mod placement;
 pub mod plan;
 pub mod pools;
 pub mod quantity;
 pub mod queue;
-mod released;
 pub mod request;
 pub mod settings;
 pub mod size;
+pub mod steering;
 pub mod synthetic;
 pub mod text;
 pub mod usage;
 
 pub use jiff::{SignedDuration, Timestamp};
-pub use released::*;
-pub use settings::Settings;
+pub use settings::{Pool, Settings};
 pub use size::{Fraction, Mib, Unit};

@@ -28,6 +28,7 @@ pub mod label {
     /// On a node, these too run the agent: Aliyun's label and KubeShare's.
     pub const LEGACY_ENABLED: [&str; 2] = ["gpushare", "SharedGPU"];
     pub const NODE: &str = "vramshare.io/node";
+    /// On every GPU node. Pods that earlier releases admitted may go to any node that lacks it.
     pub const INVITE_ONLY: &str = "vramshare.io/invite-only";
     /// On a node: its `nvidia.com/gpu` is ours, and no plugin's.
     pub const SHOWS_CARDS: &str = "vramshare.io/shows-cards";
@@ -75,8 +76,6 @@ pub mod annotation {
 
     /// Written by the leading replica on its Lease: its settings, as JSON.
     pub const SETTINGS: &str = "vramshare.io/settings";
-    /// Written there too: when the kubelets should be back from the last outage of the API server.
-    pub const KUBELETS_BACK: &str = "vramshare.io/kubelets-back-at";
 
     // Written by vramshare, on pods.
     pub const RESERVED_NODE: &str = "vramshare.io/reserved-node";

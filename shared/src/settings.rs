@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Mib,
+    api::Policy,
+    cluster::Labels,
     enforcement::{Enforcement, FailedCardEviction},
-    pools::Pool,
-    request::{self, Asked, Denial, Policy, Spellings},
+    request::{self, Asked, Denial, Spellings},
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -17,9 +18,7 @@ pub struct Settings {
     pub spellings: Spellings,
     /// For pods that name no policy.
     pub policy: Policy,
-    /// Whether one-card nodes too take only the pods reserved on them.
-    pub strict: bool,
-    /// The largest card that an autoscaler may add. With it, a request that no present card can serve waits.
+    /// The largest card that may yet join the cluster. With it, a request that no present card can serve waits.
     pub largest_card: Option<Mib>,
     /// For namespaces that do not say.
     pub enforcement: Enforcement,
@@ -40,8 +39,6 @@ pub struct Settings {
     pub runtime_class: Option<String>,
     /// Added to every sharing pod.
     pub tolerations: Vec<Toleration>,
-    /// Whether `nvidia.com/gpu` asks for cards of ours.
-    pub whole_cards: bool,
     pub pools: Vec<Pool>,
     /// Whether thinly used nodes of the pools are emptied.
     pub consolidate: bool,
@@ -49,10 +46,29 @@ pub struct Settings {
     pub consolidate_after: SignedDuration,
 }
 
+/// GPU nodes of one kind, as the chart declares them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Pool {
+    pub name: String,
+    pub node_selector: Labels,
+    /// The other labels of its nodes that pods may select.
+    pub labels: Labels,
+    pub model: String,
+    /// What one card can hand out.
+    pub card_memory: Mib,
+    /// The most that one node has, as are the next two.
+    pub cards: u8,
+    pub cpu_milli: Option<u64>,
+    pub memory: Option<Mib>,
+    /// No autoscaler grows it.
+    pub fixed: bool,
+}
+
 impl Settings {
     /// A pod's request, in the spellings that are on. `None` means that it asks for no share.
     pub fn read(&self, pod: &Pod) -> Result<Option<Asked>, Denial> {
-        request::read_all(pod, self.spellings, self.whole_cards)
+        request::read(pod, self.spellings)
     }
 
     /// The pools that an autoscaler grows.

@@ -10,11 +10,10 @@ use k8s_openapi::{
 
 use crate::{
     Mib,
-    api::feature,
+    api::{Agent, AgentState, Card, GpuNode, GpuNodeSpec, Request, feature},
     cluster::{Cluster, PodFacts, Resources, Sharing},
-    ledger::{Agent, AgentState, Card, GpuNode, GpuNodeSpec, Placement},
+    ledger::Placement,
     names::{label, node_label_value, resource},
-    request::Request,
     text::digest,
 };
 
@@ -43,7 +42,7 @@ impl SyntheticNode {
         ];
         if !self.cards.is_empty() {
             labels.insert(label::NODE.to_owned(), node_label_value(&self.name));
-            labels.extend((self.cards.len() > 1).then(|| (label::INVITE_ONLY.into(), "true".into())));
+            labels.insert(label::INVITE_ONLY.to_owned(), "true".to_owned());
             amounts.extend([
                 (resource::GPU_MEM, self.capacity().quantity()),
                 (resource::SHARE, self.max_pods.to_string()),
@@ -109,10 +108,9 @@ pub fn pod(id: &str, resources: Resources, request: Option<Request>) -> PodFacts
         Box::new(Sharing {
             id: id.to_owned(),
             request,
-            steering: Default::default(),
+            terms: Default::default(),
             charged: Mib::ZERO,
             condition: None,
-            misplaced: false,
             unbound: Some(Box::default()),
             movable: None,
         })

@@ -9,6 +9,7 @@ use kube::ResourceExt;
 use serde_json::json;
 use vramshare_dev::{ClusterSpec, Component, NodeSpec, PodExt};
 
+use crate::operating::assert_says;
 use crate::sharing::{
     CONDITION, HIGH, RESERVED_NODE, check_cards, ledger, many, sized, wait_for_clean_ledgers, waits,
 };
@@ -177,63 +178,34 @@ async fn a_pod_whose_node_is_cordoned_tainted_deleted_or_full_before_the_bind_ru
 }
 
 #[tokio::test]
-async fn on_one_card_nodes_the_booking_follows_the_scheduler_unless_placement_is_strict() -> Result<()> {
-    let node = |name| NodeSpec::new(name).cards(1, "Tesla T4", 16384);
-    let cluster = ClusterSpec::new([node("x")]).set("queue.preemption=false").start().await?;
+async fn on_a_one_card_node_a_reservation_holds_until_it_lapses_and_a_pod_that_is_never_tried_evicts_nobody()
+-> Result<()> {
+    let cluster = ClusterSpec::new([NodeSpec::new("x").cards(1, "Tesla T4", 16384)]).start().await?;
     let namespace = cluster.namespace().await?;
     namespace.apply(HIGH).await?;
-    let urgent = |name| sized(name, 10).spec(json!({"priorityClassName": "high"}));
-
-    // With our preemption off, the scheduler's own still works on an open node.
-    namespace.run(&sized("victim", 10)).await?;
-    let preemptor = namespace.run(&urgent("preemptor")).await?;
-    assert!(namespace.api::<Pod>().get_opt("victim").await?.is_none());
-
-    // A waiting pod starts when a node joins.
-    namespace.create(&sized("patient", 10)).await?;
-    namespace.wait_for_pod("patient", "wait", |pod| waits(pod, "6 GiB, on x/0")).await?;
-    cluster.add_node(node("y")).await?;
-    let patient = namespace.wait_for_phase("patient", "Running").await?;
-
-    // Reserved on one node, and bound to the other.
-    cluster.kill(Component::Scheduler).await?;
-    let created = namespace.create(&sized("stray", 2)).await?;
-    let other = if created.annotation(RESERVED_NODE) == Some("x") { "y" } else { "x" };
-    let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": {"name": "stray"}, "target": {"name": other}});
+    let never_tried =
+        |name| sized(name, 16).spec(json!({"schedulerName": "not-running", "priorityClassName": "high"}));
+    assert_eq!(namespace.create(&never_tried("first")).await?.annotation(RESERVED_NODE), Some("x"));
+    namespace.create(&sized("ordinary", 4)).await?;
+    namespace.wait_for_pod("ordinary", "wait", |pod| waits(pod, "the largest free share is 0")).await?;
     namespace
-        .api::<Pod>()
-        .create_subresource::<_, serde_json::Value>("binding", "stray", &Default::default(), &binding)
+        .wait_for_event("first", "giving up the reservation on node x: no scheduler has tried the pod")
         .await?;
-    let stray = namespace.wait_for_phase("stray", "Running").await?;
-    cluster.revive(Component::Scheduler).await?;
-    let running = [preemptor, patient, stray];
-    check_cards(&cluster, &namespace, &running).await?;
-    cluster
-        .wait_for("the first reservation to go", async || {
-            ensure!(cluster.reservations().await?.len() == 3);
-            Ok(())
-        })
-        .await?;
+    let ordinary = namespace.wait_for_phase("ordinary", "Running").await?;
 
-    // Strict placement closes the nodes, and first invites the pods that came in by the open term.
-    cluster.install(&["placement=strict", "queue.preemption=false"]).await?;
-    let is_closed = async |node| {
-        ensure!(cluster.api::<Node>().get(node).await?.labels().contains_key("vramshare.io/invite-only"));
-        Ok(())
-    };
-    cluster.wait_for("the nodes to close", async || is_closed("x").await.and(is_closed("y").await)).await?;
-    namespace.create(&urgent("no-preemption")).await?;
-    namespace.wait_for_event("no-preemption", "FailedScheduling").await?;
-    cluster.restart(Component::Kubelet(other)).await?;
-    namespace.run(&sized("after", 1).on_node(other)).await?;
-    assert_eq!(
-        namespace
-            .wait_for_running(4)
-            .await?
-            .iter()
-            .filter(|pod| pod.metadata.deletion_timestamp.is_none())
-            .count(),
-        4
+    namespace.create(&never_tried("second")).await?;
+    let why = r#"no scheduler has tried it; check that a scheduler named "not-running" runs"#;
+    for name in ["first", "second"] {
+        namespace.wait_for_pod(name, "say why", |pod| waits(pod, why)).await?;
+    }
+    assert_says(&namespace.kubectl(&["vramshare", "explain", "second"]).await?, why);
+    let doctor = namespace.kubectl(&["vramshare", "doctor"]).await?;
+    assert_says(
+        &doctor,
+        &format!("no scheduler has tried these pods: {0}/first, {0}/second", namespace.name),
     );
+    assert_eq!(namespace.pod("ordinary").await?.metadata.deletion_timestamp, None);
+    check_cards(&cluster, &namespace, &[ordinary]).await?;
+    assert_eq!(cluster.reservations().await?.len(), 1);
     Ok(())
 }

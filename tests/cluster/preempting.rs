@@ -14,7 +14,7 @@ use crate::{
     sharing::{HIGH, check_cards, ledger, many, sized, wait_for_clean_ledgers, wait_for_waiting, waits},
 };
 
-/// Node `a` has two cards, and `one` has one, so that it is open.
+/// Node `a` has two cards, and `one` has one.
 async fn start() -> Result<(Cluster, Namespace)> {
     let node = |name, cards| NodeSpec::new(name).cards(cards, "Tesla T4", 16384);
     let spec =
@@ -114,11 +114,6 @@ async fn a_budget_keeps_its_pods_from_the_scheduler_too_until_it_allows_them_all
     namespace.wait_for_event("urgent", "FailedScheduling").await?;
     assert_says(&cli(&namespace, "explain urgent").await?, &format!("Nobody can be evicted for it: {why}."));
     assert_eq!(untouched(&namespace).await?, ["p0", "p1"]);
-    let is_closed = async || {
-        ensure!(cluster.api::<Node>().get("one").await?.labels().contains_key("vramshare.io/invite-only"));
-        Ok(())
-    };
-    cluster.wait_for("the node to close", is_closed).await?;
 
     protect(&cluster, &namespace, "kept", 0, 2).await?;
     namespace.wait_for_phase("urgent", "Running").await?;
@@ -255,4 +250,63 @@ async fn the_pods_of_a_card_that_is_lost_are_evicted() -> Result<()> {
     namespace.wait_for_event("struck", "EvictedFromFailedCard: evicted because card a/1 has failed").await?;
     assert_eq!(untouched(&namespace).await?, ["stays"]);
     Ok(())
+}
+
+#[tokio::test]
+async fn rebalance_moves_a_pod_only_if_its_replacement_can_run_and_waits_until_it_does() -> Result<()> {
+    let (cluster, namespace) = start().await?;
+    let before = namespace.deployments_on_two_cards("a").await?;
+    let label = ["label", "namespace", &namespace.name, "--overwrite"];
+    cluster.kubectl(&[&label[..], &["vramshare.io/max-gpu-mem=1Gi"]].concat()).await?;
+    let said = cli(&namespace, "rebalance").await?;
+    assert_says(
+        &said,
+        "as a replacement would be refused: its namespace's vramshare.io/max-gpu-mem is 1 GiB",
+    );
+    assert_says(&said, "No card can be freed");
+    assert_eq!(untouched(&namespace).await?, before.iter().map(Pod::name_any).collect::<Vec<_>>());
+
+    cluster.kubectl(&[&label[..], &["vramshare.io/max-gpu-mem-"]].concat()).await?;
+    assert_says(&cli(&namespace, "rebalance").await?, "1 card freed");
+    let after = namespace.pods().await?;
+    let ready: Vec<_> = after.iter().filter(|pod| pod.is_ready()).map(Pod::booked_uuid).collect();
+    assert!(ready.len() == 2 && ready[0] == ready[1], "{ready:?}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_rollout_that_would_preempt_says_so_when_it_is_explained_and_when_it_is_applied() -> Result<()> {
+    let (cluster, namespace) = start().await?;
+    let server = urgent(sized("server", 8)).on_node("one");
+    namespace.create_object(&server.clone().deployment(1)?).await?;
+    namespace.wait_for_running(1).await?;
+    namespace.run(&sized("training", 8).on_node("one")).await?;
+    let next = json!(server.label("version", "2").deployment(1)?).to_string();
+    let with_file = async |command: &str| {
+        let script = format!("kubectl {command} -n {} 2>&1", namespace.name);
+        vramshare_dev::run_with_input(cluster.command("sh").args(["-c", &script]), &next).await
+    };
+    let said = with_file("vramshare explain -f -").await?;
+    assert_says(&said, &format!("a rollout would evict {}/training (priority 0)", namespace.name));
+    assert_says(&said, "maxSurge: 0");
+    let said =
+        with_file("patch deployment server --dry-run=server --type=merge --patch-file=/dev/stdin").await?;
+    assert_says(&said, "they would evict pod training; to avoid that, set maxSurge: 0");
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_unready_pod_is_preempted_where_its_budget_always_allows_that() -> Result<()> {
+    let (cluster, namespace) = start().await?;
+    let never_ready = json!({"readinessProbe": {"exec": {"command": ["false"]}}});
+    namespace
+        .create(&sized("unready", 16).on_node("one").label("app", "kept").merge_container(never_ready))
+        .await?;
+    namespace.wait_for_phase("unready", "Running").await?;
+    protect(&cluster, &namespace, "kept", 1, 0).await?;
+    namespace.create(&urgent(sized("urgent", 12).on_node("one"))).await?;
+    namespace.wait_for_pod("urgent", "say why", |pod| waits(pod, "does not allow it")).await?;
+    let always = r#"{"spec": {"unhealthyPodEvictionPolicy": "AlwaysAllow"}}"#;
+    namespace.kubectl(&["patch", "pdb", "kept", "--type=merge", "--patch", always]).await?;
+    namespace.wait_for_phase("urgent", "Running").await.map(drop)
 }

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 use vramshare_dev::{ClusterSpec, PodExt};
-use vramshare_shared::ledger::GpuNode;
+use vramshare_shared::api::GpuNode;
 
 use crate::sharing::{booked, check_cards, ledger, sized, waits};
 
@@ -77,7 +77,7 @@ async fn a_reservation_whose_pod_never_appears_expires() -> Result<()> {
     let cluster = ClusterSpec::standard().shared().await?;
     let entry = |id: &str, age: i64| {
         let at = jiff::Timestamp::now() - jiff::SignedDuration::from_secs(age);
-        vramshare_shared::ledger::Reservation::new(
+        vramshare_shared::api::Reservation::new(
             id,
             "default",
             [(cluster.node("a").uuid(0).into(), vramshare_shared::Mib::gib(1))].into(),

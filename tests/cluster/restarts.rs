@@ -9,7 +9,7 @@ use serde_json::json;
 use vramshare_dev::{
     Cluster, ClusterSpec, Component, Namespace, NodeSpec, PodExt, SYSTEM_NAMESPACE, Signal, TestPod,
 };
-use vramshare_shared::{ledger::AgentState, names::annotation};
+use vramshare_shared::{api::AgentState, names::annotation};
 
 use crate::install::support::{assert_undisturbed, cli::diagnosis, kubectl, wait_for_agents};
 use crate::sharing::{booked, check_cards, ledger, sized, wait_for_clean_ledgers, waits};

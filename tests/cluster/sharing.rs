@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 use vramshare_dev::{Cluster, ClusterSpec, Namespace, NodeSpec, PodExt, TestPod};
-use vramshare_shared::ledger::GpuNode;
+use vramshare_shared::api::GpuNode;
 
 pub const CONDITION: &str = "vramshare.io/Reserved";
 pub const RESERVED_NODE: &str = "vramshare.io/reserved-node";
@@ -124,9 +124,7 @@ pub async fn resize(cluster: &Cluster, node: &str, mib: [u64; 2]) -> Result<()> 
                 == mib.iter().map(|mib| mib / 1024).sum::<u64>().to_string()
         );
         ensure!(status["allocatable"]["vramshare.io/share"] != "0");
-        ensure!(
-            ledger(cluster, node).await?.spec.agent.state == vramshare_shared::ledger::AgentState::Serving
-        );
+        ensure!(ledger(cluster, node).await?.spec.agent.state == vramshare_shared::api::AgentState::Serving);
         Ok(())
     };
     cluster.wait_for("the new cards to be published", check).await

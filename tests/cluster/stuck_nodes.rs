@@ -11,7 +11,7 @@ use vramshare_dev::{
 };
 
 use crate::install::support::cli::{diagnosis, recovery};
-use crate::sharing::{check_cards, ledger, received, sized, waits};
+use crate::sharing::{check_cards, ledger, sized, waits};
 
 fn one_node() -> ClusterSpec {
     ClusterSpec::new([NodeSpec::new("a").cards(2, "Tesla T4", 16384)]).set("webhook.replicas=1")
@@ -115,44 +115,22 @@ pub async fn small_container_keeps_its_share(
 }
 
 #[tokio::test]
-async fn a_running_pods_annotation_does_not_wait_for_a_leader() -> Result<()> {
-    let cluster = ClusterSpec::new(["a", "b"].map(|name| NodeSpec::new(name).cards(1, "Tesla T4", 16384)))
-        .start()
-        .await?;
-    let namespace = cluster.namespace().await?;
-    let pod = namespace.create(&sized("p", 4).spec(json!({"schedulerName": "by-hand"}))).await?;
-    let other = if pod.annotation("vramshare.io/reserved-node") == Some("a") { "b" } else { "a" };
-    cluster.scale_webhook(0).await?;
-    let binding =
-        json!({"apiVersion": "v1", "kind": "Binding", "metadata": {"name": "p"}, "target": {"name": other}});
-    namespace
-        .api::<Pod>()
-        .create_subresource::<_, serde_json::Value>("binding", "p", &Default::default(), &binding)
-        .await?;
-
-    let pod = namespace.wait_for_phase("p", "Running").await?;
-    assert_eq!(pod.booked_uuid(), Some(cluster.node(other).uuid(0)));
-    assert_eq!(pod.booked_uuid(), Some(&*received(&cluster, &pod).await?));
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_pod_is_not_bound_to_an_open_node_while_a_force_deleted_pod_runs_on_there() -> Result<()> {
+async fn a_pod_is_not_bound_to_a_one_card_node_while_a_force_deleted_pod_runs_on_there() -> Result<()> {
     let cluster = ClusterSpec::new([NodeSpec::new("a").cards(1, "Tesla T4", 16384)]).start().await?;
     let namespace = cluster.namespace().await?;
     namespace.run(&sized("lingers", 12)).await?;
     namespace.create(&sized("next", 12)).await?;
     namespace.wait_for_pod("next", "say why it waits", |pod| waits(pod, "12 GiB")).await?;
-    // With no kubelet to stop it and no agent to report it, the node stays open.
+    // With no kubelet to stop it and no agent to report it, the scheduler counts its memory as free.
     cluster.signal_agent("a", Signal::SIGSTOP).await?;
     cluster.kill(Component::Kubelet("a")).await?;
     namespace.force_delete("lingers").await?;
-    let is_denied = |pod: &Pod| {
-        let message = pod.condition("PodScheduled").and_then(|it| it.message.as_deref());
-        pod.node().is_some() || message.is_some_and(|it| it.contains("its GPU memory is not free yet"))
-    };
-    let pod = namespace.wait_for_pod("next", "be denied its bind", is_denied).await?;
-    assert_eq!(pod.node(), None);
+    namespace.create(&sized("later", 12)).await?;
+    namespace.wait_for_event("later", "FailedScheduling").await?;
+    namespace
+        .wait_for_pod("later", "say why it waits", |pod| waits(pod, "the largest free share is 4 GiB"))
+        .await?;
+    assert_eq!(namespace.pod("next").await?.node(), None);
 
     cluster.signal_agent("a", Signal::SIGCONT).await?;
     cluster.revive(Component::Kubelet("a")).await?;

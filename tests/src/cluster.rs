@@ -21,7 +21,6 @@ use crate::local::control_plane::{Access, ControlPlane};
 use crate::local::forward::Forward;
 use crate::local::machine::Machine;
 use crate::local::node::{Node, Parts};
-use crate::pool::Turn;
 use crate::spec::{ClusterSpec, NodeSpec};
 use crate::wait::{PATIENCE, until};
 
@@ -30,7 +29,8 @@ use crate::wait::{PATIENCE, until};
 pub struct Cluster {
     pub(crate) running: Arc<Running>,
     client: Client,
-    pub(crate) turn: Option<Arc<Turn>>,
+    /// The hold on a shared cluster, which ends with the last clone.
+    pub(crate) turn: Option<Arc<dyn Send + Sync>>,
 }
 
 /// The part of a cluster that belongs to no runtime, and so can pass from test to test.
@@ -156,28 +156,34 @@ impl Cluster {
         self.wait_for("the Node to be deleted", async || self.kubectl(&delete).await.map(drop)).await
     }
 
-    async fn start_node(&self, spec: NodeSpec) -> Result<Arc<Node>> {
+    pub(crate) async fn add_unready_node(&self, spec: NodeSpec) -> Result<Arc<Node>> {
         let Running { plane, parts, next_node, nodes, .. } = &*self.running;
         let node = Arc::new(Node::start(plane, parts, spec, next_node.fetch_add(1, Ordering::SeqCst)).await?);
         nodes.lock().push(node.clone());
         nodes.lock().sort_by(|a, b| a.spec.name.cmp(&b.spec.name));
+        Ok(node)
+    }
+
+    async fn start_node(&self, spec: NodeSpec) -> Result<Arc<Node>> {
+        let node = self.add_unready_node(spec).await?;
         self.wait_for_node(&node.spec.name).await?;
         Ok(node)
     }
 
-    /// Waits until the node is Ready and has lost the taints that Kubernetes gives an unready one.
     pub async fn wait_for_node(&self, name: &str) -> Result<()> {
-        self.wait_for(&format!("node {name} to be ready"), async || {
-            let node = self.api::<core::Node>().get(name).await?;
-            let conditions = node.status.and_then(|status| status.conditions).unwrap_or_default();
-            let ready = conditions.iter().find(|condition| condition.type_ == "Ready");
-            ensure!(ready.is_some_and(|ready| ready.status == "True"), "its condition is {ready:?}");
-            let taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
-            let unready = |key: &str| key.ends_with("/not-ready") || key.ends_with("/unreachable");
-            ensure!(!taints.iter().any(|taint| unready(&taint.key)), "it has the taints {taints:?}");
-            Ok(())
-        })
-        .await
+        self.wait_for(&format!("node {name} to be ready"), async || self.check_node(name).await).await
+    }
+
+    /// Whether the node is Ready and has lost the taints that Kubernetes gives an unready one.
+    pub(crate) async fn check_node(&self, name: &str) -> Result<()> {
+        let node = self.api::<core::Node>().get(name).await?;
+        let conditions = node.status.and_then(|status| status.conditions).unwrap_or_default();
+        let ready = conditions.iter().find(|condition| condition.type_ == "Ready");
+        ensure!(ready.is_some_and(|ready| ready.status == "True"), "its condition is {ready:?}");
+        let taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
+        let unready = |key: &str| key.ends_with("/not-ready") || key.ends_with("/unreachable");
+        ensure!(!taints.iter().any(|taint| unready(&taint.key)), "it has the taints {taints:?}");
+        Ok(())
     }
 
     /// Applies a JSON merge patch to a Node object.

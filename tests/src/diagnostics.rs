@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::Cluster;
+use crate::host::process::tail;
 use crate::local::control_plane::{API_SERVER, CONTROLLER_MANAGER, ETCD, SCHEDULER};
 use crate::local::node::{CONTAINERD, KUBELET};
 use crate::product::SYSTEM_NAMESPACE;
@@ -72,9 +73,4 @@ pub(crate) fn entries(folder: &Path) -> Vec<PathBuf> {
         fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path()).collect();
     paths.sort();
     paths
-}
-
-pub(crate) fn tail(text: &str, lines: usize) -> String {
-    let all: Vec<_> = text.lines().collect();
-    all[all.len().saturating_sub(lines)..].join("\n")
 }

@@ -1,7 +1,7 @@
 //! A real Kubernetes with simulated cards, for tests and for `cargo dev`.
 //!
 //! Describe a cluster with a [`ClusterSpec`], then take a turn on a [shared](ClusterSpec::shared) one or
-//! [start](ClusterSpec::start) your own. `docs/development.md` has an example.
+//! [start](ClusterSpec::start) your own. `tests/README.md` has an example.
 
 pub mod bench;
 pub mod chaos;
@@ -17,6 +17,7 @@ mod pod;
 mod pool;
 mod product;
 mod rig;
+mod scattered;
 mod spec;
 mod upgrade;
 mod volume;

@@ -5,23 +5,24 @@ use serde_json::{Value, json};
 
 use crate::Namespace;
 
+const DRIVER: &str = "example.com";
+
 impl Namespace {
-    /// Gives each node a zone, and binds a claim to a volume that is labelled with the zone of `node`. The
-    /// scheduler reads that label; the picker reads only a volume's node affinity. Returns the part of a pod's
-    /// spec that uses the claim.
+    /// Binds a claim to a volume of a CSI driver that lets only `node` have any. The scheduler reads that limit, and the
+    /// picker does not. Returns the part of a pod's spec that uses the claim. No container mounts it, as no driver runs.
     pub async fn volume_that_only_the_scheduler_places(&self, node: &str) -> Result<Value> {
-        let zone = |node: &str| json!({"topology.kubernetes.io/zone": node});
-        for node in self.cluster.nodes() {
-            self.cluster
-                .patch_node(&node.spec.name, json!({"metadata": {"labels": zone(&node.spec.name)}}))
-                .await?;
+        for name in self.cluster.nodes().iter().map(|node| &node.spec.name) {
+            let driver =
+                json!({"name": DRIVER, "nodeID": name, "allocatable": {"count": u8::from(name == node)}});
+            let patch = json!({"spec": {"drivers": [driver]}}).to_string();
+            self.kubectl(&["patch", "csinode", name, "--type=merge", "--patch", &patch]).await?;
         }
         let (size, modes) = (json!({"storage": "1Gi"}), ["ReadWriteOnce"]);
         let volume = json!({
             "apiVersion": "v1",
             "kind": "PersistentVolume",
-            "metadata": {"name": self.name, "labels": zone(node)},
-            "spec": {"capacity": size, "accessModes": modes, "hostPath": {"path": "/tmp"}},
+            "metadata": {"name": self.name},
+            "spec": {"capacity": size, "accessModes": modes, "csi": {"driver": DRIVER, "volumeHandle": self.name}},
         });
         let claim = json!({
             "apiVersion": "v1",

@@ -8,7 +8,7 @@ mod options;
 mod reconciler;
 mod run;
 mod server;
-mod tenants;
+mod tenant_usage;
 #[cfg(test)]
 mod testing;
 mod uninstall;
@@ -23,7 +23,7 @@ use crate::options::Options;
 async fn main() -> anyhow::Result<()> {
     let options = Options::parse();
     if options.print_crd {
-        print!("{}", serde_saphyr::to_string(&vramshare_shared::ledger::GpuNode::definition())?);
+        print!("{}", serde_saphyr::to_string(&vramshare_shared::api::GpuNode::definition())?);
         return Ok(());
     }
     if options.remove_capacity {

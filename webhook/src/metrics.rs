@@ -12,6 +12,8 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
+use vramshare_shared::{api::ClaimKind, steering::Delay};
+
 use crate::cache::Cache;
 
 type Outcomes = Family<[(&'static str, &'static str); 1], Counter>;
@@ -33,6 +35,7 @@ pub struct Metrics {
     waiting: Gauge,
     waiting_by_namespace: Family<[(&'static str, String); 1], Gauge>,
     longest_wait: Gauge,
+    longest_delay: Family<[(&'static str, &'static str); 1], Gauge>,
     certificate_expiry: Gauge,
 }
 
@@ -116,6 +119,12 @@ impl Metrics {
                 "The age of the oldest waiting pod",
                 Gauge::default(),
             ),
+            longest_delay: register(
+                r,
+                "longest_start_delay_seconds",
+                "The longest delay of a pod that lacks no room and has not started, by cause",
+                Family::default(),
+            ),
             certificate_expiry: register(
                 r,
                 "certificate_expiry_timestamp_seconds",
@@ -148,11 +157,20 @@ impl Metrics {
             let oldest = waiting.map(|(pod, _)| pod.created).min();
             self.longest_wait
                 .set(oldest.map_or(0, |created| Timestamp::now().duration_since(created).as_secs()));
-            for (cause, preempts) in [("preemption", true), ("long_wait", false)] {
-                let claims = cluster
-                    .claimed_nodes()
-                    .flat_map(|node| node.claims())
-                    .filter(|it| it.is_a_waiters() && it.preempts == preempts);
+            let now = Timestamp::now();
+            let delays: Vec<_> =
+                cluster.pods().iter().filter_map(|pod| Delay::of(cluster, pod, now)).collect();
+            for (cause, kind) in [
+                ("not_tried", Delay::NotTried),
+                ("not_bound", Delay::NotBound),
+                ("not_started", Delay::NotStarted),
+            ] {
+                let since = delays.iter().filter(|(delay, _)| *delay == kind).map(|(_, since)| *since).min();
+                let seconds = since.map_or(0, |since| now.duration_since(since).as_secs());
+                self.longest_delay.get_or_create(&[("cause", cause)]).set(seconds);
+            }
+            for (cause, kind) in [("preemption", ClaimKind::Preemption), ("long_wait", ClaimKind::LongWait)] {
+                let claims = cluster.claims().map(|(_, claim)| claim).filter(|claim| claim.kind == kind);
                 let ages: Vec<_> =
                     claims.map(|claim| Timestamp::now().duration_since(claim.at.0).as_secs()).collect();
                 self.claims.get_or_create(&[("cause", cause)]).set(ages.len() as i64);

@@ -3,17 +3,17 @@
 use std::net::SocketAddr;
 
 use anyhow::{anyhow, ensure};
-use clap::{Parser, ValueEnum};
+use clap::Parser;
 use k8s_openapi::api::core::v1::Toleration;
 use serde_json::Value;
 use vramshare_runtime::logs;
 use vramshare_shared::{
-    Mib, Settings, SignedDuration, Unit,
+    Mib, Pool, Settings, SignedDuration, Unit,
+    api::Policy,
     enforcement::{Enforcement, FailedCardEviction},
     names::POOL_TAINT,
-    pools::Pool,
     quantity,
-    request::{Policy, Spellings},
+    request::Spellings,
 };
 
 #[derive(Parser, Debug)]
@@ -63,13 +63,10 @@ pub struct Options {
     /// Serve nvidia.com/gpu, as whole cards.
     #[arg(long)]
     read_nvidia: bool,
-    /// Who has the last word on a pod's node.
-    #[arg(long, value_enum, default_value_t = PlacementMode::Auto)]
-    placement: PlacementMode,
     /// How to choose among the cards that fit: fragmentation, pack or spread.
     #[arg(long, default_value = "fragmentation")]
     policy: Policy,
-    /// The largest card that an autoscaler may add, such as 80Gi. Requests up to it wait and are not denied.
+    /// The largest card that may yet join the cluster, such as 80Gi. Requests up to it wait and are not denied.
     #[arg(long)]
     largest_card: Option<Mib>,
     /// What happens to a pod that uses a card beyond a booking, where its namespace does not say: protect, evict or warn.
@@ -110,14 +107,6 @@ pub struct Options {
     pub remove_capacity: bool,
     #[command(flatten)]
     pub tls: vramshare_certs::Options,
-}
-
-#[derive(ValueEnum, Clone, Copy, Debug, PartialEq)]
-enum PlacementMode {
-    /// The scheduler may choose any one-card node that has room.
-    Auto,
-    /// Every pod runs where it is reserved.
-    Strict,
 }
 
 #[derive(Clone, Debug)]
@@ -166,9 +155,13 @@ impl Options {
             ..Default::default()
         });
         Settings {
-            spellings: Spellings { aliyun_unit: self.aliyun_unit, hami: self.read_hami, kai: self.read_kai },
+            spellings: Spellings {
+                aliyun_unit: self.aliyun_unit,
+                hami: self.read_hami,
+                kai: self.read_kai,
+                nvidia: self.read_nvidia,
+            },
             policy: self.policy,
-            strict: self.placement == PlacementMode::Strict,
             largest_card: self.largest_card,
             enforcement: self.enforcement,
             memory_cap: self.memory_cap,
@@ -180,7 +173,6 @@ impl Options {
             legacy_schedulers: built_in.chain(self.legacy_scheduler_name.iter().cloned()).collect(),
             runtime_class: self.runtime_class.clone().filter(|name| !name.is_empty()),
             tolerations: self.tolerations.0.iter().cloned().chain(of_pools).collect(),
-            whole_cards: self.read_nvidia,
             pools: self.pool.clone(),
             consolidate: self.consolidate_after.is_some(),
             consolidate_after: self.consolidate_after.unwrap_or_default(),

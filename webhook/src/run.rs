@@ -20,7 +20,7 @@ use crate::{
     options::Options,
     reconciler::{Election, Reconciler},
     server::{self, Lifecycle},
-    tenants::Tenants,
+    tenant_usage::TenantUsage,
 };
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -64,7 +64,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         settings: options.settings(),
         metrics: metrics.clone(),
     };
-    let tenants = Tenants {
+    let tenants = TenantUsage {
         client: client.clone(),
         cache: cache.clone(),
         namespace: options.namespace.clone(),
@@ -84,7 +84,6 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let identity = options.identity.clone().unwrap_or_else(|| format!("{:016x}", rand::random::<u64>()));
     let election = Election::new(
         client.clone(),
-        cache.clone(),
         &options.namespace,
         &options.lease_name,
         &identity,

@@ -28,7 +28,7 @@ use crate::{
     admission::{Review, Reviewer, Verdict},
     cache::Cache,
     metrics::Metrics,
-    tenants::Tenants,
+    tenant_usage::TenantUsage,
 };
 
 /// The API server takes objects of up to 3 MiB, so no true review of a create is larger. That of an update can be, and its
@@ -81,7 +81,7 @@ pub async fn serve_admission(
     listener: TcpListener,
     tls: Arc<rustls::ServerConfig>,
     reviewer: Reviewer,
-    tenants: Tenants,
+    tenants: TenantUsage,
     lifecycle: Arc<Lifecycle>,
     stop: CancellationToken,
 ) {

@@ -12,7 +12,7 @@ use kube::Client;
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, instrument, warn};
 use vramshare_runtime::events::{Events, Subject};
-use vramshare_shared::{api::Reservation, plan::Notice};
+use vramshare_shared::{api::Reservation, plan::Notice, steering::arrival::Gate};
 
 pub use self::guard::{AllocateCalls, AllocateGuard};
 use crate::{
@@ -23,17 +23,13 @@ use crate::{
     metrics::Counters,
     options::Options,
     proto::{device_plugin::ContainerAllocateResponse, pod_resources::PodResources},
-    state::{LocalPod, Served, SharedState},
+    state::{LocalPod, Served, SharedState, State},
 };
 
 /// Allocate blocks the kubelet's main loop. This is long enough to ride out a restart of the API server.
 const DEADLINE: Duration = Duration::from_secs(30);
 /// What is kept back of that, however long the memory cap's probe takes.
 const AFTER_THE_PROBE: Duration = Duration::from_secs(8);
-/// A leader confirms a pod within moments. If none does, none is about to close the node either.
-const SETTLING: Duration = Duration::from_secs(3);
-/// Long enough for the reconciler's leadership to pass to the other replica.
-const LETTING_IN: Duration = Duration::from_secs(15);
 
 pub struct Allocator {
     pub options: Arc<Options>,
@@ -139,14 +135,14 @@ impl Allocator {
         is_first_call: bool,
         deadline: Instant,
     ) {
-        let (began, node, unit) = (Instant::now(), &self.options.node_name, self.options.aliyun_unit);
+        let (began, node) = (Instant::now(), &self.options.node_name);
+        let gate = |state: &State| start::gate(state, node, pod, held);
+        let by = |gate: Gate| deadline.min(began + gate.patience().unsigned_abs());
         if is_first_call {
-            let settled = self.state.until(|state| start::is_settled(state, node, unit, pod, held));
-            timeout_at(deadline.min(began + SETTLING), settled).await.ok();
+            timeout_at(by(Gate::Unconfirmed), self.state.until(|state| gate(state) == Gate::Open)).await.ok();
         }
-        let let_in = self.state.until(|state| start::is_let_in(state, node, pod));
-        timeout_at(deadline.min(began + LETTING_IN), let_in).await.ok();
-        let lag = self.state.read(|state| start::kubelet_lag(state, node, pod, Timestamp::now()));
+        timeout_at(by(Gate::Shut), self.state.until(|state| gate(state) != Gate::Shut)).await.ok();
+        let lag = self.state.read(|state| start::kubelet_lag(state, Timestamp::now()));
         timeout_at(deadline, sleep(lag)).await.ok();
     }
 }

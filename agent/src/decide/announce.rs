@@ -39,7 +39,7 @@ pub fn events(
         let name = format!("card {} ({})", card.index, card.uuid);
         let (reason, message) =
             match (before.card(&card.uuid).and_then(|card| card.fault.as_ref()), &card.fault) {
-                (old, Some(fault)) if old != Some(fault) => {
+                (old, Some(fault)) if old.is_none_or(|old| old.message != fault.message) => {
                     ("CardWithdrawn", format!("{name} takes no new pods: {fault}"))
                 }
                 (Some(_), None) => ("CardRecovered", format!("{name} is back in service")),
@@ -95,7 +95,7 @@ mod tests {
             ..Default::default()
         };
         let mut after = before.clone();
-        after.cards[0].fault = Some("Xid 79".into());
+        after.cards[0].fault = Some(crate::state::lost());
         let events = |node, before, after| events(node, before, after, &state([]), NOW);
         let told: Vec<_> = events("a", &before, &after).into_iter().map(|(subject, _)| subject).collect();
         assert_eq!(told, [Subject::pod("ns", "on-it", "on-it", Some("on-it")), Subject::node("a")]);

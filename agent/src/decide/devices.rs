@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use vramshare_shared::{
     Mib, Unit,
-    ledger::{Card, GpuNodeSpec},
+    api::{Card, GpuNodeSpec},
 };
 
 use crate::state::{Pods, Standing};

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use itertools::Itertools;
-use vramshare_shared::{ledger::Card, names::env};
+use vramshare_shared::{api::Card, names::env};
 
 use crate::proto::device_plugin::{CdiDevice, ContainerAllocateResponse, DeviceSpec, Mount};
 

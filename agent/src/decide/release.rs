@@ -5,7 +5,10 @@ use std::{
     time::Instant,
 };
 
-use vramshare_shared::ledger::{EndedPod, Ending, Reservation};
+use vramshare_shared::{
+    api::Reservation,
+    ledger::{EndedPod, Ending},
+};
 
 use crate::{
     proto::pod_resources::PodResources,

@@ -7,14 +7,14 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use vramshare_shared::{
     Mib, Unit,
-    api::{Agent, AgentState, Card, GpuNodeSpec, Shares, feature},
+    api::{Agent, AgentState, Card, Fault, FaultReason, GpuNodeSpec, Shares, feature},
     ledger::Ending,
     names::annotation,
     text::quote,
 };
 
 use super::{cap, compute, overuse, proof};
-use crate::state::{LOST, LocalPod, PluginState, Record, State, Wants};
+use crate::state::{LocalPod, PluginState, Record, State, Wants, lost};
 
 pub struct Knowledge<'a> {
     pub headroom: Mib,
@@ -66,8 +66,9 @@ impl Knowledge<'_> {
         // A card stays in the ledger for as long as a pod holds it.
         for card in spec.cards.iter().filter(|card| !spec.booked(card).is_zero()) {
             if cards.iter().all(|shared| shared.uuid != card.uuid) {
-                let fault = if sighting(&card.uuid).is_some() { Card::EXCLUDED } else { LOST };
-                cards.push(Card { fault: Some(fault.into()), ..card.clone() });
+                let excluded = Fault::new(FaultReason::Excluded, "excluded by the node's annotation");
+                let fault = if sighting(&card.uuid).is_some() { excluded } else { lost() };
+                cards.push(Card { fault: Some(fault), ..card.clone() });
             }
         }
         cards.sort_by_key(|card| card.index);
@@ -106,7 +107,7 @@ impl Knowledge<'_> {
                     if let Some(arrival) = pod.arrival().filter(|_| !cards.is_empty()) {
                         spec.reservations
                             .retain(|held| held.is_started() || Some(&held.id) != wants.id.as_ref());
-                        spec.reservations.push(arrival.claim(spec, cards, self.now));
+                        spec.reservations.push(arrival.reservation(spec, cards, self.now));
                     }
                 }
             }

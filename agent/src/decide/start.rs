@@ -5,15 +5,10 @@ use std::time::Duration;
 use itertools::Itertools;
 use jiff::Timestamp;
 use vramshare_shared::{
-    Mib, Unit,
-    api::{
-        Card, GpuNodeSpec, Reservation,
-        annotations::{self, Annotations},
-        feature,
-        ticket::Steering,
-    },
+    api::{Card, GpuNodeSpec, Reservation, feature},
     ledger::{Arrival, Shortfall},
-    names::{annotation, label},
+    names::label,
+    steering::arrival::{self, Gate, Starting},
     text::quote,
 };
 
@@ -61,20 +56,8 @@ pub fn start(
     if has_nothing {
         spec.drop_if_failed(&arrival.pod.uid);
     }
-    // The kubelet asks about one pod at a time. The pods that queue for it share the first one's write.
-    // On a one-card node they must stay displaceable; see `GpuNodeSpec::start`.
-    let starts_others = spec.cards.len() > 1 && spec.started_by(&arrival.pod.uid).is_none();
-    let is_bound =
-        |held: &Reservation| state.pods.iter().any(|pod| !pod.is_finished && pod.id() == Some(&held.id));
-    let started = spec.start(arrival, is_bound, now)?;
-    let queued = state
-        .pods
-        .iter()
-        .filter(|pod| starts_others && !(pod.is_admitted || pod.is_terminating || pod.is_finished));
-    for arrival in queued.filter_map(LocalPod::arrival) {
-        spec.start_reserved(&arrival);
-    }
-    Ok(started.reservation)
+    let queued = state.pods.iter().filter(|pod| !(pod.is_admitted || pod.is_terminating || pod.is_finished));
+    arrival::start(spec, arrival, &queued.filter_map(LocalPod::arrival).collect_vec(), now)
 }
 
 /// The cards of a reservation, unless one has left the node.
@@ -85,55 +68,42 @@ pub fn cards_of(state: &State, held: &Reservation) -> Option<Vec<Card>> {
     Some(cards.cloned().collect_vec()).filter(|cards| cards.len() == held.cards.len())
 }
 
-/// The annotations that a started pod should have, if its own name another node or other cards.
-pub fn corrected_annotations(state: &State, node: &str, unit: Unit, pod: &LocalPod) -> Option<Annotations> {
-    let (spec, wants) = (state.spec()?, pod.wants.as_ref().filter(|wants| wants.id.is_some())?);
-    let held = spec.started_by(&pod.uid)?;
-    let wanted = annotations::of(node, &spec.cards, held, unit);
-    let uuids = wanted.get(annotation::GPU_UUID).into_iter().flat_map(|uuids| uuids.split(','));
-    (wants.noted_node.as_deref() != Some(node) || !uuids.eq(&wants.noted_uuids)).then_some(wanted)
-}
-
-/// Whether the Node, as it is now, passes the kubelet's checks of what the webhook added to a pod.
-pub fn is_let_in(state: &State, node: &str, pod: &LocalPod) -> bool {
-    let (Some(id), Some(wants), Some(_)) = (pod.id(), &pod.wants, state.pods.get(&pod.uid)) else {
-        return true;
+/// Whether the kubelet may go on with a pod whose reservation has started.
+pub fn gate(state: &State, node: &str, pod: &LocalPod, held: &Reservation) -> Gate {
+    let Some((pod, wants)) = state.pods.get(&pod.uid).and_then(|pod| Some((pod, pod.wants.as_ref()?))) else {
+        return Gate::Open;
     };
-    // The kubelet does not count the pods that queue behind this one.
-    let started = state.spec().into_iter().flat_map(|spec| &spec.reservations).filter_map(Reservation::uid);
-    let is_counted =
-        |it: &LocalPod| it.is_admitted || started.clone().chain([&*pod.uid]).any(|uid| uid == it.uid);
-    let counted = state.pods.iter().filter(|it| !it.is_finished && is_counted(it));
-    let charged: Mib = counted.flat_map(|pod| &pod.wants).map(|wants| wants.charged).sum();
-    wants.steering.matches(id, node, &state.facts.labels) && charged <= state.facts.gpu_mem()
-}
-
-/// Whether the pod shows its cards, and no write that is under way can shut it out before the kubelet checks it.
-pub fn is_settled(state: &State, node: &str, unit: Unit, pod: &LocalPod, held: &Reservation) -> bool {
-    let Some(pod) = state.pods.get(&pod.uid) else { return true };
-    let (Some(id), Some(wants)) = (pod.id(), &pod.wants) else { return true };
-    let labels = &state.facts.labels;
-    let is_safe = if held.unplanned && wants.steering.invited {
-        labels.get(&label::invited(id)).is_some_and(|value| value == label::CONFIRMED)
-    } else {
-        Steering { open: false, ..wants.steering.clone() }.matches(id, node, labels)
+    let Some(id) = pod.id() else { return Gate::Open };
+    // Pods that are bound and have no room do not count: the kubelet has yet to get to them.
+    let counted = state
+        .pods
+        .iter()
+        .filter(|it| !it.is_finished && (it.is_admitted || it.uid == pod.uid || is_started(state, it)));
+    let starting = Starting {
+        id,
+        terms: &wants.terms,
+        held,
+        is_annotated: wants.noted_node.as_deref() == Some(node)
+            && wants.noted_uuids.iter().sorted().eq(held.cards.keys()),
+        charged: counted.flat_map(|pod| &pod.wants).map(|wants| wants.charged).sum(),
     };
-    is_safe && corrected_annotations(state, node, unit, pod).is_none()
+    Gate::of(&starting, node, &state.facts)
 }
 
-/// How long the kubelet may yet need to see what lets the pod in. A reserved term needs only the capacity.
-pub fn kubelet_lag(state: &State, node: &str, pod: &LocalPod, now: Timestamp) -> Duration {
+fn is_started(state: &State, pod: &LocalPod) -> bool {
+    state.spec().is_some_and(|spec| spec.started_by(&pod.uid).is_some())
+}
+
+/// How long the kubelet may yet need to see the Node's last change.
+pub fn kubelet_lag(state: &State, now: Timestamp) -> Duration {
     // A time in the future means that the clock was set back.
-    let Some(steered) = state.steered_at.filter(|at| *at <= now) else { return Duration::ZERO };
-    let is_pinned = pod.wants.as_ref().is_some_and(|wants| wants.steering.pin.as_deref() == Some(node));
-    let needed = if is_pinned { state.raised_at } else { Some(steered) };
-    let seen = needed.and_then(|at| state.outage.hides_until(at)).unwrap_or(steered).max(steered + WATCH_LAG);
-    seen.duration_since(now).try_into().unwrap_or_default()
+    let since = state.steered_at.and_then(|at| now.duration_since(at).try_into().ok());
+    since.map_or(Duration::ZERO, |since| WATCH_LAG.saturating_sub(since))
 }
 
 #[cfg(test)]
 mod tests {
-    use vramshare_shared::api::{GpuNode, Request};
+    use vramshare_shared::api::Request;
 
     use super::*;
     use crate::decide::testing::{NOW, gib, pod, pod_with, reserved, started, state, ticket};
@@ -167,45 +137,33 @@ mod tests {
         assert!(spec.reservations.iter().map(Reservation::is_started).eq([true, true, false]));
     }
 
-    /// Whether a pod on card 1 is let in, and whether it is settled.
-    fn standing(unplanned: bool, invitation: Option<&str>, noted: &str) -> (bool, bool) {
+    /// For a pod on card 1.
+    fn gate_of(unplanned: bool, invitation: Option<&str>, noted: &str) -> Gate {
         let mut pod = pod("p", gib(4));
         let wants = pod.wants.as_mut().unwrap();
         (wants.noted_node, wants.noted_uuids) = (Some("a".into()), vec![noted.into()]);
-        let (mut state, held) = (state([pod.clone()]), Reservation { unplanned, ..started("p", 1, 4) });
-        let cards = state.shared_cards().cloned().collect();
-        state.ledger = Some(GpuNode::new(
-            "a",
-            GpuNodeSpec { cards, reservations: vec![held.clone()], ..Default::default() },
-        ));
+        let mut state = state([pod.clone()]);
         state.facts.labels.extend(invitation.map(|value| (label::invited("p"), value.into())));
-        (is_let_in(&state, "a", &pod), is_settled(&state, "a", Unit::GiB, &pod, &held))
+        gate(&state, "a", &pod, &Reservation { unplanned, ..started("p", 1, 4) })
     }
 
     #[test]
-    fn a_pod_is_settled_by_a_term_that_stays_and_by_true_annotations() {
-        assert_eq!(standing(false, None, "GPU-1"), (true, false), "an open node may close");
-        assert_eq!(standing(false, Some("true"), "GPU-1"), (true, true));
-        assert_eq!(standing(false, Some("true"), "GPU-0"), (true, false));
+    fn the_gate_opens_for_a_term_that_stays_and_for_true_annotations() {
+        assert_eq!(gate_of(false, None, "GPU-1"), Gate::Shut);
+        assert_eq!(gate_of(false, Some("true"), "GPU-1"), Gate::Open);
+        assert_eq!(gate_of(false, Some("true"), "GPU-0"), Gate::Unconfirmed);
         assert_eq!(
-            standing(true, Some("true"), "GPU-1"),
-            (true, false),
+            gate_of(true, Some("true"), "GPU-1"),
+            Gate::Unconfirmed,
             "the invitation may be on its way out"
         );
-        assert_eq!(standing(true, Some(label::CONFIRMED), "GPU-1"), (true, true));
+        assert_eq!(gate_of(true, Some(label::CONFIRMED), "GPU-1"), Gate::Open);
     }
 
     #[test]
-    fn after_an_outage_only_a_pod_that_needs_a_change_waits_for_the_kubelet() {
-        let (mut state, second) = (state([]), Duration::from_secs(1));
-        [NOW - 3 * second, NOW].into_iter().for_each(|at| state.outage.note_failure(at));
-        state.steered_at = Some(NOW);
-        let (invited, mut pinned) = (pod("p", gib(1)), pod("p", gib(1)));
-        pinned.wants.as_mut().unwrap().steering.pin = Some("a".into());
-        let lags = |state: &State, now| [&invited, &pinned].map(|pod| kubelet_lag(state, "a", pod, now));
-        assert_eq!(lags(&state, NOW), [6 * second, WATCH_LAG]);
-        state.raised_at = Some(NOW);
-        assert_eq!(lags(&state, NOW), [6 * second; 2]);
-        assert_eq!(lags(&state, NOW - 600 * second), [Duration::ZERO; 2]);
+    fn the_kubelet_gets_a_moment_to_see_a_change_of_its_node() {
+        let (state, moment) = (State { steered_at: Some(NOW), ..state([]) }, Duration::from_millis(40));
+        let lags = [NOW + moment, NOW + 3 * moment, NOW - moment].map(|now| kubelet_lag(&state, now));
+        assert_eq!(lags, [WATCH_LAG - moment, Duration::ZERO, Duration::ZERO]);
     }
 }

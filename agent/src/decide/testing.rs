@@ -4,10 +4,7 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib, Timestamp, Unit,
-    api::{
-        Amount, Card, PodRef, Request, Reservation,
-        ticket::{Steering, Ticket},
-    },
+    api::{Amount, Card, PodRef, Request, Reservation, affinity::Terms, ticket::Ticket},
 };
 
 use crate::state::{CardChoice, LocalPod, PluginState, Proof, Sighting, State, Survey};
@@ -37,12 +34,9 @@ pub fn gib(gib: u64) -> Request {
     Request::of(Amount::Memory(Mib::gib(gib)))
 }
 
-/// The name is also its UID and its id. It has an invited and an open term.
+/// The name is also its UID and its id. It has an invited term.
 pub fn ticket(name: &str, request: Request) -> Value {
-    json!(Ticket {
-        steering: Steering { pin: None, invited: true, open: true },
-        ..Ticket::new(name, request)
-    })
+    json!(Ticket { terms: Terms { pin: None, invited: true, open: false }, ..Ticket::new(name, request) })
 }
 
 pub fn pod_with(ticket: &Value) -> LocalPod {

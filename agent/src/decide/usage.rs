@@ -124,7 +124,7 @@ fn activity<'a>(
 #[cfg(test)]
 mod tests {
     use jiff::Timestamp;
-    use vramshare_shared::ledger::{PodRef, Reservation};
+    use vramshare_shared::api::{PodRef, Reservation};
 
     use super::*;
     use crate::state::Usage;

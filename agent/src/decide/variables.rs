@@ -5,9 +5,8 @@ use std::collections::HashMap;
 use itertools::Itertools;
 use vramshare_shared::{
     Mib, Unit,
-    ledger::{Card, Reservation},
+    api::{Amount, Card, Reservation},
     names::{aliyun, env},
-    request::Amount,
 };
 
 use super::cap::share_on;

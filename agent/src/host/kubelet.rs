@@ -1,6 +1,10 @@
 //! Calling the kubelet. Each call has a connection of its own, so a kubelet restart leaves nothing to repair.
 
-use std::{io::ErrorKind, path::Path, time::Duration};
+use std::{
+    io::ErrorKind,
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use anyhow::Context;
 use hyper_util::rt::TokioIo;
@@ -20,7 +24,8 @@ pub const SOCKET: &str = "kubelet.sock";
 /// How the names of our own sockets there begin.
 pub const OUR_SOCKETS: &str = "vramshare-";
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// A restarted kubelet can check its pods within 0.1 s of listening, and fails those that find no plugin.
+/// A restarted kubelet can check its pods within 0.1 s of listening, and fails those that find no plugin. The pause grows
+/// to ten times this while the kubelet stays away.
 const RETURN_POLL: Duration = Duration::from_millis(5);
 /// With the unit MiB, the kubelet lists tens of thousands of devices.
 const MAX_ANSWER_BYTES: usize = 64 << 20;
@@ -39,8 +44,9 @@ async fn connect(socket: &Path) -> anyhow::Result<Channel> {
 }
 
 pub async fn until_up(socket: &Path) {
+    let began = Instant::now();
     while UnixStream::connect(socket).await.is_err() {
-        sleep(RETURN_POLL).await;
+        sleep((began.elapsed() / 4000).clamp(RETURN_POLL, 10 * RETURN_POLL)).await;
     }
 }
 

@@ -100,9 +100,11 @@ mod tests {
     use super::*;
     use crate::state::Served;
 
-    const RELEASED: [&str; 2] = [
+    const RELEASED: [&str; 4] = [
         include_str!("../../../tests/fixtures/e1b1850/record-a.json"),
         include_str!("../../../tests/fixtures/e1b1850/record-b.json"),
+        include_str!("../../../tests/fixtures/789b355/record-a.json"),
+        include_str!("../../../tests/fixtures/789b355/record-b.json"),
     ];
 
     fn open_with(text: &str) -> (tempfile::TempDir, anyhow::Result<RecordFile>) {

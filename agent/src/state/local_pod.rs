@@ -6,12 +6,13 @@ use k8s_openapi::api::core::v1::{Pod, PodSpec, PodStatus};
 use kube::ResourceExt;
 use vramshare_shared::{
     Mib, Unit,
-    api::ticket::{Steering, Ticket},
+    api::{Amount, PodRef, Request, affinity::Terms, ticket::Ticket},
     cluster::version,
-    ledger::{Arrival, PodRef},
+    containers::{all_containers, asks_for_devices, charged, is_sidecar, resource_of},
+    ledger::Arrival,
     names::{aliyun, annotation, resource},
     quantity,
-    request::{self, Amount, Request, Spellings, all_containers, is_sidecar, resource_of},
+    request::{self, Spellings},
 };
 
 /// The resources for which the kubelet calls the agent.
@@ -102,7 +103,7 @@ pub struct Wants {
     pub has_unreadable_ticket: bool,
     pub request: Request,
     pub shares: BTreeMap<String, Amount>,
-    pub steering: Steering,
+    pub terms: Terms,
     /// Its `vramshare.io/gpu-mem`.
     pub charged: Mib,
     /// What its annotations say: our node and UUIDs, and Aliyun's minor number.
@@ -133,7 +134,7 @@ impl LocalPod {
             containers,
             is_deleted: false,
             is_daemon: pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet"),
-            asks_for_devices: pod.spec.as_ref().is_some_and(request::asks_for_devices),
+            asks_for_devices: pod.spec.as_ref().is_some_and(asks_for_devices),
             may_have_another_sharer: request::may_have_another_sharer(pod),
         }
     }
@@ -208,15 +209,15 @@ fn wants(pod: &Pod, aliyun_unit: Unit) -> Option<Wants> {
         }
     };
     let (is_ticketed, has_unreadable_ticket) = (id.is_some(), !ticket.is_readable());
-    let Ticket { request, shares, steering, .. } = ticket;
+    let Ticket { request, shares, terms, .. } = ticket;
     let noted = |key| pod.annotations().get(key);
     let noted_uuids =
         noted(annotation::GPU_UUID).iter().flat_map(|list| list.split(',')).map(str::to_owned).collect();
     Some(Wants {
         id,
         has_unreadable_ticket,
-        steering,
-        charged: if is_ticketed { request::charged(spec) } else { Mib::ZERO },
+        terms,
+        charged: if is_ticketed { charged(spec) } else { Mib::ZERO },
         request,
         shares,
         noted_node: noted(annotation::RESERVED_NODE).cloned(),

@@ -19,7 +19,6 @@ use vramshare_shared::{
     Mib,
     api::{Card, Decoded, GpuNode, GpuNodeSpec},
     cluster::{NodeFacts, version},
-    outage::Outage,
 };
 
 #[cfg(test)]
@@ -32,7 +31,7 @@ pub use self::{
     local_pod::{GpuContainer, LocalPod, Served, Wants},
     pods::{Pods, Standing},
     record::{Answers, FatalXid, Record},
-    survey::{LOST, Reading, Sighting, Survey, Utilization},
+    survey::{Reading, Sighting, Survey, Utilization, lost},
     usage::{Usage, beyond_bookings, excess},
 };
 
@@ -44,9 +43,6 @@ pub struct State {
     pub facts: NodeFacts,
     /// When the Node's labels or capacity last changed.
     pub steered_at: Option<Timestamp>,
-    /// When its capacity last rose.
-    pub raised_at: Option<Timestamp>,
-    pub outage: Outage,
     pub ledger: Option<GpuNode>,
     /// Whether the stored ledger has fields that could not be read, and so must be written again.
     pub ledger_is_damaged: bool,
@@ -122,9 +118,6 @@ impl State {
         let facts = node.map(NodeFacts::of).unwrap_or_default();
         if (&facts.labels, facts.gpu_mem()) != (&self.facts.labels, self.facts.gpu_mem()) {
             self.steered_at = Some(now);
-        }
-        if facts.gpu_mem() > self.facts.gpu_mem() {
-            self.raised_at = Some(now);
         }
         self.facts = facts;
     }

@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use serde::Serialize;
+use vramshare_shared::api::{Fault, FaultReason};
 use vramshare_shared::{Mib, api::Card};
 
 use super::record::FatalXid;
 
-pub const LOST: &str = "the card is lost or does not answer";
+pub fn lost() -> Fault {
+    Fault::new(FaultReason::Lost, "the card is lost or does not answer")
+}
 
 #[derive(Clone, Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -3,25 +3,14 @@
 
 use core::{
     arch::naked_asm,
-    ffi::{CStr, c_char, c_int, c_void},
+    ffi::{CStr, c_char, c_void},
     ptr,
 };
 
-use crate::{cuda, linked, loader::Lazy};
-
-type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
-
-static DLSYM: Lazy<Dlsym> = Lazy::new(c"dlsym");
-static DLOPEN: Lazy<unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void> = Lazy::new(c"dlopen");
-
-/// One of libcuda's own functions. The program must have loaded it, and it then stays.
-pub fn in_libcuda(name: &CStr) -> Option<*mut c_void> {
-    // SAFETY: both get C strings, and a handle that is open.
-    unsafe {
-        let library = DLOPEN.next()?(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        (!library.is_null()).then_some(DLSYM.next()?).map(|dlsym| dlsym(library, name.as_ptr()))
-    }
-}
+use crate::{
+    cuda, linked,
+    loader::{DLSYM, Dlsym},
+};
 
 /// `RTLD_NEXT` and `RTLD_DEFAULT` depend on who calls, so this jumps to the function that [`choose`] gives, and leaves
 /// the return address as it is.

@@ -19,6 +19,7 @@ mod call;
 mod cuda;
 mod descriptors;
 mod dlsym;
+mod driver;
 mod files;
 mod heap;
 mod linked;

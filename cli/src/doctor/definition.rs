@@ -8,7 +8,7 @@ use k8s_openapi::{
     apimachinery::pkg::version::Info,
 };
 use kube::Resource;
-use vramshare_shared::ledger::GpuNode;
+use vramshare_shared::api::GpuNode;
 
 use super::finding::Finding;
 use crate::{

@@ -71,7 +71,7 @@ impl Facts {
         install::flag(&self.webhook.as_ref()?.spec.as_ref()?.template, name)
     }
 
-    /// Whether the chart says that an autoscaler may add GPU nodes.
+    /// Whether the chart says that GPU nodes may yet join.
     pub fn may_scale_up(&self) -> bool {
         ["largest-card", "pool"].iter().any(|flag| self.webhook_flag(flag).is_some())
     }

@@ -1,10 +1,11 @@
 //! Namespaces' labels, quotas and LimitRanges that do not do what their authors meant.
 
 use anyhow::Result;
+use k8s_openapi::api::core::v1::Namespace;
 use vramshare_shared::{
     Settings,
-    admission::{max_gpu_mem, misses_shares},
-    cluster::{Cluster as Index, GPU_QUOTA, Labels},
+    admission::misses_shares,
+    cluster::{Cluster as Index, GPU_QUOTA, Labels, max_gpu_mem},
     enforcement::Enforcement,
     memory_cap::MemoryCap,
     names::{label, resource},
@@ -17,14 +18,14 @@ use crate::{connection::Cluster, explain::world};
 
 pub async fn check(cluster: &Cluster, settings: &Settings) -> Result<Vec<Finding>> {
     let mut index = Index::default();
-    world::read_namespaces(cluster, &mut index).await?;
+    world::read_into::<Namespace>(cluster, &mut index).await?;
     world::read_quotas(cluster, &mut index).await?;
     let of_namespace = |(name, labels): (&String, &Labels)| {
         let has_opted_in = labels.get(label::ENABLED).is_some_and(|value| value == "true");
         let limits = if has_opted_in { of_limits(&index, name, settings) } else { Vec::new() };
         of_labels(name, labels).into_iter().chain(limits)
     };
-    Ok(index.namespaces.iter().flat_map(of_namespace).collect())
+    Ok(index.namespaces().flat_map(of_namespace).collect())
 }
 
 fn of_labels(namespace: &str, labels: &Labels) -> Vec<Finding> {
@@ -48,9 +49,9 @@ fn of_labels(namespace: &str, labels: &Labels) -> Vec<Finding> {
 fn of_limits(index: &Index, namespace: &str, settings: &Settings) -> Vec<Finding> {
     let is_removed = |name: &str| {
         (settings.spellings.hami && HAMI_RESOURCES.contains(&name))
-            || (settings.whole_cards && name == resource::NVIDIA_GPU)
+            || (settings.spellings.nvidia && name == resource::NVIDIA_GPU)
     };
-    let (quotas, mut findings) = (index.quotas.of(namespace), Vec::new());
+    let (quotas, mut findings) = (index.quotas().of(namespace), Vec::new());
     let is_counted = quotas.clone().any(|(_, quota)| quota.gpu_mem().is_some());
     for (name, key) in
         quotas.flat_map(|(name, quota)| quota.keys.iter().map(move |key| (name, key))).filter(|_| !is_counted)
@@ -59,7 +60,7 @@ fn of_limits(index: &Index, namespace: &str, settings: &Settings) -> Vec<Finding
         let fix = format!("kubectl create quota gpu-mem -n {namespace} --hard={GPU_QUOTA}=32Gi");
         findings.extend(misses_shares(key, settings).then(|| Finding::warn(cause, fix)));
     }
-    for (name, bound) in index.quotas.bounds(namespace) {
+    for (name, bound) in index.quotas().bounds(namespace) {
         let (key, is_ours) =
             (&bound.resource, [resource::GPU_MEM, resource::ALIYUN_MEM].contains(&&*bound.resource));
         let fix = format!(

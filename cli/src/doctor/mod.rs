@@ -82,7 +82,7 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
     report.add("limits", limits::check(&cluster, &settings).await);
     match pods {
         Ok(pods) => {
-            report.add("pods", Ok(pods::check(&facts, &index, &pods)));
+            report.add("pods", Ok(pods::check(&facts, &index, &pods, Timestamp::now())));
             report.add("namespaces", Ok(namespaces::check(&facts, &pods)));
             report.add("rivals", Ok(rivals::check(&facts, &pods)));
         }

@@ -5,9 +5,8 @@ use k8s_openapi::api::core::v1::{Node, Pod, Taint, Toleration};
 use kube::{ResourceExt, api::ListParams};
 use vramshare_shared::{
     Mib, Timestamp,
-    api::feature,
+    api::{AgentState, GpuNode, GpuNodeSpec, feature},
     cluster::{Cluster as Index, NodeState, PodFacts},
-    ledger::{AgentState, GpuNode, GpuNodeSpec},
     names::{POOL_TAINT, annotation, label, resource},
     placement::Reason,
     text::count,
@@ -32,7 +31,7 @@ const GPU_LABELS: [&str; 8] = [
     "cloud.google.com/gke-accelerator",
 ];
 
-/// The ledgers, with `pods`, which has the sharing pods that their kubelets have not yet taken on.
+/// The ledgers, with `pods`, which has the sharing pods that are still Pending.
 pub async fn read(cluster: &Cluster, pods: &[Pod]) -> Result<Index> {
     let ledgers = match list_decoded(&cluster.all::<GpuNode>(), ListParams::default(), |_| true).await {
         // The CRD's own check has said so.

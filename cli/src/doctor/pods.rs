@@ -4,10 +4,12 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, api::ListParams};
 use vramshare_shared::{
+    Timestamp,
     api::ticket::Ticket,
-    cluster::{Cluster as Index, NodeState, PodFacts},
+    cluster::{Cluster as Index, NodeState, PodFacts, Start},
     names::{label, resource},
     request::{self, Spellings},
+    steering::Delay,
 };
 
 use super::{
@@ -22,8 +24,28 @@ use crate::{
     terminal::some_of,
 };
 
+/// Each with its cause and its fix.
+const DELAYS: [(Delay, &str, &str); 3] = [
+    (
+        Delay::NotTried,
+        "no scheduler has tried these pods",
+        "check their schedulerName and their resource claims, and that the scheduler runs",
+    ),
+    (
+        Delay::NotBound,
+        "these pods fit, and the scheduler does not bind them",
+        "read their FailedScheduling events: kubectl describe pod POD",
+    ),
+    (
+        Delay::NotStarted,
+        "these pods hold GPU memory, and none of their containers has started",
+        "look for an image that cannot be pulled or a volume that cannot be mounted: kubectl describe pod POD",
+    ),
+];
+
 pub async fn read(cluster: &Cluster, facts: &Facts) -> Result<Vec<Pod>> {
-    let is_troubled = |pod: PodFacts| pod.has_unreadable_ticket || pod.awaits_kubelet_since.is_some();
+    let is_troubled =
+        |pod: PodFacts| pod.has_unreadable_ticket || (pod.sharing.is_some() && pod.start != Start::Done);
     let matters = |pod: &Pod| {
         !is_finished(pod)
             && (rivals::which(pod).is_some()
@@ -60,7 +82,7 @@ fn is_unbooked(facts: &Facts, index: &Index, pod: &Pod) -> bool {
         && (is_ours || asks_for(pod, resource::GPU_MEM))
 }
 
-pub fn check(facts: &Facts, index: &Index, pods: &[Pod]) -> Vec<Finding> {
+pub fn check(facts: &Facts, index: &Index, pods: &[Pod], now: Timestamp) -> Vec<Finding> {
     let named = |is_meant: &dyn Fn(&Pod) -> bool| {
         let names: Vec<_> = pods.iter().filter(|pod| is_meant(pod)).map(full_name).collect();
         (!names.is_empty()).then(|| some_of(&names))
@@ -83,5 +105,10 @@ pub fn check(facts: &Facts, index: &Index, pods: &[Pod]) -> Vec<Finding> {
             format!("kubectl label node NODE {}=true --overwrite, or drain those nodes", label::ENABLED),
         )
     });
-    unbooked.into_iter().chain(unreadable).chain(unattended).collect()
+    let delayed = DELAYS.into_iter().filter_map(|(kind, cause, fix)| {
+        let names =
+            named(&|pod| Delay::of(index, &PodFacts::of(pod), now).is_some_and(|(delay, _)| delay == kind))?;
+        Some(Finding::warn(format!("{cause}: {names}"), fix))
+    });
+    unbooked.into_iter().chain(unreadable).chain(unattended).chain(delayed).collect()
 }

@@ -3,10 +3,10 @@
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use vramshare_shared::{
+    Pool,
     api::{AgentState, GpuNodeSpec},
     cluster::{Cluster as Index, NodeFacts, NodeState},
     names::{POOL_TAINT, label, resource},
-    pools::Pool,
     text::{count, quote},
 };
 
@@ -30,6 +30,18 @@ pub fn check(facts: &Facts, index: &Index, pools: &[Pool]) -> Vec<Finding> {
         Some((node.name_any(), trouble?))
     });
     let mut findings = Finding::by_node(troubles);
+    if pools.iter().all(|pool| pool.fixed) && facts.webhook_flag("largest-card").is_some() {
+        findings.push(Finding::warn(
+            "largestCard is set and no pool grows, but an autoscaler adds nodes for sharing pods only through a pool",
+            "declare your autoscaled nodes in autoscaling.pools; if you add nodes by hand, nothing is amiss",
+        ));
+    }
+    findings.extend(facts.webhook_flag("placement").map(|_| {
+        Finding::warn(
+            "this install has the chart value placement, which later releases refuse",
+            "before you upgrade, take it out of your values, and declare autoscaled nodes in autoscaling.pools",
+        )
+    }));
     if findings.is_empty() {
         let size = |pool: &Pool| {
             count(facts.nodes.iter().filter(|node| pool.selects(node.labels())).count(), "node")
@@ -43,6 +55,12 @@ fn outside_pools(node: &Node) -> Option<Finding> {
     if NodeFacts::of(node).has_pool_taint() {
         return Some(Finding::warn(
             format!("has the taint {POOL_TAINT}, but is in no pool"),
+            "declare its pool in autoscaling.pools",
+        ));
+    }
+    if node.labels().contains_key("karpenter.sh/nodepool") {
+        return Some(Finding::warn(
+            "is Karpenter's and in no pool, so no node like it is added for a waiting pod",
             "declare its pool in autoscaling.pools",
         ));
     }

@@ -14,6 +14,7 @@ use crate::{
 const NEEDED: [(&str, &str, &str, &str); 10] = [
     (WEBHOOK, "watch", "", "limitranges"),
     (WEBHOOK, "watch", "", "resourcequotas"),
+    (WEBHOOK, "watch", "scheduling.k8s.io", "priorityclasses"),
     (WEBHOOK, "watch", "policy", "poddisruptionbudgets"),
     (WEBHOOK, "update", "vramshare.io", "gpunodes"),
     (WEBHOOK, "watch", "", "pods"),
@@ -21,7 +22,6 @@ const NEEDED: [(&str, &str, &str, &str); 10] = [
     (WEBHOOK, "update", "coordination.k8s.io", "leases"),
     (AGENT, "update", "vramshare.io", "gpunodes"),
     (AGENT, "watch", "", "pods"),
-    (AGENT, "patch", "", "pods/status"),
 ];
 
 pub async fn check(cluster: &Cluster, facts: &Facts) -> Result<Vec<Finding>> {

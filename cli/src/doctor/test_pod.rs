@@ -12,8 +12,8 @@ use kube::{
 };
 use serde_json::json;
 use vramshare_shared::{
+    api::{AgentState, Card, GpuNode},
     cluster::{Cluster as Index, NodeState},
-    ledger::{AgentState, Card, GpuNode},
     names::{CONDITION, annotation, env, resource},
     text::shorten,
 };

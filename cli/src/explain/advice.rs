@@ -5,13 +5,12 @@ use std::cmp::Reverse;
 use itertools::Itertools;
 use vramshare_shared::{
     Fraction, Mib, Settings, Timestamp,
-    api::feature,
+    api::{Amount, Request, feature},
     cluster::{Cluster as Index, NodeState, PodFacts},
-    ledger::{Shortfall, fits},
+    ledger::Shortfall,
     names::{label, resource},
     placement::{Picker, Reason, Refusal},
     pools::{self, Emptying},
-    request::{Amount, Request},
     text::{count, quote},
 };
 
@@ -101,7 +100,7 @@ fn room_to_make(node: &NodeState, request: &Request) -> Option<(Mib, Advice)> {
             && request.amount.on(card.capacity_mib) <= card.capacity_mib
     });
     let lacks = cards.filter(|(_, room)| request.compute.booked() <= room.compute).map(|(card, room)| {
-        match fits(request.amount, *room) {
+        match room.has_memory_for(request) {
             true => (Mib::ZERO, card),
             false => (request.amount.on(card.capacity_mib) - room.free, card),
         }
@@ -149,7 +148,7 @@ fn remedy(node: &str, reason: &Reason) -> Option<Advice> {
         Reason::Taint(key) => Advice::new(format!("Tolerate the taint {}.", quote(key))),
         Reason::Selector => Advice::new("Loosen the pod's nodeSelector or node affinity."),
         Reason::ClaimNotReady(claim) => {
-            Advice::new(format!("Create the claim {}, or get it bound.", quote(claim)))
+            Advice::new(format!("Create the claim {}, or a volume for it.", quote(claim)))
         }
         Reason::VolumeElsewhere(claim) => {
             Advice::new(format!("Give claim {} a volume that {node} can reach.", quote(claim)))
@@ -171,7 +170,7 @@ fn remedy(node: &str, reason: &Reason) -> Option<Advice> {
         Reason::Claimed(pod) => {
             Advice::new(format!("Wait until {pod} has started, or use a higher priority."))
         }
-        Reason::Cooling | Reason::BeingEmptied => Advice::new("Wait a few seconds."),
+        Reason::Resting | Reason::BeingEmptied => Advice::new("Wait a few seconds."),
         Reason::Cards(_) | Reason::NoNode | Reason::SchedulerRefused => return None,
     })
 }

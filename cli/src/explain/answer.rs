@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use serde::Serialize;
-use vramshare_shared::{Mib, cluster::Cluster as Index, ledger::Shares, placement::Refusal, text::count};
+use vramshare_shared::{Mib, api::Shares, cluster::Cluster as Index, placement::Refusal, text::count};
 
 use super::turn::Turn;
 use crate::output::Page;

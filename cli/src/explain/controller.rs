@@ -5,6 +5,8 @@ use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
 use kube::{ResourceExt, api::ListParams};
 use vramshare_shared::{cluster::PodFacts, queue::group_of};
 
+use vramshare_shared::api::ConditionReason;
+
 use super::{advice::no_surge, answer::Advice};
 use crate::{
     connection::{Cluster, get, list},
@@ -15,8 +17,7 @@ const HASH: &str = "pod-template-hash";
 
 pub async fn advise(cluster: &Cluster, pod: &Pod) -> Result<Option<Advice>> {
     let (facts, owner) = (PodFacts::of(pod), owner_of(pod));
-    let lacks_room =
-        facts.sharing.as_ref().and_then(|it| it.condition.as_ref()).is_some_and(|it| it.reason == "NoRoom");
+    let lacks_room = facts.condition().is_some_and(|it| it.reason == ConditionReason::NoRoom);
     Ok(match (owner.split_once('/'), group_of(&facts)) {
         (Some(("Deployment", name)), _) if lacks_room => {
             let is_old = |other: &Pod| {

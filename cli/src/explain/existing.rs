@@ -6,8 +6,13 @@ use itertools::Itertools;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use vramshare_shared::{
-    Timestamp, admission::warn_of_spelling, cluster::PodFacts, placement::Picker, plan::NODE_REQUESTED,
+    Timestamp,
+    admission::warn_of_spelling,
+    api::ConditionReason,
+    cluster::{Attempt, PodFacts},
+    placement::Picker,
     queue::Waiters,
+    steering::not_tried,
 };
 
 use super::{
@@ -69,6 +74,7 @@ pub fn explain(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
         status.conditions.iter().flatten().find(|it| it.type_ == "PodScheduled" && it.status == "False");
     let scheduler =
         unscheduled.and_then(|it| it.message.as_ref()).map(|said| format!("the scheduler says: {said}"));
+    let untried = facts.unbound().filter(|unbound| unbound.attempt == Attempt::None).map(not_tried);
     match (&request, &facts.node, held) {
         (Ok(None), ..) => {
             answer.conclude(Verdict::NotSharing, "vramshare leaves it alone.");
@@ -90,7 +96,11 @@ pub fn explain(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
         (_, node, Some(_)) => {
             let next = if node.is_some() { "kubelet" } else { "scheduler" };
             answer.conclude(Verdict::Reserved, format!("It waits only for the {next}, and holds:"));
-            answer.warnings.extend(scheduler);
+            let awaited =
+                facts.condition().filter(|it| it.is_reserved()).and_then(|it| it.message.split_once("; "));
+            answer
+                .warnings
+                .extend(untried.or(awaited.map(|(_, what)| what.to_owned())).into_iter().chain(scheduler));
         }
         _ if facts.sharing.is_none() => {
             answer.conclude(Verdict::Waits, "The webhook never saw it, so no card is reserved for it.");
@@ -104,6 +114,13 @@ pub fn explain(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
                 .conclude(Verdict::Waits, "It has scheduling gates, and holds nothing until they are gone.");
             answer.advice.push(Advice::new(format!("Have its controller remove {}.", gates.format(", "))));
         }
+        _ if untried.is_some() => {
+            answer.conclude(
+                Verdict::Waits,
+                "It holds nothing, and evicts nobody, until a scheduler has tried it.",
+            );
+            answer.warnings.extend(untried);
+        }
         _ => explain_wait(&mut answer, &facts, world, scheduler, now),
     }
     answer
@@ -116,8 +133,7 @@ fn explain_wait(
     scheduler: Option<String>,
     now: Timestamp,
 ) {
-    let recorded =
-        pod.sharing.as_ref().and_then(|sharing| sharing.condition.as_ref()).filter(|it| !it.reserved);
+    let recorded = pod.condition().filter(|it| !it.is_reserved());
     let said = recorded.map(|condition| format!("The webhook last said: {}.", condition.message));
     let Some((world, picker)) = world.and_then(|world| Some((world, Picker::new(&world.index, pod, now)?)))
     else {
@@ -127,8 +143,9 @@ fn explain_wait(
     let turn = || Turn::of(&world.index, &world.settings, &waiters, pod, now);
     let Some(placement) = picker.pick(world.settings.policy, None) else {
         let refusal = picker.refusal();
-        let on_its_way =
-            recorded.filter(|it| it.reason == NODE_REQUESTED).and_then(|it| it.message.rsplit_once("; "));
+        let on_its_way = recorded
+            .filter(|it| it.reason == ConditionReason::NodeRequested)
+            .and_then(|it| it.message.rsplit_once("; "));
         let summary = on_its_way.map_or("It waits: no node takes it now.".into(), |(_, news)| {
             format!("It waits for a new node: {news}.")
         });

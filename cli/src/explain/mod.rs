@@ -12,14 +12,15 @@ mod turn;
 mod workload;
 pub mod world;
 
-use std::{path::PathBuf, process::ExitCode, sync::Arc};
+use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use k8s_openapi::api::{
     apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet},
     batch::v1::{CronJob, Job},
-    core::v1::{LimitRange, Pod, ResourceQuota},
+    core::v1::{LimitRange, Namespace, Pod, ResourceQuota},
+    scheduling::v1::PriorityClass,
 };
 use kube::{
     Api, ResourceExt,
@@ -27,11 +28,7 @@ use kube::{
 };
 use serde::Serialize;
 use serde_json::{Value, json};
-use vramshare_shared::{
-    Mib, Timestamp,
-    cluster::{PodFacts, Quota, QuotaUse},
-    text::quote,
-};
+use vramshare_shared::{Timestamp, cluster::PodFacts, text::quote};
 
 use self::{
     answer::{Answer, Verdict},
@@ -41,7 +38,7 @@ use self::{
 use crate::{
     connection::{self, Cluster, Listed, get, list, parse_name},
     failure, input,
-    objects::{full_name, is_finished, node_of},
+    objects::{is_finished, node_of},
     output::{self, Page},
     terminal::{self, some_of},
 };
@@ -225,50 +222,39 @@ async fn of_objects(cluster: &Cluster, objects: &[Value]) -> Result<Report> {
             objects.iter().filter(move |object| object["kind"] == kind).map(|object| &object["metadata"]);
         metas.filter_map(|meta| Some((meta["name"].as_str()?, meta)))
     };
-    if !world.index.namespaces.is_empty() {
-        for (name, meta) in named("Namespace") {
-            let labels = meta["labels"].as_object().into_iter().flatten();
-            let labels = labels.filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned())));
-            world.index.namespaces.entry(name.to_owned()).or_default().extend(labels);
+    if world.index.namespaces().next().is_some() {
+        for mut namespace in typed::<Namespace>(objects, None)? {
+            let mut labels = world.index.namespace(&namespace.name_any()).cloned().unwrap_or_default();
+            labels.append(namespace.labels_mut());
+            namespace.metadata.labels = Some(labels);
+            world.index.apply(&namespace);
         }
     }
-    for quota in typed::<ResourceQuota>(objects, &cluster.namespace)? {
-        let (name, mut new) = (full_name(&quota), Quota::from(&quota));
-        let pods = world
-            .index
-            .pods()
-            .iter()
-            .filter(|pod| Some(&pod.namespace) == quota.metadata.namespace.as_ref() && pod.end.is_none());
-        let charged = |pod: &Arc<PodFacts>| {
-            QuotaUse::of_pod(pod.sharing.as_ref().map_or(Mib::ZERO, |it| it.charged), &pod.resources)
-        };
-        new.used = pods.map(charged).fold(QuotaUse::default(), QuotaUse::plus);
-        world.index.quotas.by_name.insert(name, new);
-    }
-    let ranges = typed::<LimitRange>(objects, &cluster.namespace)?;
-    world.index.quotas.limit_ranges.extend(ranges.iter().map(|range| (full_name(range), range.into())));
-    if let Err(error) =
-        world::set_priorities(cluster, typed(objects, "")?, workloads.iter_mut().map(|it| &mut it.pod)).await
-    {
+    let here = Some(cluster.namespace.as_str());
+    typed::<ResourceQuota>(objects, here)?.iter().for_each(|quota| world.index.assume_quota(quota));
+    typed::<LimitRange>(objects, here)?.iter().for_each(|range| world.index.apply(range));
+    if let Err(error) = world::read_into::<PriorityClass>(cluster, &mut world.index).await {
         world.notes.push(format!("priority classes are not considered: {}", failure::describe(&error)));
     }
+    typed::<PriorityClass>(objects, None)?.iter().for_each(|class| world.index.apply(class));
     for Workload { pod, .. } in &mut workloads {
         let namespace = pod.namespace().unwrap_or_default();
         let is_new = |claim: &str| {
             named("PersistentVolumeClaim").any(|(name, _)| name == claim)
-                && !world.index.volumes.claims.contains_key(&format!("{namespace}/{claim}"))
+                && !world.index.volumes().has_claim(&namespace, claim)
         };
         drop_claims(pod, |claim| !world.knows_volumes || is_new(claim));
     }
     Ok(Report { items: proposed::explain(&workloads, &world, Timestamp::now()), notes: world.notes })
 }
 
-/// The objects of one kind. Those that name no namespace get this one.
-fn typed<K: Listed>(objects: &[Value], namespace: &str) -> Result<Vec<K>> {
+/// The objects of one kind. Those that name no namespace get this one, which is `None` for a kind that has none.
+fn typed<K: Listed>(objects: &[Value], namespace: Option<&str>) -> Result<Vec<K>> {
     let read = |object: &Value| {
         let mut object: K = serde_json::from_value(object.clone())
             .with_context(|| format!("cannot read a {}", K::kind(&())))?;
-        object.meta_mut().namespace.get_or_insert(namespace.to_owned());
+        let own = &mut object.meta_mut().namespace;
+        *own = namespace.map(|namespace| own.take().unwrap_or(namespace.to_owned()));
         Ok(object)
     };
     objects.iter().filter(|object| object["kind"] == *K::kind(&())).map(read).collect()

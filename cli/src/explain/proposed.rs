@@ -12,7 +12,7 @@ use vramshare_shared::{
     cluster::{Cluster as Index, Edit, Labels, PodFacts, QuotaUse},
     names::label,
     placement::{Picker, Reason, Refusal},
-    queue::{Waiters, WhatIf, forming_group},
+    queue::{Waiters, WhatIf, forming_group, would_evict},
     request::Denial,
     text::{count, quote},
 };
@@ -20,10 +20,11 @@ use vramshare_shared::{
 use super::{
     advice::{advise, no_surge, opt_in},
     answer::{Advice, Answer, Place, Verdict},
-    turn::Turn,
+    turn::{Turn, name_with_priority},
     workload::Workload,
     world::World,
 };
+use crate::terminal::some_of;
 
 /// A group's members are all tried at once, so at most this many of one workload are.
 const MAX_MEMBERS: usize = 10_000;
@@ -75,10 +76,21 @@ pub fn explain(workloads: &[Workload], world: &World, now: Timestamp) -> Vec<Ans
                     Picker::new(&world.index, &first, now)
                         .is_some_and(|it| it.pick(world.settings.policy, None).is_some())
                 };
-                if replaced > 0 && workload.surges_first() && !has_room() {
-                    answer.warnings.push(
-                        "a rollout would wait, as it starts a new pod before it ends an old one".into(),
-                    );
+                let surge = if replaced > 0 {
+                    admission::surge(&workload.object, replicas.unwrap_or(1) as u64)
+                } else {
+                    0
+                };
+                let victims = would_evict(&world.index, &world.settings, &first, surge, now);
+                let outcome = match victims.values().map(|pod| name_with_priority(pod)).sorted().collect_vec()
+                {
+                    names if !names.is_empty() => Some(format!("evict {}", some_of(&names))),
+                    _ => (replaced > 0 && workload.surges_first() && !has_room()).then(|| "wait".into()),
+                };
+                if let Some(outcome) = outcome {
+                    answer.warnings.push(format!(
+                        "a rollout would {outcome}, as it starts a new pod before it ends an old one"
+                    ));
                     answer.advice.push(no_surge(&answer.namespace, &answer.name));
                 }
                 answer.replaces = replaced;
@@ -102,10 +114,9 @@ pub fn explain(workloads: &[Workload], world: &World, now: Timestamp) -> Vec<Ans
     }
 
     let is_enabled = |labels: &Labels| labels.get(label::ENABLED).is_some_and(|value| value == "true");
-    let namespaces = &world.index.namespaces;
-    for workload in admitted.iter().filter(|_| !namespaces.is_empty()) {
+    for workload in admitted.iter().filter(|_| world.index.namespaces().next().is_some()) {
         let answer = &mut trial.answers[workload.position];
-        if !namespaces.get(&answer.namespace).is_some_and(is_enabled) {
+        if !world.index.namespace(&answer.namespace).is_some_and(is_enabled) {
             let summary =
                 format!("Its namespace has not opted in to vramshare. After that: {}", answer.summary);
             answer.conclude(Verdict::Denied, summary);
@@ -138,8 +149,9 @@ fn admit(
     answer.warnings.extend(proposal.warnings(index, settings)?);
     let (Some(asked), Some(pod)) = (proposal.asked()?, proposal.facts("trial")) else { return Ok(None) };
     answer.request = Some(asked.request.to_string());
+    let pod = index.with_priority(pod);
     admission::decide(index, &pod, settings, now, None)?;
-    answer.warnings.extend(index.quotas.unforeseen(&answer.namespace).map(|name| {
+    answer.warnings.extend(index.quotas().unforeseen(&answer.namespace).map(|name| {
         format!("the {name} is considered only in part; a server-side dry run of a pod shows the rest")
     }));
     if pod.unbound().is_some_and(|unbound| unbound.gated) {
@@ -155,10 +167,9 @@ impl Trial {
         let pods = pods.filter_map(|pod| Some((pod.clone(), pod.sharing.as_ref()?.charged))).collect_vec();
         for (pod, charged) in &pods {
             self.what_if.remove(pod);
-            self.what_if
-                .as_mut()
-                .quotas
-                .change_use(&pod.namespace, |used| used.minus(QuotaUse::of_pod(*charged, &pod.resources)));
+            self.what_if.as_mut().change_quota_use(&pod.namespace, |used| {
+                used.minus(QuotaUse::of_pod(*charged, &pod.resources))
+            });
         }
         pods.len()
     }
@@ -176,8 +187,8 @@ impl Trial {
             .map(|place| QuotaUse::of_pod(place.cards.iter().map(|card| card.mib).sum(), &pod.resources));
         let need =
             placed.fold(waiting.times(wanted.saturating_sub(answer.places.len()) as u64), QuotaUse::plus);
-        let Some(why) = self.what_if.cluster().quotas.refusal(&pod.namespace, need) else {
-            return self.what_if.as_mut().quotas.change_use(&pod.namespace, |used| used.plus(need));
+        let Some(why) = self.what_if.cluster().quotas().refusal(&pod.namespace, need) else {
+            return self.what_if.as_mut().change_quota_use(&pod.namespace, |used| used.plus(need));
         };
         answer.conclude(
             Verdict::Denied,
@@ -208,7 +219,13 @@ impl Trial {
 
     fn conclude(&mut self, workload: &Admitted, wanted: usize) {
         let answer = &mut self.answers[workload.position];
+        let evicts = answer.turn.as_ref().is_some_and(|turn| !turn.victims.is_empty());
         let (verdict, summary) = match answer.places.len() {
+            0 if evicts => (Verdict::Waits, "It would evict other pods: no node takes it now.".to_owned()),
+            placed if placed < wanted && evicts => (
+                Verdict::Waits,
+                format!("Of {}, {placed} fit, and the next would evict other pods:", count(wanted, "pod")),
+            ),
             0 => (Verdict::Waits, "It would wait: no node takes it now.".to_owned()),
             placed if placed < wanted => (
                 Verdict::Waits,

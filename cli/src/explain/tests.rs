@@ -1,8 +1,8 @@
 use serde_json::{from_value, json};
 use vramshare_shared::{
     Mib, Unit,
+    api::{AgentState, Card, GpuNode, GpuNodeSpec},
     cluster::GPU_QUOTA,
-    ledger::{AgentState, Card, GpuNode, GpuNodeSpec},
     names::{annotation, label, resource},
 };
 
@@ -139,8 +139,11 @@ fn the_installed_unit_decides_whether_512_is_too_much() {
 }
 
 fn with_quota(mut world: World, size: &str) -> World {
-    let quota: ResourceQuota = from_value(json!({"spec": {"hard": {GPU_QUOTA: size}}})).unwrap();
-    world.index.quotas.by_name.insert("ml/team".into(), (&quota).into());
+    let quota: ResourceQuota = from_value(
+        json!({"metadata": {"namespace": "ml", "name": "team"}, "spec": {"hard": {GPU_QUOTA: size}}}),
+    )
+    .unwrap();
+    world.index.apply(&quota);
     world
 }
 

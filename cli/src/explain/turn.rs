@@ -30,12 +30,16 @@ pub struct Turn {
     pub claims_after: Option<SignedDuration>,
 }
 
+pub fn name_with_priority(pod: &PodFacts) -> String {
+    format!("{}/{} (priority {})", pod.namespace, pod.name, pod.priority)
+}
+
 impl Turn {
     pub fn of(index: &Index, settings: &Settings, waiters: &Waiters, pod: &PodFacts, now: Timestamp) -> Self {
         let is_waiting = |other: &&Arc<PodFacts>| {
             other.uid != pod.uid
                 && other.id().is_some_and(|id| index.holders(id).is_empty())
-                && other.unbound().is_some_and(|unbound| !unbound.gated)
+                && other.unbound().is_some_and(|unbound| unbound.is_schedulable())
         };
         let others: Vec<_> = index.pods().unbound().filter(is_waiting).collect();
         let claims = waiters.claims(index);
@@ -44,12 +48,11 @@ impl Turn {
             waiting: 1 + others.len(),
             priority: pod.priority,
             claimed_cards: claimed_cards(index, &claims),
-            is_preempting: claims.iter().any(|(_, claim)| claim.preempts),
+            is_preempting: claims.iter().any(|(_, claim)| claim.preempts()),
             claims_after: settings.claim_after.filter(|wait| now.duration_since(pod.created) < *wait),
             ..Self::default()
         };
-        let name =
-            |pod: &Arc<PodFacts>| format!("{}/{} (priority {})", pod.namespace, pod.name, pod.priority);
+        let name = |pod: &Arc<PodFacts>| name_with_priority(pod);
         if turn.is_preempting {
             let uids = claims.iter().flat_map(|(_, claim)| &claim.victims);
             turn.victims = uids.filter_map(|uid| index.pods().get(uid)).map(name).collect();

@@ -7,23 +7,20 @@ use k8s_openapi::api::{
     coordination::v1::Lease,
     core::v1::{LimitRange, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, ResourceQuota},
     policy::v1::PodDisruptionBudget,
-    scheduling::v1::PriorityClass,
     storage::v1::StorageClass,
 };
 use kube::{ResourceExt, api::ListParams};
 use vramshare_shared::{
     Settings, SignedDuration,
     api::Decoded,
-    cluster::{Cluster as Index, PodFacts},
+    cluster::{Cluster as Index, Kept, PodFacts},
     names::annotation,
 };
 
 use crate::{
     connection::{Cluster, Listed, list},
     failure::describe,
-    install,
-    objects::full_name,
-    view,
+    install, view,
 };
 
 #[derive(Default)]
@@ -53,9 +50,8 @@ impl World {
 
         let pods = each(cluster, |pod: &Pod| index.apply_pod(PodFacts::of(pod))).await;
         note(pods, "other pods' CPU, ports and affinity are not counted");
-        note(read_namespaces(cluster, index).await, "the namespace is taken to have opted in");
-        let budget = |budget: &PodDisruptionBudget| index.budgets.extend([budget]);
-        note(each(cluster, budget).await, "disruption budgets are not considered");
+        note(read_into::<Namespace>(cluster, index).await, "the namespace is taken to have opted in");
+        note(read_into::<PodDisruptionBudget>(cluster, index).await, "disruption budgets are not considered");
         note(read_quotas(cluster, index).await, "quotas and LimitRanges are not considered");
         if with_volumes {
             let read = read_volumes(cluster, index).await;
@@ -66,26 +62,6 @@ impl World {
         note(installed, "the chart's default settings are assumed");
         Ok(world)
     }
-}
-
-/// Gives pods that are not created yet what the API server will give them from their priority classes, which may be among
-/// the new `classes`.
-pub async fn set_priorities(
-    cluster: &Cluster,
-    mut classes: Vec<PriorityClass>,
-    pods: impl Iterator<Item = &mut Pod>,
-) -> Result<()> {
-    classes.extend(list::<PriorityClass>(&cluster.all(), ListParams::default(), |_| true).await?);
-    for spec in pods.flat_map(|pod| &mut pod.spec) {
-        let is_its = |class: &&PriorityClass| match &spec.priority_class_name {
-            Some(name) => class.name_any() == *name,
-            None => class.global_default == Some(true),
-        };
-        if let Some(class) = classes.iter().find(is_its) {
-            (spec.priority, spec.preemption_policy) = (Some(class.value), class.preemption_policy.clone());
-        }
-    }
-    Ok(())
 }
 
 /// Visits every object of a kind, and keeps none.
@@ -99,27 +75,19 @@ async fn each<K: Listed>(cluster: &Cluster, visit: impl FnMut(&K)) -> Result<()>
     listed.map(drop).with_context(|| format!("cannot list {}", K::plural(&())))
 }
 
-pub async fn read_namespaces(cluster: &Cluster, index: &mut Index) -> Result<()> {
-    each(cluster, |space: &Namespace| drop(index.namespaces.insert(space.name_any(), space.labels().clone())))
-        .await
+pub async fn read_into<K: Listed + Kept>(cluster: &Cluster, index: &mut Index) -> Result<()> {
+    each(cluster, |object: &K| index.apply(object)).await
 }
 
 pub async fn read_quotas(cluster: &Cluster, index: &mut Index) -> Result<()> {
-    each(cluster, |quota: &ResourceQuota| drop(index.quotas.by_name.insert(full_name(quota), quota.into())))
-        .await?;
-    each(cluster, |range: &LimitRange| drop(index.quotas.limit_ranges.insert(full_name(range), range.into())))
-        .await
+    read_into::<ResourceQuota>(cluster, index).await?;
+    read_into::<LimitRange>(cluster, index).await
 }
 
 async fn read_volumes(cluster: &Cluster, index: &mut Index) -> Result<()> {
-    let volumes = &mut index.volumes;
-    each(cluster, |claim: &PersistentVolumeClaim| {
-        drop(volumes.claims.insert(full_name(claim), claim.into()))
-    })
-    .await?;
-    each(cluster, |volume: &PersistentVolume| drop(volumes.volumes.insert(volume.name_any(), volume.into())))
-        .await?;
-    each(cluster, |class: &StorageClass| drop(volumes.classes.insert(class.name_any(), class.into()))).await
+    read_into::<PersistentVolumeClaim>(cluster, index).await?;
+    read_into::<PersistentVolume>(cluster, index).await?;
+    read_into::<StorageClass>(cluster, index).await
 }
 
 pub async fn read_settings(cluster: &Cluster) -> Result<Settings> {

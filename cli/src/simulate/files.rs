@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use anyhow::{Result, ensure};
 use vramshare_shared::{
     Fraction, Mib,
+    api::{Amount, Compute, ModelPattern, Request},
     cluster::Resources,
-    request::{Amount, Compute, ModelPattern, Request},
     synthetic::SyntheticNode,
     text::quote,
 };

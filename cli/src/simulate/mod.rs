@@ -17,7 +17,7 @@ use anyhow::{Result, anyhow};
 use clap::value_parser;
 use itertools::Itertools;
 use serde::Serialize;
-use vramshare_shared::{request::Policy, synthetic::SyntheticNode, text::count};
+use vramshare_shared::{api::Policy, synthetic::SyntheticNode, text::count};
 
 use self::{
     files::PodRow,

@@ -9,9 +9,10 @@ use rand::{
 };
 use vramshare_shared::{
     Mib,
+    api::{Amount, Policy},
     cluster::{Cluster, NodeState, Resources},
-    placement::{Picker, Placement, host_for},
-    request::{Amount, Policy},
+    ledger::Placement,
+    placement::{Picker, host_for},
     synthetic::{self, SyntheticNode},
 };
 

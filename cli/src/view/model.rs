@@ -3,11 +3,11 @@
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use serde::{Serialize, Serializer};
+use vramshare_shared::api::Emptied;
 use vramshare_shared::{
     Fraction, Mib,
-    api::{CardClaim, Compute, Uncapped},
+    api::{AgentState, Card, CardClaim, Compute, GpuNode, GpuNodeSpec, Reservation, Uncapped, ViolationKind},
     cluster::NodeFacts,
-    ledger::{AgentState, Card, GpuNode, GpuNodeSpec, Reservation, ViolationKind},
     placement::Reason,
     usage::NodeUsage,
 };
@@ -52,7 +52,7 @@ pub struct CardView {
     pub strays: Vec<StrayView>,
     pub claims: Vec<Claimant>,
     /// Consolidation or Rebalance, while its pods are being moved away.
-    pub emptied_by: Option<String>,
+    pub emptied_by: Option<Emptied>,
 }
 
 #[derive(Serialize)]
@@ -79,12 +79,12 @@ pub struct Claimant {
 impl Claimant {
     fn of(claim: &CardClaim, card: &Card) -> Option<Self> {
         Some(Self {
-            claimed_mib: *claim.cards.get(&card.uuid).filter(|_| claim.empties.is_none())?,
+            claimed_mib: *claim.cards.get(&card.uuid).filter(|_| claim.empties().is_none())?,
             namespace: claim.namespace.clone(),
             name: claim.name.clone(),
             since: claim.at.0,
-            preempts: claim.preempts,
-            is_moving: !claim.owner.is_empty(),
+            preempts: claim.preempts(),
+            is_moving: claim.owner().is_some(),
         })
     }
 }
@@ -153,8 +153,8 @@ impl NodeView {
                 used_mib: reading.map(|reading| reading.used_mib),
                 booked_compute_percent: spec.booked_compute(card).percent(),
                 utilization_percent: reading.and_then(|reading| reading.utilization),
-                fault: card.fault.clone(),
-                failure: card.failure().map(String::from),
+                fault: card.fault.as_ref().map(ToString::to_string),
+                failure: card.failure().map(ToString::to_string),
                 overbooked: spec.is_overbooked(card),
                 cordoned: spec.cordoned.contains(&card.uuid),
                 cordon_reason: spec
@@ -166,7 +166,7 @@ impl NodeView {
                     .claims
                     .iter()
                     .filter(|it| it.cards.contains_key(&card.uuid))
-                    .find_map(|it| it.empties.clone()),
+                    .find_map(|it| it.empties()),
                 claims: spec.claims.iter().filter_map(|claim| Claimant::of(claim, card)).collect(),
                 pods: spec.reservations.iter().filter_map(|held| Holder::of(held, card, usage)).collect(),
             }

@@ -12,6 +12,7 @@ use itertools::Itertools;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{ResourceExt, api::ListParams};
 use serde::Serialize;
+use serde_json::json;
 use vramshare_shared::{
     Mib,
     cluster::PodFacts,
@@ -133,7 +134,7 @@ impl Waiter {
         let is_gated = pod.unbound()?.gated;
         let sharing = pod.sharing?;
         let why =
-            sharing.condition.filter(|condition| !condition.reserved).map(|condition| condition.message);
+            sharing.condition.filter(|condition| !condition.is_reserved()).map(|condition| condition.message);
         let why = if is_gated { Some("has a scheduling gate".to_owned()) } else { why };
         Some(Self {
             namespace: pod.namespace,
@@ -285,7 +286,7 @@ fn render_nodes(nodes: &[&NodeView], with_pods: bool, page: &mut Page) {
             let claims = card
                 .emptied_by
                 .iter()
-                .map(|cause| format!("being emptied: {cause}"))
+                .map(|cause| format!("being emptied: {}", json!(cause).as_str().unwrap_or_default()))
                 .chain(card.claims.iter().map(describe_claim));
             for remark in
                 closed.chain(outside).chain(short).chain(compute).chain(pods).chain(strays).chain(claims)

@@ -1,8 +1,10 @@
 use vramshare_shared::{
     Timestamp,
-    ledger::{AgentState, Card, GpuNode, GpuNodeSpec, PodRef, Reservation},
+    api::{AgentState, Card, GpuNode, GpuNodeSpec, PodRef, Reservation},
     usage::{CardUsage, NodeUsage, PodUsage},
 };
+
+use vramshare_shared::api::{Fault, FaultReason};
 
 use super::*;
 
@@ -53,7 +55,9 @@ fn node(number: usize, used: Mib, edit: impl FnOnce(&mut GpuNodeSpec)) -> NodeVi
 
 fn fleet() -> Status {
     let nodes = (0..1000).map(|number| match number {
-        17 => node(number, Mib::gib(80), |spec| spec.cards[3].fault = Some("Xid 79".into())),
+        17 => node(number, Mib::gib(80), |spec| {
+            spec.cards[3].fault = Some(Fault::new(FaultReason::Unhealthy, "Xid 79"))
+        }),
         400 => node(number, Mib::gib(120), |spec| _ = spec.cordoned.insert("GPU-400-1".into())),
         _ => node(number, Mib::gib(80), |_| {}),
     });

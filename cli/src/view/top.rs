@@ -20,7 +20,7 @@ use crate::{
     connection::{self, Cluster},
     failure,
     objects::owner_of,
-    output::{self, Page, bar, cell, percent_cell, state_cell},
+    output::{self, Page, age, bar, cell, percent_cell, state_cell},
 };
 
 const HEADER: [&str; 15] = [
@@ -285,15 +285,6 @@ impl Row {
             cell(uuid),
             cell(&pod.reservation),
         ]
-    }
-}
-
-pub(super) fn age(seconds: u64) -> String {
-    match seconds {
-        ..120 => format!("{seconds}s"),
-        120..7200 => format!("{}m", seconds / 60),
-        7200..172_800 => format!("{}h", seconds / 3600),
-        _ => format!("{}d", seconds / 86_400),
     }
 }
 

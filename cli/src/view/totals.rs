@@ -8,10 +8,10 @@ use kube::{ResourceExt, api::ListParams};
 use serde::Serialize;
 use vramshare_shared::{Mib, cluster::Quota};
 
-use super::{model::Holder, top::age};
+use super::model::Holder;
 use crate::{
     connection::{Cluster, list},
-    output::{Page, cell},
+    output::{Page, age, cell},
 };
 
 #[derive(Serialize)]

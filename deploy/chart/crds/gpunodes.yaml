@@ -103,7 +103,10 @@ spec:
                       minimum: 0.0
                       type: integer
                     fault:
-                      description: Why the card is withdrawn, if it is.
+                      description: Why the card is withdrawn, in words.
+                      type: string
+                    faultReason:
+                      description: "The same for programs: Lost or Unhealthy for a failure, and Excluded, MigMode or ComputeMode for a setting."
                       nullable: true
                       type: string
                     headroomMib:
@@ -157,6 +160,28 @@ spec:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
+              claimPauses:
+                additionalProperties:
+                  description: A time in which no pod may claim a card for having waited long.
+                  properties:
+                    id:
+                      description: >-
+                        The id and the namespace of the claim that came to nothing. Other pods get
+                        their turn first.
+                      type: string
+                    namespace:
+                      type: string
+                    until:
+                      description: MicroTime is version of Time with microsecond level precision.
+                      format: date-time
+                      type: string
+                  required:
+                  - id
+                  - namespace
+                  - until
+                  type: object
+                description: "By UUID: the cards that have lately idled in vain for a pod that had waited long."
+                type: object
               claims:
                 description: The waiting pods for which cards are being emptied.
                 items:
@@ -261,9 +286,6 @@ spec:
                         type: integer
                       description: MiB by card UUID.
                       type: object
-                    claimed:
-                      description: "Until it starts: the pod had claimed the room, which no other pod may now take from it."
-                      type: boolean
                     compute:
                       description: Its share of each card's time, in millionths.
                       properties:

@@ -39,6 +39,9 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    verbs: [list, watch]
   # Labels and annotations go through the status too, so it needs no right to change a spec.
   - apiGroups: [""]
     resources: [nodes/status, pods/status]
@@ -73,10 +76,6 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]
-  # For the annotations that name a pod's cards. The admission policy allows nothing else.
-  - apiGroups: [""]
-    resources: [pods/status]
-    verbs: [patch]
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, patch]

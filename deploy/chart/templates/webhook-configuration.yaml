@@ -127,12 +127,11 @@ webhooks:
                 !key.matches("/(gpu-uuid|gpu-index|reserved-node)$") &&
                 !(map in oldObject.metadata && key in oldObject.metadata[map] &&
                   oldObject.metadata[map][key] == object.metadata[map][key]))))
-  {{- $bindings := dict }}
-  {{- if ne .Values.placement "strict" }}{{ $_ := set $bindings "bindings" "In" }}{{ end }}
+  {{- $bindings := dict "bindings" "In" }}
   {{- if .Values.migration.enabled }}{{ $_ := set $bindings "migration-bindings" "NotIn" }}{{ end }}
   {{- range $name, $operator := $bindings }}
-  # On an open node, or for a pod with no reservation, the scheduler can choose wrongly, and the kubelet would then fail
-  # the pod for good. A Binding does not say whether its pod shares, so this hook sees them all, and fails open.
+  # The kubelet fails a pod for good that reaches it while its agent is down, or that has lost its reservation.
+  # A Binding does not say whether its pod shares, so this hook sees them all, and fails open.
   - name: {{ $name }}.vramshare.io
     admissionReviewVersions: [v1]
     clientConfig:

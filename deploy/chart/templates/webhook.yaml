@@ -1,3 +1,6 @@
+{{- if .Values.placement }}
+{{- fail "placement has been removed, as every pod now runs where it is reserved: take it out of your values, or pass --set placement=null. If an autoscaler adds your GPU nodes, declare them in autoscaling.pools. CHANGELOG.md has both steps" }}
+{{- end -}}
 {{- $webhook := .Values.webhook -}}
 {{- $certManager := include "vramshare.usesCertManager" . -}}
 {{- if eq (int $webhook.port) (int $webhook.httpPort) -}}
@@ -48,7 +51,6 @@ spec:
             - --legacy-scheduler-name={{ . }}
             {{- end }}
             - --aliyun-unit={{ .Values.aliyunUnit }}
-            - --placement={{ .Values.placement }}
             - --policy={{ .Values.policy }}
             {{- with .Values.largestCard }}
             - --largest-card={{ include "vramshare.size" (list "largestCard" .) }}

@@ -45,20 +45,20 @@ fn of_init_container(spec: &PodSpec, asked: &Asked) -> Option<String> {
 
 /// For a pod that asks for no share in the spellings that are on, and does in one that is off.
 pub fn warn_of_spelling(cluster: &Cluster, pod: &Pod, settings: &Settings) -> Option<String> {
-    let is_read = |spellings, whole_cards| request::read_all(pod, spellings, whole_cards) != Ok(None);
+    let is_read = |spellings| request::read(pod, spellings) != Ok(None);
     let has_plugin = |node: &NodeState| {
         node.facts.as_ref().is_some_and(|it| {
             it.allocatable.get(resource::NVIDIA_GPU) > 0 && !it.labels.contains_key(label::SHOWS_CARDS)
         })
     };
     let (cause, setting) = match settings.spellings {
-        on if is_read(Spellings { hami: true, ..on }, false) => {
+        on if is_read(Spellings { hami: true, nvidia: false, ..on }) => {
             ("HAMi's resources are not read".to_owned(), "hami")
         }
-        on if is_read(Spellings { kai: true, ..on }, false) => {
+        on if is_read(Spellings { kai: true, nvidia: false, ..on }) => {
             ("KAI's annotations are not read".to_owned(), "kai")
         }
-        on if is_read(on, true) && !cluster.nodes().any(has_plugin) => {
+        on if is_read(Spellings { nvidia: true, ..on }) && !cluster.nodes().any(has_plugin) => {
             (format!("no node serves {}", resource::NVIDIA_GPU), "nvidia")
         }
         _ => return None,
@@ -88,7 +88,8 @@ pub(super) fn of_workload(
         ));
     }
     let need = charge_of(cluster, pod, None, settings) * size.into();
-    let mut quotas = cluster.quotas.of(&pod.namespace).filter_map(|(quota, it)| Some((quota, it.gpu_mem()?)));
+    let mut quotas =
+        cluster.quotas().of(&pod.namespace).filter_map(|(quota, it)| Some((quota, it.gpu_mem()?)));
     if let Some((quota, allowed)) = quotas.find(|(_, allowed)| *allowed < need) {
         warnings.push(format!("group {name} needs {need} at once, but the quota {quota} allows {allowed}, so it would wait for ever"));
     }
@@ -106,7 +107,7 @@ fn of_excluded_nodes(cluster: &Cluster, pod: &PodFacts, settings: &Settings) -> 
         };
         !is_excluded
             && node.spec().is_some_and(|spec| {
-                choose_cards(&spec.cards, &node.tenants.empty_rooms, request, |_| 0).is_some()
+                choose_cards(&spec.cards, &node.holdings.empty_rooms, request, |_| 0).is_some()
             })
     };
     let has_pool = || settings.growing_pools().any(|pool| pool.could_hold(cluster, pod, settings).is_ok());

@@ -1,15 +1,12 @@
 //! The `vramshare.io/gpu-mem` to put on a pod. It cannot change later, so a fraction that has no card yet is charged for
 //! the largest card that it could get.
 
-use super::vet::largest_matching;
+use super::builds::{ASSUMED_CARD, largest_matching};
 use crate::{
     Mib, Settings,
     api::{Amount, Request, Shares},
     cluster::{Cluster, NodeState, PodFacts},
 };
-
-/// What a fraction is charged against while no card is known or configured.
-pub(super) const ASSUMED_CARD: Mib = Mib::gib(16);
 
 /// By the request alone, for a pod that may go to any node.
 pub fn charge(cluster: &Cluster, request: &Request, shares: Option<&Shares>, settings: &Settings) -> Mib {

@@ -10,8 +10,9 @@ use crate::{
     Settings,
     api::Reservation,
     cluster::{Cluster, PodFacts, QuotaUse, Resources},
-    placement::{Picker, Placement, Refusal},
-    queue::{jumps_the_queue, must_avoid_open_nodes},
+    ledger::Placement,
+    placement::{Picker, Refusal},
+    queue::jumps_the_queue,
     request::Denial,
     text::quote,
 };
@@ -77,22 +78,11 @@ pub fn decide(
     Ok(match picker.pick(settings.policy, scatter) {
         None => Decision::Wait(Box::new(picker.refusal().for_tenant(&pod.namespace))),
         Some(placement) if jumps_the_queue(cluster, pod, &placement, now) => Decision::Defer,
-        Some(placement)
-            if cluster.node(&placement.node).is_some_and(|node| node.rooms.len() == 1)
-                && needs_closed_node(cluster, pod, settings) =>
-        {
-            Decision::Defer
-        }
         Some(placement) if quota_refusal(cluster, pod, &placement, unseen(cluster, pod)).is_some() => {
             Decision::Defer
         }
         Some(placement) => Decision::Reserve(placement),
     })
-}
-
-/// Whether the scheduler could preempt a protected pod if this one came to an open node. An invitation closes the node.
-pub(super) fn needs_closed_node(cluster: &Cluster, pod: &PodFacts, settings: &Settings) -> bool {
-    settings.preemption && !settings.strict && must_avoid_open_nodes(cluster, pod)
 }
 
 /// The reservations of the pod's namespace whose pods have not appeared.
@@ -115,12 +105,12 @@ fn quota_refusal<'a>(
     placement: &Placement,
     on_their_way: impl Iterator<Item = &'a Reservation>,
 ) -> Option<String> {
-    cluster.quotas.of(&pod.namespace).next()?;
+    cluster.quotas().of(&pod.namespace).next()?;
     let used_by = |held: &Reservation| {
         let resources =
             Resources { cpu_milli: held.cpu_milli, memory_bytes: held.memory_mib.bytes(), other: Vec::new() };
         QuotaUse::of_pod(held.total(), &resources)
     };
     let own = QuotaUse::of_pod(placement.cards.values().copied().sum(), &pod.resources);
-    cluster.quotas.refusal(&pod.namespace, on_their_way.map(used_by).fold(own, QuotaUse::plus))
+    cluster.quotas().refusal(&pod.namespace, on_their_way.map(used_by).fold(own, QuotaUse::plus))
 }

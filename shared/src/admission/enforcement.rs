@@ -19,7 +19,7 @@ pub(super) fn vet(
     asked: &mut Asked,
     settings: &Settings,
 ) -> Result<(), Denial> {
-    let labels = pod.metadata.namespace.as_ref().and_then(|name| cluster.namespaces.get(name));
+    let labels = pod.metadata.namespace.as_ref().and_then(|name| cluster.namespace(name));
     let chosen = labels.and_then(|labels| labels.get(label::MEMORY_CAP));
     let cap = MemoryCap::of(chosen.map(String::as_str), settings.memory_cap)?;
     asked.is_capped = cap != MemoryCap::Off;

@@ -5,12 +5,11 @@ use k8s_openapi::api::core::v1::{Container, PodSpec};
 
 use crate::{
     Mib, Settings,
-    cluster::{Bound, Cluster, GPU_QUOTA, Labels},
+    cluster::{Bound, Cluster, GPU_QUOTA, max_gpu_mem},
     containers::{all_containers, effective, resource_of},
     names::{label, resource},
     quantity,
     request::{Asked, Denial, HAMI_RESOURCES},
-    text::quote,
 };
 
 const ALIYUN_QUOTA: &str = "requests.aliyun.com/gpu-mem";
@@ -20,7 +19,7 @@ pub fn misses_shares(key: &str, settings: &Settings) -> bool {
     let named = key.trim_start_matches("requests.").trim_start_matches("limits.");
     (key != GPU_QUOTA && [resource::GPU_MEM, resource::ALIYUN_MEM, resource::ALIYUN_COUNT].contains(&named))
         || (settings.spellings.hami && HAMI_RESOURCES.contains(&named))
-        || (settings.whole_cards && named == resource::NVIDIA_GPU)
+        || (settings.spellings.nvidia && named == resource::NVIDIA_GPU)
 }
 
 /// Denies a pod that would escape its namespace's only GPU quota. Beside one that does count it, it gets a warning.
@@ -30,14 +29,14 @@ pub(super) fn check_quotas(
     asked: &mut Asked,
     settings: &Settings,
 ) -> Result<(), Denial> {
-    let quotas = cluster.quotas.of(namespace);
+    let quotas = cluster.quotas().of(namespace);
     let is_counted = quotas.clone().any(|(_, quota)| quota.gpu_mem().is_some());
     let fix = format!("kubectl create quota gpu-mem -n {namespace} --hard={GPU_QUOTA}=32Gi");
     for (name, key) in quotas.flat_map(|(name, quota)| quota.keys.iter().map(move |key| (name, key))) {
         let named = key.trim_start_matches("requests.").trim_start_matches("limits.");
         // Where we serve whole cards, a pod could otherwise get them by another spelling.
         let is_removed =
-            asked.consumed.contains(&named) || (settings.whole_cards && named == resource::NVIDIA_GPU);
+            asked.consumed.contains(&named) || (settings.spellings.nvidia && named == resource::NVIDIA_GPU);
         let cause = format!("the quota {name} on {key} cannot count this pod");
         if is_removed && !is_counted {
             return Err(Denial(format!(
@@ -62,7 +61,7 @@ pub(super) fn check_ranges(
     spec: &PodSpec,
     asked: &mut Asked,
 ) -> Result<(), Denial> {
-    for (name, Bound { resource, is_for_pod, min, max, .. }) in cluster.quotas.bounds(namespace) {
+    for (name, Bound { resource, is_for_pod, min, max, .. }) in cluster.quotas().bounds(namespace) {
         let removed = asked.removed().find(|removed| removed == resource);
         if removed.is_none() && ![resource::GPU_MEM, resource::ALIYUN_MEM].contains(&resource.as_str()) {
             continue;
@@ -95,27 +94,12 @@ pub(super) fn check_ranges(
     Ok(())
 }
 
-/// The most that one pod may book, by its namespace's labels.
-pub fn max_gpu_mem(labels: &Labels) -> Result<Option<Mib>, Denial> {
-    let Some(text) = labels.get(label::MAX_GPU_MEM) else { return Ok(None) };
-    let size =
-        quantity::units(text).ok().map(Mib::from_bytes_down).filter(|size| !size.is_zero() || text == "0");
-    let wrong = || {
-        Denial(format!(
-            "the namespace's label {} is {}; make it a size with a unit, such as 8Gi",
-            label::MAX_GPU_MEM,
-            quote(text)
-        ))
-    };
-    size.map(Some).ok_or_else(wrong)
-}
-
 pub(super) fn check_size(
     cluster: &Cluster,
     namespace: &str,
     charge: impl FnOnce() -> Mib,
 ) -> Result<(), Denial> {
-    let Some(most) = cluster.namespaces.get(namespace).map_or(Ok(None), max_gpu_mem)? else { return Ok(()) };
+    let Some(most) = cluster.namespace(namespace).map_or(Ok(None), max_gpu_mem)? else { return Ok(()) };
     match charge() {
         size if size > most => Err(Denial(format!(
             "the pod could book {size}, but its namespace's label {} allows one pod {most}; ask for less",

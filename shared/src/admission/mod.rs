@@ -6,10 +6,9 @@
 //!
 //! A pod that asks for no share only passes through [`admit_without_share`].
 //!
-//! Later, [`deny_binding`] has a last look at the node that the scheduler has chosen, and [`keep_decision`] sees to
-//! updates of the pod.
+//! Later, [`keep_decision`] sees to updates of the pod.
 
-mod binding;
+mod builds;
 mod cautions;
 mod charge;
 mod decide;
@@ -17,6 +16,7 @@ mod enforcement;
 mod limits;
 mod no_share;
 mod other_queues;
+mod preempting;
 mod proposal;
 mod rewrite;
 #[cfg(test)]
@@ -28,12 +28,12 @@ mod updates;
 mod vet;
 
 pub use self::{
-    binding::{deny_binding, deny_crowding},
     cautions::warn_of_spelling,
     charge::{charge, charge_of},
     decide::{Decision, decide},
-    limits::{max_gpu_mem, misses_shares},
+    limits::misses_shares,
     no_share::admit_without_share,
+    preempting::{surge, warn_of_preemption},
     proposal::{Proposal, deny_if_sharing},
     steps::{Admission, Admitted, Booking, Step},
     updates::{keep_decision, warn_of_new_request},

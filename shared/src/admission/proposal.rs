@@ -15,8 +15,9 @@ use crate::{
     Settings,
     api::{Request, ticket::Ticket},
     cluster::{Cluster, PodFacts},
+    containers::{all_containers, resource_of},
     names::{annotation, label, resource},
-    request::{self, Asked, Denial, Spellings, all_containers, resource_of},
+    request::{self, Asked, Denial, Spellings},
     text::shorten,
 };
 
@@ -155,7 +156,7 @@ fn facts(pod: &Pod, asked: &Asked, id: &str) -> PodFacts {
 /// and never learn why.
 pub fn deny_if_sharing(mut object: Value, namespace: &str, settings: &Settings) -> Option<Denial> {
     // HAMi and KAI may still be serving the namespaces that have not opted in.
-    let spellings = Spellings { hami: false, kai: false, ..settings.spellings };
+    let spellings = Spellings { hami: false, kai: false, nvidia: false, ..settings.spellings };
     let (pod, ticket) = strip(&mut object).ok()?;
     let is_sharing = ticket.is_some() || request::read(&pod, spellings) != Ok(None);
     let namespace = shorten(namespace, 63).escape_debug().to_string();

@@ -12,12 +12,14 @@ use super::strip::{VARIABLES, containers, remove_variables, set_resource, spread
 use crate::{
     Mib, Settings, Unit,
     api::{
-        affinity::append,
+        Amount,
+        affinity::{Terms, append},
         annotations::{self, Annotations},
-        ticket::{Replacement, Steering, Ticket, VERSION},
+        ticket::{Replacement, Ticket, VERSION},
     },
+    containers::all_containers,
     names::{aliyun, env, label, resource},
-    request::{Amount, Asked, all_containers},
+    request::Asked,
     text::quote,
 };
 
@@ -30,9 +32,6 @@ pub(super) struct Decided {
     /// The pod's `vramshare.io/gpu-mem`.
     pub charge: Mib,
     pub annotations: Annotations,
-    /// Whether it must not have the open term: the scheduler would choose victims for it or because of it, or an
-    /// autoscaler would buy a node for it beside the one for its placeholder.
-    pub needs_invitation: bool,
 }
 
 /// Gives a pod the cluster's scheduler if it names one that vramshare replaces.
@@ -80,12 +79,8 @@ pub(super) fn apply(
     let mut warnings = Vec::from_iter(annotate(object, pod, decided.annotations));
 
     let is_scheduled = spec.node_name.as_deref().is_none_or(str::is_empty);
-    // The scheduler would keep a spread rule only among the open nodes.
-    let mut spread = spec.topology_spread_constraints.iter().flatten();
-    let must_spread = spread.any(|rule| rule.when_unsatisfiable == "DoNotSchedule");
-    let open = is_scheduled && asked.request.is_plain() && !must_spread && !decided.needs_invitation;
-    let steering = Steering { pin: decided.node, invited: is_scheduled, open };
-    steering.add_to(&mut object["spec"], &decided.id);
+    let terms = Terms { pin: decided.node, invited: is_scheduled, open: false };
+    terms.add_to(&mut object["spec"], &decided.id);
 
     let replaced = set_resources(object, spec, &asked, decided.charge);
     let rules = spread_rules(object).enumerate();
@@ -103,8 +98,7 @@ pub(super) fn apply(
             env::DRIVER_LIMITS.join(" and ")
         ));
     }
-    let ticket =
-        Ticket { version: VERSION, id: decided.id, request, shares, steering, replaced, min_domains };
+    let ticket = Ticket { version: VERSION, id: decided.id, request, shares, terms, replaced, min_domains };
     warnings.extend(set_variables(object, spec, &ticket, settings.spellings.aliyun_unit));
     warnings
 }

@@ -26,13 +26,7 @@ fn rewrite_and_warn(mut object: Value, node: Option<&str>) -> (Value, Vec<String
     let asked =
         request::read(&pod, Spellings { hami: true, kai: true, ..Default::default() }).unwrap().unwrap();
     let annotations = node.map(|node| ("vramshare.io/reserved-node", node.into())).into_iter().collect();
-    let decided = Decided {
-        id: "id".into(),
-        node: node.map(Into::into),
-        charge: Mib::gib(8),
-        annotations,
-        needs_invitation: false,
-    };
+    let decided = Decided { id: "id".into(), node: node.map(Into::into), charge: Mib::gib(8), annotations };
     let warnings = rewrite::apply(&mut object, &pod, asked, decided, &settings);
     (object, warnings)
 }
@@ -85,8 +79,6 @@ fn each_of_our_terms_narrows_each_of_the_users() {
             "metadata.name vramshare.io/node revoked.vramshare.io/id",
             "zone invited.vramshare.io/id",
             "metadata.name invited.vramshare.io/id",
-            "zone vramshare.io/invite-only",
-            "metadata.name vramshare.io/invite-only",
         ]
     );
     assert_eq!(
@@ -97,13 +89,8 @@ fn each_of_our_terms_narrows_each_of_the_users() {
 }
 
 #[test]
-fn waiting_pods_have_no_reserved_term_and_ones_that_name_a_model_no_open_term() {
-    assert_eq!(
-        terms(&rewrite(pod(json!({})), None)),
-        ["invited.vramshare.io/id", "vramshare.io/invite-only"]
-    );
-    let by_model = pod(json!({"metadata": {"annotations": {"vramshare.io/models": "T4"}}}));
-    assert_eq!(terms(&rewrite(by_model, None)), ["invited.vramshare.io/id"]);
+fn a_waiting_pod_has_only_the_invited_term_and_one_that_names_its_node_has_none() {
+    assert_eq!(terms(&rewrite(pod(json!({})), None)), ["invited.vramshare.io/id"]);
     assert_eq!(rewrite(pod(json!({"spec": {"nodeName": "a"}})), Some("a"))["spec"].get("affinity"), None);
 }
 

@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::{
     charge_of,
-    decide::{Decision, decide, needs_closed_node},
+    decide::{Decision, decide},
+    preempting::name_victims,
     proposal::Proposal,
     rewrite::{self, Decided},
 };
@@ -17,7 +18,7 @@ use crate::{
     cluster::{Cluster, Edit, NodeState, Outcome, PodFacts},
     placement::Picker,
     pools,
-    queue::scheduler_would_preempt,
+    queue::would_evict,
     request::Denial,
     text::shorten,
 };
@@ -89,7 +90,7 @@ impl Admission {
                 Stage::Returning => self.keep_or_release(cluster, now),
                 Stage::Placing => self.place(cluster, settings, now, scatter),
                 Stage::Writing(_) => (self.unwritten(), None),
-                Stage::Placed(place) => (Stage::Done(self.conclude(cluster, settings, now, place)), None),
+                Stage::Placed(place) => (Stage::Done(self.conclude(cluster, settings, place)), None),
                 done @ Stage::Done(_) => (done, Some(Step::Answer)),
             };
             self.stage = stage;
@@ -126,7 +127,7 @@ impl Admission {
     /// The ticket that the pod came with, and the node that it names.
     fn earlier(&self) -> Option<(&Ticket, &String)> {
         let ticket = self.proposal.earlier.as_ref().filter(|_| !self.is_dry_run)?;
-        Some((ticket, ticket.steering.pin.as_ref()?))
+        Some((ticket, ticket.terms.pin.as_ref()?))
     }
 
     fn begin(&mut self, cluster: &Cluster, settings: &Settings) -> (Stage, Option<Step>) {
@@ -206,6 +207,12 @@ impl Admission {
                     None if refusal.nodes.is_empty() => None,
                     None => Some(format!("the pod will wait: it {}", shorten(&refusal.to_string(), 900))),
                 };
+                // Nobody reads the warnings that a controller gets.
+                let victims = (!pod.has_controller).then(|| would_evict(cluster, settings, pod, 1, now));
+                let victims = victims.and_then(|victims| name_victims(&victims, &pod.namespace));
+                let warning = victims
+                    .map(|victims| format!("the pod does not fit, and will evict {victims}"))
+                    .or(warning);
                 if let Ok(Some(asked)) = &mut self.proposal.asked {
                     asked.warnings.extend(warning);
                 }
@@ -226,32 +233,20 @@ impl Admission {
         Stage::Placed(None)
     }
 
-    fn conclude(
-        &self,
-        cluster: &Cluster,
-        settings: &Settings,
-        now: Timestamp,
-        place: Option<Place>,
-    ) -> Option<Decided> {
+    fn conclude(&self, cluster: &Cluster, settings: &Settings, place: Option<Place>) -> Option<Decided> {
         let pod = self.pod.as_ref()?;
         let sharing = pod.sharing.as_ref()?;
         let charge = charge_of(cluster, pod, place.as_ref().map(|(_, held)| &held.cards), settings);
-        let has_pool = settings.growing_pools().any(|pool| pool.could_hold(cluster, pod, settings).is_ok());
-        // Asked anew, since a budget or a pod may have come while the ledger was written.
-        let needs_invitation =
-            has_pool || (sharing.request.is_plain() && needs_closed_node(cluster, pod, settings));
         let Some((node, held)) = place else {
             return Some(Decided {
                 id: sharing.id.clone(),
                 node: None,
                 charge,
                 annotations: Default::default(),
-                needs_invitation: needs_invitation
-                    || (settings.preemption && scheduler_would_preempt(cluster, pod, now)),
             });
         };
         let cards = cluster.node(&node).and_then(NodeState::spec).map_or(&[][..], |spec| &spec.cards);
         let annotations = annotations::of(&node, cards, &held, settings.spellings.aliyun_unit);
-        Some(Decided { id: held.id, node: Some(node), charge, annotations, needs_invitation })
+        Some(Decided { id: held.id, node: Some(node), charge, annotations })
     }
 }

@@ -62,10 +62,12 @@ pub fn strip(object: &mut Value) -> serde_json::Result<(Pod, Option<Ticket>)> {
             rule.entry("minDomains").or_insert((*domains).into());
         }
     }
-    if let Some(node_affinity) =
-        object.pointer_mut("/spec/affinity/nodeAffinity").and_then(Value::as_object_mut)
-    {
-        changed |= affinity::remove_terms(node_affinity);
+    if let Some(stored) = pod.spec.as_ref().and_then(|spec| spec.affinity.as_ref()?.node_affinity.as_ref()) {
+        let own = affinity::without_our_terms(stored.clone());
+        if own != *stored {
+            object["spec"]["affinity"]["nodeAffinity"] = serde_json::to_value(own)?;
+            changed = true;
+        }
     }
     Ok((if changed { read(object)? } else { pod }, ticket))
 }

@@ -118,7 +118,7 @@ fn keep_variables(container: &mut Value, stored: &Value, ours: &[&str]) {
 /// An apply replaces the required and the preferred terms apart, each only if the file has it.
 fn keep_affinity(spec: &mut Value, stored: &Value, ticket: &Ticket) {
     let mut steered = json!({"affinity": {"nodeAffinity": spec["affinity"]["nodeAffinity"]}});
-    ticket.steering.add_to(&mut steered, &ticket.id);
+    ticket.terms.add_to(&mut steered, &ticket.id);
     for list in [affinity::REQUIRED, affinity::PREFERRED] {
         let before = &stored["affinity"]["nodeAffinity"][list];
         if !before.is_null() && steered["affinity"]["nodeAffinity"][list] == *before {

@@ -5,29 +5,16 @@ use std::borrow::Cow;
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::Pod;
 
-use super::charge::ASSUMED_CARD;
+use super::builds::{ASSUMED_CARD, builds, largest_matching};
 use crate::{
     Mib, Settings, Unit,
-    cluster::{Cluster, NodeState},
-    ledger::Card,
+    api::{Amount, Card, Request},
+    cluster::Cluster,
+    containers::effective,
     names::resource,
-    request::{Amount, Asked, Denial, Request, effective},
+    request::{Asked, Denial},
     text::{count, quote, shorten},
 };
-
-/// The cards of each node that is there, and of one node of each pool.
-fn builds<'a>(cluster: &'a Cluster, settings: &Settings) -> impl Iterator<Item = Cow<'a, [Card]>> + use<'a> {
-    let pools = settings.growing_pools().map(|pool| Cow::Owned(pool.cards())).collect_vec();
-    cluster.nodes().filter_map(NodeState::spec).map(|spec| Cow::Borrowed(&spec.cards[..])).chain(pools)
-}
-
-/// The capacity of the largest card that the request accepts, there or in a pool.
-pub(super) fn largest_matching(cluster: &Cluster, request: &Request, settings: &Settings) -> Option<Mib> {
-    let largest = |cards: Cow<[Card]>| {
-        cards.iter().filter(|card| request.selector.accepts(card)).map(|card| card.capacity_mib).max()
-    };
-    builds(cluster, settings).filter_map(largest).max()
-}
 
 fn any_card(cluster: &Cluster, settings: &Settings, is_meant: impl Fn(&Card) -> bool) -> bool {
     builds(cluster, settings).any(|cards| cards.iter().any(&is_meant))

@@ -1,21 +1,23 @@
 //! The node affinity that steers a pod, and leaves it ways out.
 //!
 //! Affinity cannot change after creation, so a plain pin would strand a pod whose node is cordoned or fills up.
-//! A pod gets up to three terms, of which one must match:
+//! A pod gets up to two terms, of which one must match:
 //!
 //! - reserved: the node chosen at admission, unless it has been revoked for this pod;
-//! - invited: any node that is labelled for this pod later;
-//! - open: any node that is not invite-only, which means one-card nodes, and an autoscaler's templates for nodes.
+//! - invited: any node that is labelled for this pod later.
+//!
+//! Pods of earlier releases may have a third, the open term, which matches a node that lacks `vramshare.io/invite-only`.
+//! Every GPU node has that label, so those pods go by the first two as well.
 //!
 //! Karpenter ignores pods that select on the hostname and drops terms from the front, hence our own node label
 //! and this order. Each of our terms is added to each of the user's, so the copies that hold the invitation give the
-//! user's back. Pods are changed as JSON, so that fields newer than our types are left alone.
+//! user's back.
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, PodSpec};
+use k8s_openapi::api::core::v1::{NodeAffinity, NodeSelectorRequirement, NodeSelectorTerm, PodSpec};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::names::{label, node_label_value};
 
@@ -25,23 +27,27 @@ pub const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
 /// Which of our affinity terms a pod has.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Steering {
+pub struct Terms {
     /// The node of the reserved term, if there was room at admission.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pin: Option<String>,
     /// Absent only on a pod created with `nodeName`, which has no terms at all.
     pub invited: bool,
+    /// Set only by earlier releases.
     pub open: bool,
 }
 
-impl Steering {
+impl Terms {
     /// Whether a node with these labels passes the terms of the pod that has this id.
     pub fn matches(&self, id: &str, node: &str, labels: &BTreeMap<String, String>) -> bool {
         let has = |key: &str| labels.contains_key(key);
         !self.invited
-            || (self.pin.as_deref() == Some(node) && has(label::NODE) && !has(&label::revoked(id)))
+            || (self.is_pinned_to(node) && has(label::NODE) && !has(&label::revoked(id)))
             || has(&label::invited(id))
-            || (self.open && !has(label::INVITE_ONLY))
+    }
+
+    pub fn is_pinned_to(&self, node: &str) -> bool {
+        self.pin.as_deref() == Some(node)
     }
 
     /// Reads the id and the terms back from a pod's affinity. The pin is the node's label, which is its name unless
@@ -58,7 +64,7 @@ impl Steering {
         Some((id.to_owned(), Self { pin: pin.cloned(), invited: true, open }))
     }
 
-    /// Adds the terms to a pod's spec.
+    /// Adds the terms to a pod's spec. That is JSON, so that fields newer than our types are left alone.
     pub fn add_to(&self, spec: &mut Value, id: &str) {
         if !self.invited {
             return;
@@ -113,58 +119,30 @@ fn rules(term: &NodeSelectorTerm) -> impl DoubleEndedIterator<Item = &NodeSelect
 }
 
 /// Whether a node selector term has any rule. One that has none matches no node.
-pub fn has_rules(term: &Value) -> bool {
+fn has_rules(term: &Value) -> bool {
     ["matchExpressions", "matchFields"]
         .iter()
         .any(|key| term[key].as_array().is_some_and(|rules| !rules.is_empty()))
 }
 
-/// Takes our terms out of a `nodeAffinity`. Returns whether there were any.
-pub(crate) fn remove_terms(affinity: &mut Map<String, Value>) -> bool {
-    let is_rule = |rule: &Value, prefix| rule["key"].as_str().is_some_and(|key| key.starts_with(prefix));
-    let has = |term: &Value, prefix| {
-        term["matchExpressions"].as_array().into_iter().flatten().any(|r| is_rule(r, prefix))
-    };
-
-    let required =
-        affinity.get_mut(REQUIRED).and_then(|required| required.get_mut("nodeSelectorTerms")?.as_array_mut());
-    let Some(terms) = required.filter(|terms| terms.iter().any(|term| has(term, label::INVITED_PREFIX)))
-    else {
-        return false;
-    };
-    terms.retain(|term| has(term, label::INVITED_PREFIX));
-    for rules in terms.iter_mut().filter_map(|term| term["matchExpressions"].as_array_mut()) {
-        rules.retain(|rule| !is_rule(rule, label::INVITED_PREFIX));
+/// A pod's node affinity as its author wrote it.
+pub(crate) fn without_our_terms(mut affinity: NodeAffinity) -> NodeAffinity {
+    let has = |term: &NodeSelectorTerm, prefix| rules(term).any(|rule| rule.key.starts_with(prefix));
+    let is_invitation = |term: &NodeSelectorTerm| has(term, label::INVITED_PREFIX);
+    let required = &mut affinity.required_during_scheduling_ignored_during_execution;
+    let terms = required.as_mut().map(|required| &mut required.node_selector_terms);
+    let Some(terms) = terms.filter(|terms| terms.iter().any(is_invitation)) else { return affinity };
+    terms.retain(is_invitation);
+    for rules in terms.iter_mut().flat_map(|term| &mut term.match_expressions) {
+        rules.retain(|rule| !rule.key.starts_with(label::INVITED_PREFIX));
     }
-    if !terms.iter().all(has_rules) {
-        affinity.remove(REQUIRED);
+    if terms.iter().any(is_empty) {
+        *required = None;
     }
-    if let Some(preferred) = affinity.get_mut(PREFERRED).and_then(Value::as_array_mut) {
-        preferred.retain(|term| {
-            ![label::INVITED_PREFIX, label::REVOKED_PREFIX].iter().any(|p| has(&term["preference"], p))
-        });
+    if let Some(preferred) = &mut affinity.preferred_during_scheduling_ignored_during_execution {
+        preferred.retain(|it| !is_invitation(&it.preference) && !has(&it.preference, label::REVOKED_PREFIX));
     }
-    true
-}
-
-/// A pod's required terms without ours. `None` if its author wrote none.
-pub(crate) fn users_terms(terms: &[NodeSelectorTerm]) -> Option<Vec<NodeSelectorTerm>> {
-    let is_invitation = |rule: &NodeSelectorRequirement| rule.key.starts_with(label::INVITED_PREFIX);
-    let mut own: Vec<_> =
-        terms.iter().filter(|t| t.match_expressions.iter().flatten().any(is_invitation)).cloned().collect();
-    if own.is_empty() {
-        return Some(terms.to_vec());
-    }
-    for rules in own.iter_mut().flat_map(|term| &mut term.match_expressions) {
-        rules.retain(|rule| !is_invitation(rule));
-    }
-    (!own.iter().any(is_empty)).then_some(own)
-}
-
-/// Whether a preferred term is one of ours.
-pub(crate) fn is_ours(term: &NodeSelectorTerm) -> bool {
-    let mut keys = term.match_expressions.iter().flatten().map(|rule| &rule.key);
-    keys.any(|key| key.starts_with(label::INVITED_PREFIX) || key.starts_with(label::REVOKED_PREFIX))
+    affinity
 }
 
 pub(crate) fn is_empty(term: &NodeSelectorTerm) -> bool {

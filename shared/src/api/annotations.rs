@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use super::{gpu_node::Card, reservation::Reservation};
+use super::{card::Card, reservation::Reservation};
 use crate::{
     Unit,
     names::{aliyun, annotation},
@@ -24,33 +24,21 @@ pub const KEYS: [&str; 8] = [
 ];
 
 pub type Annotations = BTreeMap<&'static str, String>;
-#[doc(hidden)]
-pub type Mirror = Annotations;
 
 /// The annotations of a reservation on `node`, whose cards are `cards`.
 pub fn of(node: &str, cards: &[Card], reservation: &Reservation, unit: Unit) -> Annotations {
     let held = cards.iter().filter(|card| reservation.cards.contains_key(&card.uuid)).collect_vec();
-    let mut annotations = location(node, &held, unit);
+    let mut annotations = Annotations::from([(annotation::RESERVED_NODE, node.to_owned())]);
     if let Some(first) = held.first() {
         annotations.extend([
-            (aliyun::POD, unit.share(reservation.on(&first.uuid)).to_string()),
-            (aliyun::ASSIGNED, reservation.is_started().to_string()),
-            (aliyun::ASSUME_TIME, reservation.at.0.as_nanosecond().to_string()),
-        ]);
-    }
-    annotations
-}
-
-/// Those that say where a pod is.
-pub fn location(node: &str, cards: &[&Card], unit: Unit) -> Annotations {
-    let mut annotations = Annotations::from([(annotation::RESERVED_NODE, node.to_owned())]);
-    if let Some(first) = cards.first() {
-        annotations.extend([
-            (annotation::GPU_INDEX, cards.iter().map(|card| card.index).join(",")),
-            (annotation::GPU_UUID, cards.iter().map(|card| &card.uuid).join(",")),
+            (annotation::GPU_INDEX, held.iter().map(|card| card.index).join(",")),
+            (annotation::GPU_UUID, held.iter().map(|card| &card.uuid).join(",")),
             // Aliyun's tools parse one integer, the N of /dev/nvidiaN.
             (aliyun::IDX, first.minor.to_string()),
             (aliyun::DEV, unit.count(first.total_mib).to_string()),
+            (aliyun::POD, unit.share(reservation.on(&first.uuid)).to_string()),
+            (aliyun::ASSIGNED, reservation.is_started().to_string()),
+            (aliyun::ASSUME_TIME, reservation.at.0.as_nanosecond().to_string()),
         ]);
     }
     annotations

@@ -6,6 +6,7 @@
 
 use std::{borrow::Cow, collections::BTreeMap};
 
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube_core::Resource;
 use serde::{
@@ -87,7 +88,7 @@ fn read_repairing<T: DeserializeOwned>(value: &mut Value, mut note: impl FnMut(S
     None
 }
 
-/// Text may be a time, and is first tried as one. Anything else is removed. False if the path leads nowhere.
+/// A time that is out of range is brought within it, and anything else is removed. False if the path leads nowhere.
 fn repair(parent: &mut Value, path: &[&Segment]) -> bool {
     let Some((step, rest)) = path.split_first() else { return false };
     let child = match step {
@@ -99,13 +100,21 @@ fn repair(parent: &mut Value, path: &[&Segment]) -> bool {
     if repair(child, rest) {
         return true;
     }
-    match (child.is_string() && *child != FAR_FUTURE, step) {
+    match (child.as_str().is_some_and(is_too_late), step) {
         (true, _) => *child = FAR_FUTURE.into(),
         (_, Segment::Map { key }) => _ = parent.as_object_mut().map(|fields| fields.remove(key)),
         (_, Segment::Seq { index }) => _ = parent.as_array_mut().map(|items| items.remove(*index)),
         _ => return false,
     }
     true
+}
+
+/// Whether it is a time in the year 9999 or later.
+fn is_too_late(text: &str) -> bool {
+    text.split_once('-').is_some_and(|(year, rest)| {
+        year.parse().is_ok_and(|year: u64| year >= 9999)
+            && format!("2000-{rest}").parse::<Timestamp>().is_ok()
+    })
 }
 
 impl<K: Serialize> Serialize for Decoded<K> {

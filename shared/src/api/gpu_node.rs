@@ -10,12 +10,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    claim::CardClaim,
-    links,
+    card::Card,
+    claim::{CardClaim, ClaimPause},
     reservation::{Reservation, Stray},
     unknown::{UnknownFields, UnknownValue},
 };
-use crate::{Mib, Unit};
+use crate::Unit;
 
 /// A node's cards, and the memory reserved on them.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -57,6 +57,9 @@ pub struct GpuNodeSpec {
     /// The waiting pods for which cards are being emptied.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub claims: Vec<CardClaim>,
+    /// By UUID: the cards that have lately idled in vain for a pod that had waited long.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub claim_pauses: BTreeMap<String, ClaimPause>,
     /// The pods that use a card and have no share, named as a reservation's violation is.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub strays: Vec<Stray>,
@@ -109,59 +112,6 @@ pub enum AgentState {
     Stopped,
     #[serde(untagged)]
     Unknown(UnknownValue),
-}
-
-/// A physical GPU.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
-pub struct Card {
-    pub uuid: String,
-    /// The index that nvidia-smi shows. It can shift, so nothing is booked by it.
-    pub index: u32,
-    /// The N of /dev/nvidiaN.
-    pub minor: u32,
-    pub model: String,
-    pub total_mib: Mib,
-    /// The total, less the driver's reserved memory, what it takes for processes, and the headroom.
-    pub capacity_mib: Mib,
-    /// Kept back for outside memory.
-    #[serde(default, skip_serializing_if = "Mib::is_zero")]
-    pub headroom_mib: Mib,
-    /// Held outside any share, by other processes or by pods beyond their bookings. What the headroom does not absorb
-    /// is not handed out.
-    #[serde(default, skip_serializing_if = "Mib::is_zero")]
-    pub outside_mib: Mib,
-    /// How much of the memory that its running pods have booked is held by others.
-    #[serde(default, skip_serializing_if = "Mib::is_zero")]
-    pub short_mib: Mib,
-    /// Why the card is withdrawn, if it is.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub fault: Option<String>,
-    /// How well it is connected to each card of this list, in order and with spaces between: 1 to 6 over PCIe,
-    /// above 10 over NVLink.
-    #[serde(default, skip_serializing_if = "Vec::is_empty", with = "links")]
-    #[schemars(with = "String")]
-    pub links: Vec<u8>,
-    #[serde(flatten)]
-    #[schemars(skip)]
-    pub unknown: UnknownFields,
-}
-
-impl Card {
-    /// The faults of cards that are sound, and only not to be shared.
-    pub const EXCLUDED: &str = "excluded by the node's annotation";
-    pub const IN_MIG_MODE: &str = "MIG mode is on";
-    pub const IN_EXCLUSIVE_MODE: &str =
-        "the compute mode is exclusive-process; set it back with nvidia-smi -c DEFAULT";
-    pub const IN_PROHIBITED_MODE: &str =
-        "the compute mode is prohibited; set it back with nvidia-smi -c DEFAULT";
-
-    /// Its fault, unless that is an operator's choice.
-    pub fn failure(&self) -> Option<&str> {
-        let choices = [Self::EXCLUDED, Self::IN_MIG_MODE, Self::IN_EXCLUSIVE_MODE, Self::IN_PROHIBITED_MODE];
-        self.fault.as_deref().filter(|fault| !choices.contains(fault))
-    }
 }
 
 /// Totals for `kubectl get`, derived from the spec on every write.

@@ -1,12 +1,14 @@
 //! The stored formats: the `GpuNode`, the ticket, the affinity terms and the annotations.
 //!
 //! What one release has stored, every later one must open whole, and two releases run side by side during an upgrade
-//! or a rollback. `docs/formats.md` has the rules, and `tests/fixtures` has samples of each release.
+//! or a rollback. `docs/design.md` has the rules, and `tests/fixtures` has samples of each release.
 
 pub mod affinity;
 pub mod annotations;
+mod card;
 mod claim;
 mod compute;
+mod condition;
 mod decode;
 mod definition;
 mod gpu_node;
@@ -19,10 +21,12 @@ mod unknown;
 mod violation;
 
 pub use self::{
-    claim::CardClaim,
+    card::{Card, Fault, FaultReason},
+    claim::{CardClaim, ClaimKind, ClaimPause, Emptied},
     compute::Compute,
+    condition::{Condition, ConditionReason},
     decode::Decoded,
-    gpu_node::{Agent, AgentState, Card, GpuNode, GpuNodeSpec, Summary},
+    gpu_node::{Agent, AgentState, GpuNode, GpuNodeSpec, Summary},
     request::{Amount, Group, Policy, Request},
     reservation::{PodRef, Reservation, Shares, Stray},
     selector::{CardSelector, ModelPattern},

@@ -46,16 +46,6 @@ impl Request {
         };
         amount_is_sane && self.compute.is_sane() && (1..=Self::MAX_CARDS).contains(&self.cards)
     }
-
-    /// Whether the scheduler's own sum of `vramshare.io/gpu-mem` says all there is to say on a one-card node.
-    pub fn is_plain(&self) -> bool {
-        matches!(self.amount, Amount::Memory(_))
-            && self.cards == 1
-            && self.selector.is_any()
-            && self.group.is_none()
-            && self.compute.guarantee.is_none()
-            && self.requires.is_empty()
-    }
 }
 
 impl fmt::Display for Request {

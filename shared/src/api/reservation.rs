@@ -48,9 +48,6 @@ pub struct Reservation {
     /// Until it starts: the pod's request for the node's own memory.
     #[serde(default, skip_serializing_if = "Mib::is_zero")]
     pub memory_mib: Mib,
-    /// Until it starts: the pod had claimed the room, which no other pod may now take from it.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub claimed: bool,
     /// When the reconciler began to take it back. The memory stays held until the pod is known not to be bound.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub withdrawn_at: Option<MicroTime>,
@@ -105,7 +102,6 @@ impl Reservation {
             owner: String::new(),
             cpu_milli: 0,
             memory_mib: Mib::ZERO,
-            claimed: false,
             withdrawn_at: None,
             pod: None,
             uncounted: false,

@@ -10,8 +10,10 @@ use k8s_openapi::api::core::v1::PodSpec;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use super::affinity::Steering;
-use super::request::{Amount, Request};
+use super::{
+    affinity::Terms,
+    request::{Amount, Request},
+};
 use crate::{
     Mib,
     containers::{all_containers, charged, resource_of},
@@ -33,7 +35,8 @@ pub struct Ticket {
     pub request: Request,
     /// Each GPU container's own share.
     pub shares: BTreeMap<String, Amount>,
-    pub steering: Steering,
+    #[serde(rename = "steering")]
+    pub terms: Terms,
     /// By container, the resources that the webhook changed. A copy of the pod is restored from this before it is
     /// read again.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -61,8 +64,8 @@ fn first_version() -> u64 {
 impl Ticket {
     /// A ticket on which nothing has been decided yet.
     pub fn new(id: &str, request: Request) -> Self {
-        let (shares, steering, replaced, min_domains) = Default::default();
-        Self { version: VERSION, id: id.to_owned(), request, shares, steering, replaced, min_domains }
+        let (shares, terms, replaced, min_domains) = Default::default();
+        Self { version: VERSION, id: id.to_owned(), request, shares, terms, replaced, min_domains }
     }
 
     /// A pod's ticket. Of one that is not [readable](Self::is_readable), as after a rollback, it is as much as the
@@ -81,9 +84,9 @@ impl Ticket {
 
     fn salvage(text: &str, spec: &PodSpec) -> Option<Self> {
         let stored: Value = serde_json::from_str(text).unwrap_or_default();
-        let (id, steering) = match Steering::of(spec) {
+        let (id, terms) = match Terms::of(spec) {
             Some(from_affinity) => from_affinity,
-            None => (stored["id"].as_str()?.to_owned(), Steering::default()),
+            None => (stored["id"].as_str()?.to_owned(), Terms::default()),
         };
         let cards = stored["request"]["cards"].as_u64().unwrap_or(1).clamp(1, Request::MAX_CARDS.into());
         let on_each_card = |size: Mib| Amount::Memory(Mib::new(size.get().div_ceil(cards).max(1)));
@@ -92,7 +95,7 @@ impl Ticket {
             Some((container.name.clone(), on_each_card(Mib::from_bytes_up(bytes))))
         });
         let request = Request { cards: cards as u8, ..Request::of(on_each_card(charged(spec))) };
-        Some(Self { version: 0, shares: shares.collect(), steering, ..Self::new(&id, request) })
+        Some(Self { version: 0, shares: shares.collect(), terms, ..Self::new(&id, request) })
     }
 
     /// A pod outside the webhook's reach can carry any ticket, and ids end up in node labels.

@@ -7,20 +7,22 @@ use std::{
 
 use itertools::Itertools;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
-use kube_core::{ResourceExt, Selector, SelectorExt};
+use kube_core::{Selector, SelectorExt};
 
-use super::{PodFacts, namespaced};
+use super::{PodFacts, Start, namespaced};
 
 #[derive(Clone, Debug, Default)]
 pub struct Budgets {
     /// By `namespace/name`.
-    pub by_name: BTreeMap<String, Budget>,
+    pub(super) by_name: BTreeMap<String, Budget>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Budget {
+pub(super) struct Budget {
     selector: Option<Selector>,
     allowed: usize,
+    /// Whether a pod that is not ready may be evicted beyond those.
+    lets_unready_go: bool,
     /// The names of the pods whose evictions it has already counted.
     disrupted: BTreeSet<String>,
 }
@@ -29,7 +31,11 @@ impl From<&PodDisruptionBudget> for Budget {
     fn from(budget: &PodDisruptionBudget) -> Self {
         let status =
             budget.status.as_ref().filter(|status| status.observed_generation >= budget.metadata.generation);
+        let policy = budget.spec.as_ref().and_then(|spec| spec.unhealthy_pod_eviction_policy.as_deref());
+        let is_met =
+            status.is_some_and(|it| it.desired_healthy > 0 && it.current_healthy >= it.desired_healthy);
         Self {
+            lets_unready_go: policy == Some("AlwaysAllow") || is_met,
             selector: budget.spec.as_ref().and_then(|spec| spec.selector.clone()?.try_into().ok()),
             allowed: status.and_then(|status| status.disruptions_allowed.try_into().ok()).unwrap_or(0),
             disrupted: status
@@ -62,19 +68,12 @@ impl fmt::Display for Protection {
 }
 
 impl Budgets {
-    pub fn extend<'a>(&mut self, budgets: impl IntoIterator<Item = &'a PodDisruptionBudget>) {
-        let name = |budget: &PodDisruptionBudget| {
-            format!("{}/{}", budget.namespace().unwrap_or_default(), budget.name_any())
-        };
-        self.by_name.extend(budgets.into_iter().map(|budget| (name(budget), budget.into())));
+    pub fn cover(&self, pod: &PodFacts) -> bool {
+        self.covering(pod).next().is_some()
     }
 
-    pub fn of<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = (&'a String, &'a Budget)> {
-        namespaced::entries(&self.by_name, namespace)
-    }
-
-    pub fn covering<'a>(&'a self, pod: &'a PodFacts) -> impl Iterator<Item = (&'a String, &'a Budget)> {
-        self.of(&pod.namespace)
+    fn covering<'a>(&'a self, pod: &'a PodFacts) -> impl Iterator<Item = (&'a String, &'a Budget)> {
+        namespaced::entries(&self.by_name, &pod.namespace)
             .filter(|(_, budget)| budget.selector.as_ref().is_some_and(|it| it.matches(&pod.labels)))
     }
 
@@ -85,7 +84,7 @@ impl Budgets {
         earlier: impl Iterator<Item = &'a PodFacts>,
     ) -> Option<Protection> {
         let mut left = BTreeMap::new();
-        for pod in pods {
+        for pod in pods.filter(|pod| !matches!(pod.start, Start::Failing(_))) {
             match self.covering(pod).at_most_one() {
                 Ok(None) => {}
                 Ok(Some((name, budget))) => {
@@ -109,7 +108,14 @@ impl Budgets {
 }
 
 impl Budget {
+    /// By the Eviction API's rule. That lets any Pending pod go, but one that is starting well is counted here, since it
+    /// may be ready by the time of its eviction, and the other victims would then have gone in vain.
     fn cost(&self, pod: &PodFacts) -> isize {
-        (!pod.terminating && !self.disrupted.contains(&pod.name)).into()
+        let is_free = match pod.start {
+            Start::Failing(_) => true,
+            Start::Preparing(_) | Start::Initializing => false,
+            Start::Done => !pod.is_ready && self.lets_unready_go,
+        };
+        (!is_free && !pod.terminating && !self.disrupted.contains(&pod.name)).into()
     }
 }

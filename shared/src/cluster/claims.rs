@@ -49,6 +49,11 @@ impl Cluster {
         self.claims.nodes.iter().filter_map(|name| self.node(name))
     }
 
+    /// Every claim, with its node.
+    pub fn claims(&self) -> impl Iterator<Item = (&NodeState, &CardClaim)> {
+        self.claimed_nodes().flat_map(|node| node.claims().iter().map(move |claim| (node, claim)))
+    }
+
     /// A second leader can leave two. Every leader takes the oldest.
     pub fn claim_of(&self, pod: &PodFacts) -> Option<(&NodeState, &CardClaim)> {
         let id = pod.id().filter(|_| !self.claims.by_id.is_empty())?;
@@ -67,7 +72,7 @@ impl Cluster {
         node.claims().iter().filter(move |claim| {
             claim.priority >= pod.priority
                 && Some(claim.id.as_str()) != pod.id()
-                && (claim.owner.is_empty() || claim.owner != pod.owner)
+                && claim.owner() != Some(&pod.owner)
                 && self.holders(&claim.id).is_empty()
                 && !matches!(self.pods().presence(&claim.id), Presence::Departed)
         })
@@ -98,7 +103,7 @@ impl Cluster {
         ahead.filter_map(|claim| match self.pods().presence(&claim.id) {
             Presence::Present(claimant) => Some(&**claimant),
             // A pod that is being moved stands in for its replacement.
-            _ if !claim.owner.is_empty() => Some(self.pods().get(claim.victims.first()?)?),
+            _ if claim.owner().is_some() => Some(self.pods().get(claim.victims.first()?)?),
             Presence::Unseen | Presence::Departed => None,
         })
     }
@@ -108,9 +113,7 @@ impl Cluster {
         &'a self,
         pod: &PodFacts,
     ) -> impl Iterator<Item = (&'a NodeState, &'a CardClaim)> {
-        let claims =
-            self.claimed_nodes().flat_map(|node| node.claims().iter().map(move |claim| (node, claim)));
-        let held = claims.filter(|(_, claim)| !claim.owner.is_empty() && claim.owner == pod.owner);
+        let held = self.claims().filter(|(_, claim)| claim.owner() == Some(&pod.owner));
         held.sorted_by_key(|(_, claim)| self.staying_victim(claim).is_some())
     }
 

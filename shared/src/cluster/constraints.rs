@@ -11,7 +11,7 @@ use k8s_openapi::{
 };
 use kube_core::{Selector, SelectorExt};
 
-use crate::api::affinity::{is_empty, is_ours, users_terms};
+use crate::api::affinity::{is_empty, without_our_terms};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -54,10 +54,8 @@ pub struct Spread {
 impl Constraints {
     pub fn of(spec: &PodSpec, name: &str, namespace: &str, labels: &Labels) -> Self {
         let affinity = spec.affinity.as_ref();
-        let nodes = affinity.and_then(|a| a.node_affinity.as_ref());
-        let required = nodes.and_then(|a| a.required_during_scheduling_ignored_during_execution.as_ref());
-        let preferred =
-            nodes.iter().flat_map(|a| &a.preferred_during_scheduling_ignored_during_execution).flatten();
+        let nodes = affinity.and_then(|a| a.node_affinity.clone()).map(without_our_terms).unwrap_or_default();
+        let required = nodes.required_during_scheduling_ignored_during_execution;
         let with = affinity.and_then(|a| a.pod_affinity.as_ref());
         let without = affinity.and_then(|a| a.pod_anti_affinity.as_ref());
         let term = |term| PodTerm::of(term, namespace, labels);
@@ -87,8 +85,8 @@ impl Constraints {
         });
         Self {
             node_selector: spec.node_selector.clone().unwrap_or_default(),
-            required_nodes: required.and_then(|required| users_terms(&required.node_selector_terms)),
-            preferred_nodes: preferred.filter(|term| !is_ours(&term.preference)).cloned().collect(),
+            required_nodes: required.map(|required| required.node_selector_terms),
+            preferred_nodes: nodes.preferred_during_scheduling_ignored_during_execution.unwrap_or_default(),
             tolerations: spec.tolerations.clone().unwrap_or_default(),
             affinity: with
                 .iter()

@@ -11,8 +11,8 @@ use jiff::Timestamp;
 use super::{Cluster, PodFacts};
 use crate::{
     Mib,
-    api::CardClaim,
-    ledger::{GpuNode, Placement, Reservation},
+    api::{CardClaim, ClaimPause, GpuNode, Reservation},
+    ledger::Placement,
 };
 
 /// What the webhook may do to a ledger. None of it frees a started reservation.
@@ -35,8 +35,10 @@ pub enum Edit {
     },
     /// It replaces the pod's earlier claim on the node.
     Claim(Box<CardClaim>),
+    /// With a pause for its cards, if they have idled in vain.
     Unclaim {
         id: String,
+        pause: Option<ClaimPause>,
     },
 }
 
@@ -46,7 +48,7 @@ impl Edit {
             Self::Reserve { reservation, .. } => &reservation.id,
             Self::Claim(claim) => &claim.id,
             Self::Recheck { uid } => uid,
-            Self::Withdraw { id } | Self::Drop { id } | Self::Unclaim { id } => id,
+            Self::Withdraw { id } | Self::Drop { id } | Self::Unclaim { id, .. } => id,
         }
     }
 }
@@ -74,7 +76,6 @@ impl Cluster {
     pub fn hold(&mut self, pod: &Arc<PodFacts>, placement: &Placement, now: Timestamp) -> Edit {
         let mut reservation = Reservation {
             priority: pod.priority,
-            claimed: self.claim_of(pod).is_some(),
             owner: pod.owner.clone(),
             cpu_milli: pod.resources.cpu_milli,
             memory_mib: Mib::from_bytes_up(pod.resources.memory_bytes),

@@ -6,8 +6,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use super::{NodeState, PodFacts};
 use crate::{
     Mib,
-    ledger::Reservation,
-    request::{Amount, CardSelector, Request},
+    api::{Amount, CardSelector, Request, Reservation},
 };
 
 /// The part of a request that decides which cards can serve it.

@@ -8,6 +8,8 @@ mod claims;
 mod constraints;
 mod copy_on_write;
 mod edits;
+mod holdings;
+mod kept;
 mod mix;
 mod movable;
 mod namespaced;
@@ -15,9 +17,10 @@ mod node;
 mod offers;
 mod pod;
 mod pods;
+mod priorities;
 mod quotas;
 mod resources;
-mod tenants;
+mod status;
 mod volumes;
 
 use std::{
@@ -29,36 +32,34 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Node;
 
 pub use self::{
-    budgets::{Budget, Budgets, Protection},
+    budgets::{Budgets, Protection},
     constraints::{Constraints, Labels, PodTerm, Spread, term_matches},
-    copy_on_write::CopyOnWrite,
     edits::{Edit, Outcome, Write},
+    holdings::{Holding, Holdings, Stay},
+    kept::{Kept, key},
     mix::{Demand, Mix, RequestTotals},
-    node::{NodeFacts, NodeState, PUBLISHED, Presence},
+    node::{NodeFacts, NodeState, PUBLISHED},
     offers::Offer,
-    pod::{Condition, End, HostPort, PodFacts, QueueKey, Sharing, Unbound, version},
-    pods::Pods,
-    quotas::{Bound, Bounds, GPU_QUOTA, Quota, QuotaUse, Quotas},
+    pod::{HostPort, PodFacts, QueueKey, Sharing, Unbound, version},
+    pods::{Pods, Presence},
+    quotas::{Bound, Bounds, GPU_QUOTA, Quota, QuotaUse, Quotas, max_gpu_mem},
     resources::Resources,
-    tenants::{Stay, Tenant, Tenants},
-    volumes::{Claim, Class, Reach, Volumes},
+    status::{Attempt, End, Start},
+    volumes::{Reach, Volumes},
 };
-use self::{claims::ClaimIndex, offers::Offers};
+use self::{claims::ClaimIndex, copy_on_write::CopyOnWrite, offers::Offers, priorities::PriorityFacts};
 use crate::{
     Mib,
     api::{Decoded, GpuNode, Reservation},
 };
 
-#[doc(hidden)]
-pub type Appetite = RequestTotals;
-
 /// The policies' scores have room for no more.
 const LARGEST_CARD: Mib = Mib::new(1 << 24);
 /// Another replica is taken to be filling a node for this long after it has reserved there.
-const RIVALRY: SignedDuration = SignedDuration::from_secs(1);
+const FILLING: SignedDuration = SignedDuration::from_secs(1);
 /// Keeping out of another replica's way can open one more card. With fewer GPU nodes than this, that card is worth
 /// more than the speed.
-const ROOM_FOR_RIVALS: usize = 16;
+const NODES_TO_KEEP_APART: usize = 16;
 
 /// A clone costs next to nothing until one of the two is changed.
 #[derive(Clone, Debug, Default)]
@@ -75,10 +76,11 @@ pub struct Cluster {
     /// Nodes that have changed since the reconciler last looked.
     touched: BTreeSet<String>,
     /// The labels of each namespace.
-    pub namespaces: CopyOnWrite<BTreeMap<String, Labels>>,
-    pub volumes: CopyOnWrite<Volumes>,
-    pub budgets: CopyOnWrite<Budgets>,
-    pub quotas: CopyOnWrite<Quotas>,
+    namespaces: CopyOnWrite<BTreeMap<String, Labels>>,
+    volumes: CopyOnWrite<Volumes>,
+    budgets: CopyOnWrite<Budgets>,
+    quotas: CopyOnWrite<Quotas>,
+    priority_classes: CopyOnWrite<BTreeMap<String, PriorityFacts>>,
 }
 
 impl Cluster {
@@ -96,18 +98,18 @@ impl Cluster {
     }
 
     /// Whether the replicas should keep to different nodes during a burst.
-    pub fn has_room_for_rivals(&self) -> bool {
-        self.offers.all().len() >= ROOM_FOR_RIVALS
+    pub fn has_room_to_keep_apart(&self) -> bool {
+        self.offers.all().len() >= NODES_TO_KEEP_APART
     }
 
     /// Whether, during a burst, a node is better left to another replica that is filling it.
     pub fn is_contested(&self, node: &str, now: Timestamp) -> bool {
-        self.has_room_for_rivals() && self.has_rival(node, now)
+        self.has_room_to_keep_apart() && self.has_other_replica(node, now)
     }
 
-    pub(crate) fn has_rival(&self, node: &str, now: Timestamp) -> bool {
-        let rival_at = self.node(node).and_then(|node| node.rival_at);
-        rival_at.is_some_and(|at| now.duration_since(at) < RIVALRY)
+    pub(crate) fn has_other_replica(&self, node: &str, now: Timestamp) -> bool {
+        let other_replica_at = self.node(node).and_then(|node| node.other_replica_at);
+        other_replica_at.is_some_and(|at| now.duration_since(at) < FILLING)
     }
 
     pub fn pods(&self) -> &Pods {
@@ -118,9 +120,25 @@ impl Cluster {
         &self.request_totals
     }
 
-    #[doc(hidden)]
-    pub fn appetite(&self) -> &RequestTotals {
-        self.request_totals()
+    /// The labels of a namespace.
+    pub fn namespace(&self, name: &str) -> Option<&Labels> {
+        self.namespaces.get(name)
+    }
+
+    pub fn namespaces(&self) -> impl Iterator<Item = (&String, &Labels)> {
+        self.namespaces.iter()
+    }
+
+    pub fn volumes(&self) -> &Volumes {
+        &self.volumes
+    }
+
+    pub fn budgets(&self) -> &Budgets {
+        &self.budgets
+    }
+
+    pub fn quotas(&self) -> &Quotas {
+        &self.quotas
     }
 
     pub fn holders(&self, id: &str) -> &[String] {
@@ -219,9 +237,7 @@ impl Cluster {
         let Some(sharing) = &pod.sharing else { return };
         let holders = self.holders(&sharing.id).to_vec();
         self.pods.set_held(&sharing.id, !holders.is_empty());
-        for node in
-            holders.iter().chain(&sharing.steering.pin).filter(|node| Some(*node) != pod.node.as_ref())
-        {
+        for node in holders.iter().chain(&sharing.terms.pin).filter(|node| Some(*node) != pod.node.as_ref()) {
             self.change(node, |_| {});
         }
     }

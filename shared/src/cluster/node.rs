@@ -7,20 +7,22 @@ use k8s_openapi::api::core::v1::{Node, Taint};
 
 use super::{
     constraints::Labels,
+    holdings::Holdings,
     movable::is_kept,
     pod::{PodFacts, version},
+    pods::Presence,
     resources::Resources,
-    tenants::Tenants,
 };
 use crate::{
     Mib,
-    ledger::{GpuNode, GpuNodeSpec, Reservation, Room},
+    api::{GpuNode, GpuNodeSpec, Reservation},
+    ledger::Room,
     names::{POOL_TAINT, label, resource},
     quantity,
 };
 
 /// A kubelet reports a dead plugin within its 10 s status period. Until then it rejects every pod sent to it.
-const COOLING: SignedDuration = SignedDuration::from_secs(12);
+const REST: SignedDuration = SignedDuration::from_secs(12);
 
 /// An agent answers for a bound pod within moments. After this long, it or the kubelet is stuck.
 const STALL: SignedDuration = SignedDuration::from_secs(10);
@@ -45,6 +47,8 @@ pub struct NodeFacts {
     pub published: [[Option<u64>; 2]; 3],
     /// Whether its annotations keep autoscalers from removing it.
     pub is_kept: bool,
+    /// The 35 of 1.35, or 0 if that is not known.
+    pub kubelet_minor: u32,
 }
 
 impl NodeFacts {
@@ -71,6 +75,7 @@ impl NodeFacts {
         let amounts = |name: &str| lists.map(|list| quantity::units(&list?.get(name)?.0).ok());
         let labels = node.metadata.labels.clone().unwrap_or_default();
         let mut conditions = status.iter().flat_map(|status| &status.conditions).flatten();
+        let kubelet = status.and_then(|status| Some(&status.node_info.as_ref()?.kubelet_version));
         Self {
             version: version(&node.metadata),
             taints: spec.and_then(|spec| spec.taints.clone()).unwrap_or_default(),
@@ -82,6 +87,7 @@ impl NodeFacts {
             is_published: labels.contains_key(label::NODE) && amounts(resource::GPU_MEM)[1].is_some(),
             published: PUBLISHED.map(amounts),
             is_kept: is_kept(&node.metadata),
+            kubelet_minor: kubelet.and_then(|text| text.split('.').nth(1)?.parse().ok()).unwrap_or(0),
             labels,
         }
     }
@@ -101,12 +107,12 @@ pub struct NodeState {
     pub bound: BTreeMap<String, Arc<PodFacts>>,
     pub(super) rejected_at: Option<Timestamp>,
     /// When another process last reserved here.
-    pub(super) rival_at: Option<Timestamp>,
+    pub(super) other_replica_at: Option<Timestamp>,
 
     // The rest is derived from the above whenever that changes.
     /// With no regard to claims; see [`Cluster::rooms_for`](super::Cluster::rooms_for).
     pub rooms: Vec<Room>,
-    pub tenants: Tenants,
+    pub holdings: Holdings,
     /// The requests of the bound pods and of those on their way.
     pub load: Resources,
     pub pod_count: u64,
@@ -158,10 +164,10 @@ impl NodeState {
 
     /// Whether the kubelet has just rejected a sharing pod. Its controller makes another at once, which would be
     /// rejected in turn, so the node rests for a moment unless the agent has registered since.
-    pub fn is_cooling(&self, now: Timestamp) -> bool {
+    pub fn is_resting(&self, now: Timestamp) -> bool {
         let Some(rejected) = self.rejected_at else { return false };
         let registered = self.spec().and_then(|spec| spec.agent.registered_at.as_ref());
-        now.duration_since(rejected) < COOLING
+        now.duration_since(rejected) < REST
             && registered.is_none_or(|at| at.0.as_second() <= rejected.as_second())
     }
 
@@ -182,7 +188,7 @@ impl NodeState {
                 && self.written().iter().chain(&self.tentative).all(|known| known.id != held.id)
         };
         let newest = ledger.spec.reservations.iter().filter(is_new).map(|held| held.at.0).max();
-        self.rival_at = self.rival_at.max(newest);
+        self.other_replica_at = self.other_replica_at.max(newest);
         (self.ledger, self.ledger_problem) = (Some(ledger), problem);
     }
 
@@ -216,18 +222,9 @@ impl NodeState {
                 other: Vec::new(),
             });
         }
+        let holdings = self.spec().map(|spec| Holdings::of(spec, &reservations, &self.bound, pod_of));
         // Counting reservations too caps the ledger at the node's pod limit, even while pods linger in it.
         self.pod_count = (self.occupants().count() + self.unseen.len()).max(reservations.len()) as u64;
-        (self.tenants, self.rooms, self.load) = (Tenants::of(self, pod_of), rooms, load);
+        (self.holdings, self.rooms, self.load) = (holdings.unwrap_or_default(), rooms, load);
     }
-}
-
-/// What is known of the pod that a reservation is for.
-#[derive(Clone, Copy, Debug)]
-pub enum Presence<'a> {
-    /// It is still being created, or its create failed.
-    Unseen,
-    Present(&'a Arc<PodFacts>),
-    /// It has finished or been deleted.
-    Departed,
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::NodeState;
-use crate::ledger::{Card, Room};
+use crate::{api::Card, ledger::Room};
 
 #[derive(Clone, Debug)]
 pub struct Offer {

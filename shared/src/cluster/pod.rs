@@ -1,6 +1,6 @@
 //! The little that is kept of each pod. A cluster's pods would not fit in memory whole.
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
+use std::{cmp::Reverse, sync::Arc};
 
 use jiff::Timestamp;
 use k8s_openapi::{
@@ -9,23 +9,19 @@ use k8s_openapi::{
 };
 
 use super::{
+    Cluster,
     constraints::{Constraints, Labels, PodTerm},
     movable::is_movable,
     resources::Resources,
+    status::{Attempt, End, Start, attempt, condition, end, scheduled_at, start},
 };
 use crate::{
     Mib,
-    api::{
-        Request, annotations,
-        ticket::{Steering, Ticket},
-    },
+    api::{Condition, Request, affinity::Terms, annotations, ticket::Ticket},
     containers::{all_containers, charged, is_sidecar},
-    names::{self, annotation, label},
+    names::{self, label},
     text::digest,
 };
-
-/// Enough for the annotations that name a node and its only card.
-const LOCATION_BYTES: usize = 1024;
 
 /// Resource versions of one kind are increasing integers. They let the answer to a write enter the index at once,
 /// without the watch then setting it back.
@@ -51,7 +47,7 @@ pub struct PodFacts {
     /// Whether it is a ReplicaSet's or a StatefulSet's, and so one of several that serve alike.
     pub is_replica: bool,
     pub node: Option<String>,
-    /// Whether it is restarted whenever it ends, and so never finishes.
+    /// Whether nothing says that it will finish: it is restarted, and it is no Job's.
     pub is_server: bool,
     pub terminating: bool,
     /// While it is terminating: when it will be killed.
@@ -67,6 +63,7 @@ pub struct PodFacts {
     pub has_unreadable_ticket: bool,
     /// Whether it asks for `vramshare.io/gpu-mem` and the webhook never saw it.
     pub lacks_ticket: bool,
+    pub start: Start,
     pub is_ready: bool,
     /// Whether its condition `PodScheduled` says so.
     pub is_unschedulable: bool,
@@ -74,26 +71,15 @@ pub struct PodFacts {
     pub awaits_kubelet_since: Option<Timestamp>,
 }
 
-/// How a finished pod ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum End {
-    Succeeded(Timestamp),
-    /// The kubelet could not get devices for it, or went by an old copy of its Node.
-    Rejected(Timestamp),
-    Failed,
-}
-
 /// What only a sharing pod has.
 #[derive(Clone, Debug)]
 pub struct Sharing {
     pub id: String,
     pub request: Request,
-    pub steering: Steering,
+    pub terms: Terms,
     /// Its `vramshare.io/gpu-mem`, which is what the scheduler counts.
     pub charged: Mib,
     pub condition: Option<Condition>,
-    /// Whether its annotations name another node than the one it is bound to, and have room to be corrected.
-    pub misplaced: bool,
     /// Dropped once the pod is bound.
     pub unbound: Option<Box<Unbound>>,
     /// For a bound pod that may be evicted to free its cards: where its replacement can run.
@@ -110,17 +96,18 @@ pub struct Unbound {
     pub never_preempts: bool,
     /// The node on which the scheduler is preempting for it.
     pub nominated: Option<String>,
-    /// Since when the scheduler finds no node for it.
-    pub unschedulable: Option<Timestamp>,
+    pub attempt: Attempt,
+    pub scheduler: String,
+    /// Whether it asks for devices by Dynamic Resource Allocation, of which the picker knows nothing.
+    pub has_resource_claims: bool,
     pub priority_class: Option<String>,
 }
 
-/// Our pod condition.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Condition {
-    pub reserved: bool,
-    pub reason: String,
-    pub message: String,
+impl Unbound {
+    /// Whether a scheduler is at work on it. Room that is given to any other pod may never be used.
+    pub fn is_schedulable(&self) -> bool {
+        !self.gated && self.attempt != Attempt::None
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -166,9 +153,8 @@ impl PodFacts {
         let anti_affinity =
             without.flat_map(|a| &a.required_during_scheduling_ignored_during_execution).flatten();
 
-        let condition =
-            |kind: &str| status.conditions.iter().flatten().find(|condition| condition.type_ == kind);
-        let refusal = condition("PodScheduled").filter(|c| c.reason.as_deref() == Some("Unschedulable"));
+        let attempt = if proposed { Attempt::default() } else { attempt(status, created) };
+        let restart = spec.restart_policy.as_deref();
 
         let mut facts = Self {
             uid: meta.uid.clone().unwrap_or_default(),
@@ -183,7 +169,7 @@ impl PodFacts {
                 matches!(owner.kind.as_str(), "ReplicaSet" | "StatefulSet" | "ReplicationController")
             }),
             node: spec.node_name.clone().filter(|node| !node.is_empty()),
-            is_server: spec.restart_policy.as_deref().is_none_or(|policy| policy == "Always"),
+            is_server: restart != Some("Never") && controller.is_none_or(|owner| owner.kind != "Job"),
             terminating: meta.deletion_timestamp.is_some(),
             grace_ends: meta.deletion_timestamp.as_ref().map(|time| time.0),
             end: end(status, created),
@@ -194,18 +180,17 @@ impl PodFacts {
             sharing: None,
             has_unreadable_ticket: ticket.as_ref().is_some_and(|ticket| !ticket.is_readable()),
             lacks_ticket: ticket.is_none() && !charged(spec).is_zero(),
-            is_ready: condition("Ready").is_some_and(|ready| ready.status == "True"),
-            is_unschedulable: refusal.is_some(),
+            start: start(status, created),
+            is_ready: condition(status, "Ready").is_some_and(|ready| ready.status == "True"),
+            is_unschedulable: !proposed && matches!(attempt, Attempt::Unschedulable(_)),
             awaits_kubelet_since: None,
             namespace,
             labels,
         };
-        let Some(Ticket { id, request, steering, min_domains, .. }) = ticket else { return facts };
+        let Some(Ticket { id, request, terms, min_domains, .. }) = ticket else { return facts };
 
         if facts.node.is_some() && !facts.terminating && status.start_time.is_none() {
-            let bound =
-                condition("PodScheduled").and_then(|condition| condition.last_transition_time.as_ref());
-            facts.awaits_kubelet_since = Some(bound.map_or(created, |time| time.0));
+            facts.awaits_kubelet_since = Some(scheduled_at(status, created));
         }
         let constraints = || {
             let mut constraints = Constraints::of(spec, &facts.name, &facts.namespace, &facts.labels);
@@ -216,13 +201,13 @@ impl PodFacts {
             constraints
         };
         let may_move =
-            facts.is_replica && facts.node.is_some() && steering.invited && !facts.has_unreadable_ticket;
+            facts.is_replica && facts.node.is_some() && terms.invited && !facts.has_unreadable_ticket;
         let movable = (may_move && is_movable(meta, spec, &request)).then(|| Arc::new(constraints()));
         let unbound = (proposed || facts.node.is_none()).then(|| {
             let constraints = constraints();
             let PodFacts { owner, priority, resources, ports, anti_affinity, .. } = &facts;
-            let shape =
-                format!("{:?}", (owner, priority, resources, ports, anti_affinity, &request, &constraints));
+            let asks = (resources, ports, anti_affinity, &request, &constraints);
+            let shape = format!("{:?}", (owner, priority, &spec.scheduler_name, asks));
             Box::new(Unbound {
                 constraints,
                 shape: digest([shape.as_str()]),
@@ -230,23 +215,17 @@ impl PodFacts {
                 never_preempts: spec.preemption_policy.as_deref() == Some("Never"),
                 priority_class: spec.priority_class_name.clone(),
                 nominated: status.nominated_node_name.clone().filter(|node| !node.is_empty()),
-                unschedulable: refusal
-                    .map(|c| c.last_transition_time.as_ref().map_or(created, |time| time.0)),
+                attempt,
+                scheduler: spec.scheduler_name.clone().unwrap_or_default(),
+                has_resource_claims: spec.resource_claims.as_ref().is_some_and(|claims| !claims.is_empty()),
             })
         });
         facts.sharing = Some(Box::new(Sharing {
             id,
             request,
-            steering,
+            terms,
             charged: charged(spec),
-            condition: condition(names::CONDITION).map(|condition| Condition {
-                reserved: condition.status == "True",
-                reason: condition.reason.clone().unwrap_or_default(),
-                message: condition.message.clone().unwrap_or_default(),
-            }),
-            misplaced: facts.node.is_some()
-                && annotated(annotation::RESERVED_NODE) != facts.node.as_ref()
-                && annotations::room(&pod.metadata) >= LOCATION_BYTES,
+            condition: condition(status, names::CONDITION).map(Condition::of),
             unbound,
             movable,
         }));
@@ -261,6 +240,10 @@ impl PodFacts {
         self.sharing.as_ref()?.unbound.as_deref()
     }
 
+    pub fn condition(&self) -> Option<&Condition> {
+        self.sharing.as_ref()?.condition.as_ref()
+    }
+
     /// Whether it is still being admitted.
     pub fn is_proposed(&self) -> bool {
         self.version == 0
@@ -272,8 +255,8 @@ impl PodFacts {
 }
 
 impl PodTerm {
-    pub fn selects(&self, pod: &PodFacts, namespaces: &BTreeMap<String, Labels>) -> bool {
-        self.matches(&pod.namespace, &pod.labels, namespaces)
+    pub fn selects(&self, pod: &PodFacts, cluster: &Cluster) -> bool {
+        self.matches(&pod.namespace, &pod.labels, &cluster.namespaces)
     }
 }
 
@@ -283,21 +266,6 @@ fn owner(controller: Option<&OwnerReference>, namespace: &str, labels: &Labels) 
         None => digest(labels.iter().flat_map(|(key, value)| [key.as_str(), value]).chain([namespace])),
     };
     format!("{:012x}", digest >> 16)
-}
-
-fn end(status: &PodStatus, created: Timestamp) -> Option<End> {
-    match (status.phase.as_deref()?, status.reason.as_deref()) {
-        ("Succeeded", _) => {
-            let states = status.container_statuses.iter().flatten().flat_map(|container| &container.state);
-            let times = states.flat_map(|state| &state.terminated).flat_map(|ended| &ended.finished_at);
-            Some(End::Succeeded(times.map(|time| time.0).max().unwrap_or(created)))
-        }
-        ("Failed", Some("UnexpectedAdmissionError" | "NodeAffinity" | "OutOfvramshare.io/gpu-mem")) => {
-            Some(End::Rejected(status.start_time.as_ref().map_or(created, |time| time.0)))
-        }
-        ("Failed", _) => Some(End::Failed),
-        _ => None,
-    }
 }
 
 fn host_ports(spec: &PodSpec) -> Vec<HostPort> {

@@ -7,8 +7,18 @@ use std::{
     sync::Arc,
 };
 
-use super::{End, Mix, PodFacts, Presence, QueueKey};
+use super::{End, Mix, PodFacts, QueueKey};
 use crate::{Mib, names::PLACEHOLDERS};
+
+/// What is known of the pod that a reservation is for.
+#[derive(Clone, Copy, Debug)]
+pub enum Presence<'a> {
+    /// It is still being created, or its create failed.
+    Unseen,
+    Present(&'a Arc<PodFacts>),
+    /// It has finished or been deleted.
+    Departed,
+}
 
 type Queue = BTreeMap<QueueKey, Arc<PodFacts>>;
 
@@ -44,7 +54,7 @@ impl<const BY_UID: bool> Eq for Keyed<BY_UID> {}
 
 #[derive(Clone, Debug, Default)]
 pub struct Pods {
-    /// The unfinished pods, and the few finished ones that are in `groups` or `misplaced`.
+    /// The unfinished pods, and the few finished ones that are in `groups`.
     by_uid: HashSet<Keyed<true>>,
     by_id: HashSet<Keyed<false>>,
     /// Two generations of ids whose pods are gone, with their charges. A ledger event can arrive after its pod's
@@ -55,7 +65,6 @@ pub struct Pods {
     waiting: HashMap<u64, Queue>,
     /// By namespace and group: the members that run, or ran to success.
     groups: HashMap<(String, String), BTreeMap<String, Arc<PodFacts>>>,
-    misplaced: BTreeMap<String, Arc<PodFacts>>,
     /// By owner: the ids of the replicas that are not terminating.
     replicas: HashMap<String, BTreeSet<String>>,
     /// By name.
@@ -86,6 +95,10 @@ impl Pods {
         }
     }
 
+    pub fn is_unbound(&self, id: &str) -> bool {
+        self.with_id(id).is_some_and(|pod| pod.node.is_none())
+    }
+
     /// The `vramshare.io/gpu-mem` of a pod that is there, or lately was.
     pub fn charge(&self, id: &str) -> Option<Mib> {
         let present = self.with_id(id).and_then(|pod| pod.sharing.as_ref()).map(|sharing| sharing.charged);
@@ -102,11 +115,6 @@ impl Pods {
         self.waiting.values().filter_map(|queue| Some((queue.values().next()?.as_ref(), queue.len())))
     }
 
-    /// Finished pods whose annotations name a node that they did not run on.
-    pub fn misplaced(&self) -> impl Iterator<Item = &Arc<PodFacts>> {
-        self.misplaced.values()
-    }
-
     /// The ids of the pod's fellow replicas, the oldest first.
     pub fn siblings<'a>(&'a self, pod: &'a PodFacts) -> impl Iterator<Item = &'a String> {
         self.replicas.get(&pod.owner).into_iter().flatten().filter(|id| Some(id.as_str()) != pod.id())
@@ -120,9 +128,9 @@ impl Pods {
         &self.mix
     }
 
-    /// The different priorities of the unfinished sharing pods, the lowest first.
-    pub fn priorities(&self) -> impl DoubleEndedIterator<Item = i32> {
-        self.priorities.keys().copied()
+    /// Among the unfinished sharing pods.
+    pub fn lowest_priority(&self) -> Option<i32> {
+        self.priorities.keys().next().copied()
     }
 
     /// Whether a member's group is already under way, so that it need not wait for the others. Members left over
@@ -190,9 +198,6 @@ impl Pods {
                 if pod.node.is_none() {
                     self.unbound.insert(pod.queue_key(), pod.clone());
                 }
-            } else if sharing.misplaced {
-                self.misplaced.insert(pod.uid.clone(), pod.clone());
-                keep = true;
             }
             let counts =
                 pod.node.is_some() && !pod.terminating && matches!(pod.end, None | Some(End::Succeeded(_)));
@@ -227,7 +232,6 @@ impl Pods {
             }
             self.unbound.remove(&pod.queue_key());
         }
-        self.misplaced.remove(&pod.uid);
         if let Some(key) = group_of(pod)
             && let Some(members) = self.groups.get_mut(&key)
         {

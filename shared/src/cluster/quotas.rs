@@ -7,8 +7,8 @@ use k8s_openapi::{
     apimachinery::pkg::api::resource::Quantity,
 };
 
-use super::{Resources, namespaced};
-use crate::{Mib, quantity};
+use super::{Cluster, Labels, Resources, namespaced};
+use crate::{Mib, names::label, quantity, request::Denial, text::quote};
 
 /// The key that counts every sharing pod.
 pub const GPU_QUOTA: &str = "requests.vramshare.io/gpu-mem";
@@ -19,8 +19,8 @@ const COUNTED: [&[&str]; 4] =
 #[derive(Clone, Debug, Default)]
 pub struct Quotas {
     /// By `namespace/name`, as is the next.
-    pub by_name: BTreeMap<String, Quota>,
-    pub limit_ranges: BTreeMap<String, Bounds>,
+    pub(super) by_name: BTreeMap<String, Quota>,
+    pub(super) limit_ranges: BTreeMap<String, Bounds>,
 }
 
 /// What some pods count for: bytes of GPU memory, millicores, bytes of host memory, and their number.
@@ -36,7 +36,11 @@ pub struct Quota {
     /// Whether it also limits something that a pod has, and that is not counted here.
     pub has_others: bool,
     hard: [Option<u64>; 4],
-    pub used: QuotaUse,
+    used: QuotaUse,
+    /// The first key for pods of which more is used than it allows, as after it was lowered.
+    exceeded: Option<String>,
+    /// The PriorityClasses that its scope names, unless it allows no pods of them.
+    classes: Vec<String>,
 }
 
 /// What a LimitRange says of extended resources.
@@ -90,7 +94,16 @@ impl From<&ResourceQuota> for Quota {
                 && !key.ends_with(".storage")
                 && !COUNTED.concat().contains(&key.as_str())
         };
+        let is_for_pods = |key: &String| is_other(key) || COUNTED.concat().contains(&key.as_str());
+        let mut keys = spec.hard.iter().flat_map(BTreeMap::keys);
+        let exceeded = keys.find(|key| is_for_pods(key) && amount(&used, key) > amount(&spec.hard, key));
+        let forbids = ["pods", "count/pods"].iter().any(|key| amount(&spec.hard, key) == Some(0));
+        let scopes =
+            spec.scope_selector.iter().filter(|_| !forbids).flat_map(|it| &it.match_expressions).flatten();
+        let classes = scopes.filter(|it| it.scope_name == "PriorityClass" && it.operator == "In");
         Self {
+            exceeded: exceeded.cloned(),
+            classes: classes.flat_map(|scope| scope.values.iter().flatten().cloned()).collect(),
             has_others: spec.hard.iter().flat_map(BTreeMap::keys).any(is_other),
             keys: spec
                 .hard
@@ -169,9 +182,52 @@ impl Quotas {
         })
     }
 
-    /// For trying changes on a copy.
-    pub fn change_use(&mut self, namespace: &str, change: impl Fn(QuotaUse) -> QuotaUse) {
-        let quotas = self.by_name.iter_mut().filter(|(name, _)| namespaced::is_in(name, namespace));
+    /// Why a pod with these requests might not be created again once it has gone, even with no more than it has.
+    pub fn refusal_of_same(&self, namespace: &str, pod: &Resources) -> Option<String> {
+        self.of(namespace).find_map(|(name, quota)| {
+            let asked = [(1, pod.cpu_milli), (2, pod.memory_bytes)];
+            let unasked = asked.into_iter().find(|(at, amount)| quota.hard[*at].is_some() && *amount == 0);
+            let exceeded =
+                quota.exceeded.as_ref().map(|key| format!("the quota {name} is exceeded in {key}"));
+            exceeded.or(unasked.map(|(at, _)| format!("the quota {name} needs {} to be set", COUNTED[at][0])))
+        })
+    }
+
+    /// Whether a quota names the PriorityClass, which is how Kubernetes grants a class whose use is limited.
+    pub fn grant_class(&self, namespace: &str, class: &str) -> bool {
+        self.of(namespace).any(|(_, quota)| quota.classes.iter().any(|named| named == class))
+    }
+}
+
+/// For trying changes on a copy.
+impl Cluster {
+    pub fn change_quota_use(&mut self, namespace: &str, change: impl Fn(QuotaUse) -> QuotaUse) {
+        let quotas = self.quotas.by_name.iter_mut().filter(|(name, _)| namespaced::is_in(name, namespace));
         quotas.for_each(|(_, quota)| quota.used = change(quota.used));
     }
+
+    /// Adds a quota that does not exist yet, and counts the pods that are there against it.
+    pub fn assume_quota(&mut self, quota: &ResourceQuota) {
+        let pods = self.pods.iter().filter(|pod| Some(&pod.namespace) == quota.metadata.namespace.as_ref());
+        let uses = pods.filter(|pod| pod.end.is_none()).map(|pod| {
+            QuotaUse::of_pod(pod.sharing.as_ref().map_or(Mib::ZERO, |it| it.charged), &pod.resources)
+        });
+        let used = uses.fold(QuotaUse::default(), QuotaUse::plus);
+        self.quotas.by_name.insert(super::key(quota), Quota { used, ..quota.into() });
+    }
+}
+
+/// The most that one pod may book, by its namespace's labels.
+pub fn max_gpu_mem(labels: &Labels) -> Result<Option<Mib>, Denial> {
+    let Some(text) = labels.get(label::MAX_GPU_MEM) else { return Ok(None) };
+    let size =
+        quantity::units(text).ok().map(Mib::from_bytes_down).filter(|size| !size.is_zero() || text == "0");
+    let wrong = || {
+        Denial(format!(
+            "the namespace's label {} is {}; make it a size with a unit, such as 8Gi",
+            label::MAX_GPU_MEM,
+            quote(text)
+        ))
+    };
+    size.map(Some).ok_or_else(wrong)
 }

@@ -30,11 +30,8 @@ impl Resources {
     }
 
     /// A pod's effective request, overhead included.
-    pub fn requested_by(spec: &PodSpec) -> Self {
-        Self::held_by(spec, &PodStatus::default())
-    }
-
-    /// The same while it is resized in place, as the scheduler counts it: a container has the more of what it asks for and
+    ///
+    /// While it is resized in place, it is counted as the scheduler counts it: a container has the more of what it asks for and
     /// what it has, and only the latter if the kubelet finds the change infeasible.
     pub fn held_by(spec: &PodSpec, status: &PodStatus) -> Self {
         let mut conditions = status.conditions.iter().flatten().filter(|it| it.type_ == "PodResizePending");

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, fmt};
 
 use itertools::Itertools;
 
-use super::room::{Room, fits};
+use super::room::Room;
 use crate::{
     Fraction, Mib,
     api::{Amount, Card, GpuNodeSpec, Request, Shares},
@@ -108,11 +108,6 @@ impl GpuNodeSpec {
         })
     }
 
-    /// [`Self::confirms`] for an amount alone.
-    pub fn has_room(&self, rooms: &[Room], shares: &Shares, amount: Amount) -> bool {
-        self.confirms(rooms, shares, &Request::of(amount))
-    }
-
     /// Why [`choose_cards`] finds nothing.
     pub fn shortfall(&self, rooms: &[Room], request: &Request) -> Shortfall {
         let wanted = usize::from(request.cards);
@@ -131,7 +126,7 @@ impl GpuNodeSpec {
             return Shortfall::OutOfService;
         }
         let (fitting, full): (Vec<_>, Vec<_>) =
-            cards.into_iter().partition(|(_, room)| fits(request.amount, **room));
+            cards.into_iter().partition(|(_, room)| room.has_memory_for(request));
         let short = fitting.iter().filter(|(_, room)| !room.fits(request));
         if let Some((card, room)) =
             short.min_by_key(|(_, room)| Reverse(room.compute)).filter(|_| fitting.len() >= wanted)

@@ -10,14 +10,12 @@ mod offenders;
 mod release;
 mod room;
 mod start;
+mod summary;
 
 pub use self::{
+    aliyun::MAX_ALIYUN_DEVICES,
     fit::{Placement, Shortfall, choose_cards},
     release::{EndedPod, Ending},
-    room::{MAX_ALIYUN_DEVICES, Portion, Room, fits},
+    room::{Portion, Room},
     start::{Arrival, Started},
-};
-pub use crate::api::{
-    Agent, AgentState, Card, GpuNode, GpuNodeSpec, PodRef, Reservation, Shares, Summary, Violation,
-    ViolationKind,
 };

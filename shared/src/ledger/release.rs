@@ -27,7 +27,7 @@ pub struct EndedPod {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Stopping,
-    /// The scheduler counts its memory as free, and must be told otherwise.
+    /// Its pod has ended or been deleted, and its processes run on.
     Lingering,
     Gone,
 }

@@ -1,15 +1,9 @@
 //! The sums of a ledger: what is booked, and what is left.
 
-use itertools::Itertools;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
-
 use crate::{
     Fraction, Mib,
-    api::{Amount, Card, CardClaim, GpuNode, GpuNodeSpec, Request, Reservation, Summary},
+    api::{Amount, Card, CardClaim, GpuNodeSpec, Request, Reservation},
 };
-
-/// The kubelet takes a plugin's device list in one message of at most 4 MiB, and each takes 61 bytes.
-pub const MAX_ALIYUN_DEVICES: u64 = 68_750;
 
 impl GpuNodeSpec {
     pub fn card(&self, uuid: &str) -> Option<&Card> {
@@ -85,19 +79,6 @@ impl GpuNodeSpec {
             }
         }
     }
-
-    /// The node's `aliyun.com/gpu-mem`, as Aliyun's plugin would show it.
-    pub fn aliyun_units(&self) -> u64 {
-        self.cards
-            .iter()
-            .map(|card| self.agent.aliyun_unit.count(card.total_mib))
-            .fold(0, u64::saturating_add)
-    }
-
-    /// Whether the agent serves `aliyun.com/gpu-mem` as devices. Otherwise the reconciler publishes it.
-    pub fn serves_aliyun_devices(&self) -> bool {
-        self.aliyun_units() <= MAX_ALIYUN_DEVICES
-    }
 }
 
 impl Card {
@@ -149,7 +130,12 @@ pub struct Room {
 impl Room {
     /// Whether it has the memory and the time for one of a request's cards.
     pub fn fits(self, request: &Request) -> bool {
-        fits(request.amount, self) && request.compute.booked() <= self.compute
+        self.takes(Portion::of(request, self.capacity))
+    }
+
+    /// The same, but for the time.
+    pub fn has_memory_for(self, request: &Request) -> bool {
+        Self { compute: Fraction::ONE, ..self }.fits(request)
     }
 
     /// What is left once the request has it.
@@ -157,9 +143,11 @@ impl Room {
         self.beside(Portion::of(request, self.capacity))
     }
 
+    /// The one rule for whether something fits on a card.
     pub fn takes(self, portion: Portion) -> bool {
-        let amount = if portion.exclusive { Amount::Whole } else { Amount::Memory(portion.size) };
-        fits(amount, self) && portion.compute <= self.compute
+        let has_memory =
+            if portion.exclusive { self.idle && !self.capacity.is_zero() } else { portion.size <= self.free };
+        has_memory && portion.compute <= self.compute
     }
 
     /// What is left beside a portion, whether or not that fits.
@@ -201,32 +189,5 @@ impl CardClaim {
             compute: self.compute.booked(),
             exclusive: self.exclusive,
         })
-    }
-}
-
-/// Whether one card has the memory for `amount`.
-pub fn fits(amount: Amount, room: Room) -> bool {
-    match amount {
-        Amount::Whole => room.idle && !room.capacity.is_zero(),
-        _ => amount.on(room.capacity) <= room.free,
-    }
-}
-
-impl GpuNode {
-    /// Readies a changed ledger for writing.
-    pub fn sealed(mut self) -> Self {
-        let spec = &self.spec;
-        let in_service = spec.cards.iter().filter(|card| spec.in_service(card)).count();
-        self.status = Some(Summary {
-            cards: format!("{in_service}/{}", spec.cards.len()),
-            models: spec.cards.iter().map(|card| &card.model).unique().join(", "),
-            capacity: spec.cards.iter().map(|card| card.capacity_mib).sum::<Mib>().to_string(),
-            booked: spec.reservations.iter().map(Reservation::total).sum::<Mib>().to_string(),
-            largest_free: spec.rooms().iter().map(|room| room.free).max().unwrap_or_default().to_string(),
-            pods: spec.reservations.len() as u32,
-        });
-        // One empty entry turns field tracking off. Nobody applies a ledger, and tracking slows every write.
-        self.metadata.managed_fields = Some(vec![ManagedFieldsEntry::default()]);
-        self
     }
 }

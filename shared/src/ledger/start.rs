@@ -8,10 +8,10 @@ use jiff::Timestamp;
 
 use super::{
     fit::{Shortfall, choose_cards},
-    room::{Room, fits},
+    room::{Portion, Room},
 };
 use crate::{
-    Fraction, Mib,
+    Fraction,
     api::{GpuNodeSpec, PodRef, Request, Reservation, Shares},
     text::digest,
 };
@@ -41,7 +41,7 @@ impl Arrival {
     }
 
     /// A started reservation of these cards, for a pod that had none.
-    pub fn claim(&self, ledger: &GpuNodeSpec, cards: Shares, now: Timestamp) -> Reservation {
+    pub fn reservation(&self, ledger: &GpuNodeSpec, cards: Shares, now: Timestamp) -> Reservation {
         let id = self.id.clone().filter(|id| ledger.reservation(id).is_none());
         let id = id.unwrap_or_else(|| format!("{:016x}", digest([self.pod.uid.as_str()])));
         let mut held = Reservation {
@@ -56,13 +56,9 @@ impl Arrival {
 }
 
 impl GpuNodeSpec {
-    /// Starts the pod's reservation, or else claims cards that have room. To make room it displaces reservations
+    /// Starts the pod's reservation, or else takes cards that have room. To make room it displaces reservations
     /// of pods that are not bound to this node, the lowest priority and then the youngest first; the reconciler
     /// places those again. On refusal nothing changes.
-    ///
-    /// On a one-card node it can also displace pods that are bound and come later in the kubelet's queue. The
-    /// scheduler's sum says that each fits in its turn, but perhaps only after a deletion that the kubelet will not see
-    /// until this call is answered.
     pub fn start(
         &mut self,
         arrival: &Arrival,
@@ -80,8 +76,7 @@ impl GpuNodeSpec {
         }
         let request = &request;
         let others = || self.reservations.iter().filter(|held| !is_own(held));
-        let is_firm =
-            |held: &&Reservation| held.is_started() || (self.cards.len() > 1 && is_bound_here(held));
+        let is_firm = |held: &&Reservation| held.is_started() || is_bound_here(held);
         let firm_rooms = self.rooms_beside(others().filter(is_firm));
         let choose = |rooms: &[Room]| {
             choose_cards(&self.cards, rooms, request, |at| {
@@ -99,24 +94,22 @@ impl GpuNodeSpec {
         for &at in &positions {
             let on_card =
                 others().filter(|held| !is_firm(held) && held.cards.contains_key(&self.cards[at].uuid));
-            for victim in
-                on_card.sorted_by_key(|held| (!is_bound_here(held), Reverse(held.priority), held.at.0)).rev()
-            {
+            for victim in on_card.sorted_by_key(|held| (Reverse(held.priority), held.at.0)).rev() {
                 let left = others().filter(|held| !displaced.contains(&held.id));
                 let room = self.rooms_beside(left)[at];
-                let is_in_the_way = !fits(request.amount, room) || victim.compute.guarantee.is_some();
+                let is_in_the_way = !room.has_memory_for(request) || victim.compute.guarantee.is_some();
                 if !room.fits(request) && is_in_the_way && !displaced.contains(&victim.id) {
                     displaced.push(victim.id.clone());
                 }
             }
         }
         self.reservations.retain(|held| !is_own(held) && !displaced.contains(&held.id));
-        let reservation = arrival.claim(self, self.shares(&positions, request.amount), now);
+        let reservation = arrival.reservation(self, self.shares(&positions, request.amount), now);
         self.reservations.push(reservation.clone());
         Ok(Started { reservation, displaced })
     }
 
-    /// Starts the pod's own reservation, unless it has none here that can start. Nothing is claimed or displaced.
+    /// Starts the pod's own reservation, unless it has none here that can start. Nothing is displaced.
     pub fn start_reserved(&mut self, arrival: &Arrival) -> Option<&Reservation> {
         if let Some(at) = self.reservations.iter().position(|held| held.uid() == Some(&arrival.pod.uid)) {
             return Some(&self.reservations[at]);
@@ -129,7 +122,7 @@ impl GpuNodeSpec {
         held.pod = Some(arrival.pod.clone());
         held.unplanned = held.withdrawn_at.take().is_some();
         held.follow(&arrival.request);
-        (held.owner, held.cpu_milli, held.memory_mib, held.claimed) = Default::default();
+        (held.owner, held.cpu_milli, held.memory_mib) = Default::default();
         Some(held)
     }
 
@@ -142,14 +135,13 @@ impl GpuNodeSpec {
 
     /// The ledger is checked once more against what has really started: a card may have failed or shrunk since.
     fn can_start(&self, reservation: &Reservation, request: &Request) -> bool {
-        let has_room = |(uuid, size): (&String, &Mib)| {
-            let started = self.started().filter(|held| held.cards.contains_key(uuid));
-            let compute =
-                started.clone().fold(request.compute.booked(), |sum, held| sum + held.compute.booked());
-            let taken: Mib = started.clone().map(|held| held.on(uuid)).sum();
-            self.card(uuid).is_some_and(|card| card.fault.is_none() && taken + *size <= card.capacity_mib)
-                && (request.compute.guarantee.is_none() || compute <= Fraction::ONE)
-                && !started.clone().any(|held| held.exclusive || reservation.exclusive)
+        let has_room = |(uuid, &size): (&String, _)| {
+            let Some(card) = self.card(uuid).filter(|card| card.fault.is_none()) else { return false };
+            // A cordon or outside memory that came after the reservation is no reason to fail a bound pod.
+            let (capacity, compute) = (card.capacity_mib, Fraction::ONE);
+            let empty = Room { capacity, free: capacity, idle: true, compute };
+            let room = self.started().filter_map(|held| held.portion(uuid)).fold(empty, Room::beside);
+            room.takes(Portion { size, ..Portion::of(request, capacity) })
         };
         !reservation.cards.is_empty() && reservation.cards.iter().all(has_room)
     }

@@ -21,9 +21,9 @@ use super::{
 };
 use crate::{
     Mib,
+    api::{Amount, Card, Request},
     cluster::{Cluster, Demand, Offer, Resources},
-    ledger::{Card, Room, choose_cards},
-    request::{Amount, Request},
+    ledger::{Room, choose_cards},
 };
 
 /// Rarer demands add time and change few choices.

@@ -3,10 +3,10 @@ use proptest::prelude::*;
 
 use crate::{
     Fraction, Mib,
+    api::{Amount, ModelPattern, Policy, Request},
     cluster::{Cluster, PodFacts, Resources},
-    ledger::Room,
-    placement::{Picker, Placement, host_for},
-    request::{Amount, ModelPattern, Policy, Request},
+    ledger::{Placement, Room},
+    placement::{Picker, host_for},
     synthetic::{self, SyntheticNode},
 };
 

@@ -22,12 +22,11 @@ pub use self::{
     policy::host_for,
     refusal::{Reason, Refusal},
 };
-pub use crate::ledger::Placement;
 use crate::{
     Mib,
+    api::{AgentState, GpuNodeSpec, Policy, Request, Shares},
     cluster::{Cluster, NodeFacts, NodeState, Offer, PodFacts, Reach, Unbound, term_matches},
-    ledger::{AgentState, GpuNodeSpec, Room, Shares, choose_cards},
-    request::{Policy, Request},
+    ledger::{Placement, Room, choose_cards},
     text::digest,
 };
 
@@ -64,7 +63,7 @@ impl<'a> Picker<'a> {
             unbound,
             now,
             neighbours: Neighbours::new(cluster, pod, &unbound.constraints),
-            volumes: cluster.volumes.reaches(&pod.namespace, &unbound.constraints),
+            volumes: cluster.volumes().reaches(&pod.namespace, &unbound.constraints),
             avoid: Vec::new(),
         })
     }
@@ -92,7 +91,7 @@ impl<'a> Picker<'a> {
             return Some(Placement { node: node.name.clone(), cards: claim.cards.clone() });
         }
         let mut scorer = Scorer::new(policy, self);
-        let scatter = scatter.filter(|_| self.cluster.has_room_for_rivals());
+        let scatter = scatter.filter(|_| self.cluster.has_room_to_keep_apart());
         let offers = self.cluster.offers(self.pod.node.as_deref());
         let start = match scatter.unwrap_or(0) {
             random if offers.len() > ENOUGH_NODES => {
@@ -189,7 +188,7 @@ impl<'a> Picker<'a> {
             return Err(Reason::Cards(spec.shortfall(&node.rooms, self.request)));
         }
         if let Some(claim) =
-            self.cluster.claims_against(node, self.pod).min_by_key(|claim| claim.empties.is_none())
+            self.cluster.claims_against(node, self.pod).min_by_key(|claim| claim.empties().is_none())
             && !are_enough(&self.cluster.rooms_for(node, self.pod))
         {
             // Pods are not to stop moving for one that could not use the room.
@@ -197,7 +196,7 @@ impl<'a> Picker<'a> {
                 self.has_space(node)?;
             }
             let claimant = || Reason::Claimed(format!("{}/{}", claim.namespace, claim.name));
-            return Err(if claim.empties.is_some() { Reason::BeingEmptied } else { claimant() });
+            return Err(if claim.empties().is_some() { Reason::BeingEmptied } else { claimant() });
         }
         self.has_space(node)
     }
@@ -239,7 +238,7 @@ impl<'a> Picker<'a> {
             _ if node.ledger_problem.is_some() => return Err(Reason::UnreadableLedger),
             AgentState::Serving if !facts.has_plugin => return Err(Reason::NoAgent),
             AgentState::Serving if !facts.is_published => return Err(Reason::Agent(AgentState::Starting)),
-            AgentState::Serving if node.is_cooling(self.now) => return Err(Reason::Cooling),
+            AgentState::Serving if node.is_resting(self.now) => return Err(Reason::Resting),
             AgentState::Serving if node.is_stalled(self.now) => return Err(Reason::Stalled),
             AgentState::Serving => {}
             state => return Err(Reason::Agent(state)),
@@ -282,7 +281,7 @@ impl<'a> Picker<'a> {
     /// Where the pod preempts, the scheduler will take whatever else it needs from pods of lower priority.
     fn has_space(&self, node: &NodeState) -> Result<(), Reason> {
         let is_outranked = |other: &PodFacts| other.priority < self.pod.priority && !other.is_daemon;
-        let preempts = node.claim_of(self.pod).is_some_and(|claim| claim.preempts);
+        let preempts = node.claim_of(self.pod).is_some_and(|claim| claim.preempts());
         let gone = preempts.then(|| node.bound.values().filter(|other| is_outranked(other)));
         self.has_space_without(node, &gone.into_iter().flatten().map(|other| &**other).collect::<Vec<_>>())
     }

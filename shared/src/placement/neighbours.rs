@@ -66,7 +66,7 @@ pub(super) struct Neighbours<'a> {
 
 impl<'a> Neighbours<'a> {
     pub(super) fn new(cluster: &'a Cluster, pod: &'a PodFacts, constraints: &'a Constraints) -> Self {
-        let selects = |term: &PodTerm, other: &PodFacts| term.selects(other, &cluster.namespaces);
+        let selects = |term: &PodTerm, other: &PodFacts| term.selects(other, cluster);
         let tally =
             |term: &'a PodTerm| Tally::new(cluster, cluster.nodes(), pod, term, |other| selects(term, other));
 

@@ -6,9 +6,9 @@ use super::{
     fragmentation::{Fragmentation, GpuPerHostResource},
 };
 use crate::{
+    api::{Card, Policy, Request},
     cluster::{Cluster, NodeState, Offer, Resources},
-    ledger::{Card, choose_cards},
-    request::{Policy, Request},
+    ledger::choose_cards,
 };
 
 pub(super) enum Scorer<'a> {

@@ -26,7 +26,7 @@ impl Cluster {
             if let Edit::Recheck { uid } = edit {
                 ledger.spec.forget_violation(uid);
             }
-            let GpuNodeSpec { reservations, claims, .. } = &mut ledger.spec;
+            let GpuNodeSpec { reservations, claims, claim_pauses, .. } = &mut ledger.spec;
             let at = reservations.iter().position(|held| held.id == edit.id());
             match (edit, at) {
                 // An earlier write got through though its answer did not, or a second leader was quicker.
@@ -55,7 +55,12 @@ impl Cluster {
                     claims.retain(|earlier| earlier.id != claim.id);
                     claims.push((**claim).clone());
                 }
-                (Edit::Unclaim { id }, _) => claims.retain(|claim| claim.id != *id),
+                (Edit::Unclaim { id, pause }, _) => {
+                    for claim in claims.extract_if(.., |claim| claim.id == *id) {
+                        let paused = claim.cards.into_keys().filter_map(|uuid| Some((uuid, pause.clone()?)));
+                        claim_pauses.extend(paused);
+                    }
+                }
                 (Edit::Recheck { .. }, _) | (_, None) => {}
                 (_, Some(at)) if reservations[at].is_started() => return false,
                 (Edit::Withdraw { .. }, Some(at)) => {

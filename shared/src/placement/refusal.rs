@@ -6,8 +6,8 @@ use itertools::Itertools;
 
 use crate::{
     Mib,
-    ledger::{AgentState, Shortfall},
-    request::Request,
+    api::{AgentState, ConditionReason, Request},
+    ledger::Shortfall,
     text::{count, quote},
 };
 
@@ -21,7 +21,7 @@ pub enum Reason {
     Taint(String),
     NoAgent,
     Agent(AgentState),
-    Cooling,
+    Resting,
     ClaimNotReady(String),
     VolumeElsewhere(String),
     SchedulerRefused,
@@ -79,8 +79,8 @@ impl fmt::Display for Reason {
             Self::UnreadableTicket => f.write_str(
                 "the pod's ticket is from a newer vramshare, or damaged; create the pod again, or upgrade",
             ),
-            Self::Cooling => f.write_str("resting for a few seconds, as the kubelet has just rejected a pod"),
-            Self::ClaimNotReady(claim) => write!(f, "volume claim {} is missing or not bound", quote(claim)),
+            Self::Resting => f.write_str("resting for a few seconds, as the kubelet has just rejected a pod"),
+            Self::ClaimNotReady(claim) => write!(f, "volume claim {} is missing or has no volume", quote(claim)),
             Self::VolumeElsewhere(claim) => write!(f, "the volume of claim {} is elsewhere", quote(claim)),
             Self::SchedulerRefused => {
                 f.write_str("refused by the scheduler (see the pod's FailedScheduling events)")
@@ -177,14 +177,18 @@ impl Refusal {
     }
 
     /// The reason for a pod's condition and events.
-    pub fn code(&self) -> &'static str {
+    pub fn code(&self) -> ConditionReason {
+        let mut reasons = self.nodes.iter().map(|(_, reason)| reason);
         match () {
-            () if self.nodes.is_empty() => "NoGpuNodes",
-            () if self.nodes.iter().any(|(_, reason)| *reason == Reason::UnreadableTicket) => {
-                "UnreadableTicket"
+            () if self.nodes.is_empty() => ConditionReason::NoGpuNodes,
+            () if reasons.clone().any(|it| *it == Reason::UnreadableTicket) => {
+                ConditionReason::UnreadableTicket
             }
-            () if self.nodes.iter().any(|(_, reason)| reason.is_full()) => "NoRoom",
-            () => "NoSuitableNode",
+            () if reasons.clone().any(|it| *it == Reason::SchedulerRefused) => {
+                ConditionReason::SchedulerRefused
+            }
+            () if reasons.any(Reason::is_full) => ConditionReason::NoRoom,
+            () => ConditionReason::NoSuitableNode,
         }
     }
 }

@@ -23,8 +23,8 @@ pub(super) struct Crowd {
 }
 
 impl<'a> Siblings<'a> {
-    /// With `spread` each sibling counts. Otherwise only a node or a card does that has them all, so that packing loses
-    /// little. A group's members work together, and are left together.
+    /// With `spread` each sibling counts. Otherwise only a node or a card does that has them all, or all but one, so that
+    /// packing loses little. That one may be the pod that this one replaces, whose eviction has yet to show. A group's members work together, and are left together.
     pub fn of(cluster: &'a Cluster, pod: &'a PodFacts, policy: Policy) -> Self {
         let is_grouped = pod.sharing.as_ref().is_some_and(|sharing| sharing.request.group.is_some());
         if !pod.is_replica || is_grouped || policy == Policy::Pack {
@@ -43,13 +43,19 @@ impl<'a> Siblings<'a> {
             let crowd = crowds.entry(node.name.as_str()).or_insert_with(|| Crowd::none(node));
             crowd.on_node += 1;
             node.positions(&held.cards).for_each(|at| crowd.on_cards[at] += 1);
-            if policy != Policy::Spread && crowds.len() > 1 {
+            if policy != Policy::Spread && crowds.len() > 2 {
                 return Self::default();
             }
         }
+        let all: u32 = crowds.values().map(|crowd| crowd.on_node).sum();
         for Crowd { on_node, on_cards } in crowds.values_mut().filter(|_| policy != Policy::Spread) {
-            on_cards.iter_mut().for_each(|count| *count = u32::from(count == on_node));
+            on_cards
+                .iter_mut()
+                .chain([on_node])
+                .filter(|count| **count + 1 < all)
+                .for_each(|count| *count = 0);
         }
+        crowds.retain(|_, crowd| crowd.on_node > 0);
         Self(crowds)
     }
 
@@ -78,9 +84,9 @@ impl Crowd {
 }
 
 impl Cluster {
-    /// Whether another process has just reserved on this node, and it has all of the pod's siblings.
+    /// Whether another process has just reserved on this node, and the pod's siblings count against it.
     pub fn has_new_sibling(&self, pod: &PodFacts, node: &str, now: Timestamp) -> bool {
         let policy = pod.sharing.as_ref().and_then(|sharing| sharing.request.policy).unwrap_or_default();
-        self.has_rival(node, now) && Siblings::of(self, pod, policy).on(node).is_some()
+        self.has_other_replica(node, now) && Siblings::of(self, pod, policy).on(node).is_some()
     }
 }

@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
-    api::annotations::Annotations,
-    cluster::{Condition, Edit, Labels, PodFacts},
+    api::{Condition, annotations::Annotations},
+    cluster::{Edit, PodFacts},
     pools::Placeholder,
 };
 
@@ -61,7 +61,7 @@ pub struct Preempt {
 pub struct PodPatch {
     pub pod: Arc<PodFacts>,
     /// Replaces all of our annotations, and restores the reservation label.
-    pub mirror: Option<Annotations>,
+    pub annotations: Option<Annotations>,
     pub condition: Option<Condition>,
     pub notice: Option<Notice>,
 }
@@ -100,17 +100,4 @@ impl Verification {
             None => self.pod.is_some() || live.terminating,
         })
     }
-}
-
-/// The changes that turn `current` into `desired`, among the keys that are `ours`.
-pub(super) fn label_changes(
-    current: &Labels,
-    desired: &Labels,
-    ours: impl Fn(&str) -> bool,
-) -> BTreeMap<String, Option<String>> {
-    let removed =
-        current.keys().filter(|key| ours(key) && !desired.contains_key(*key)).map(|key| (key, None));
-    let changed = desired.iter().filter(|(key, value)| current.get(*key) != Some(value));
-    let changed = changed.map(|(key, value)| (key, Some(value.clone())));
-    removed.chain(changed).map(|(key, value)| (key.clone(), value)).collect()
 }

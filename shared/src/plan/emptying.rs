@@ -3,30 +3,32 @@
 //! All that matters is in the ledgers: one claim on the cards that are to be emptied, and one for each pod's replacement.
 //! A claim that a pass does not keep is dropped, which is how an emptying ends or is given up.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Action, Notice, Pass, scale_up::is_growing};
+use super::{Action, Notice, claims::ClaimPlan, scale_up::is_growing};
 use crate::{
-    api::CardClaim,
-    cluster::{Cluster, NodeState, PodFacts, Tenant},
-    pools::{Emptying, Move},
+    Settings,
+    api::{CardClaim, Emptied},
+    cluster::{Cluster, Holding, NodeState, PodFacts},
+    pools::{Emptying, Move, refusal_of_replacement},
+    steering::timing::WATCH_LAG,
 };
 
 const SEARCH_EVERY: SignedDuration = SignedDuration::from_secs(5);
 const PLAN_EVERY: SignedDuration = SignedDuration::from_secs(1);
-/// The other replica must know of the room that is held before it admits a replacement.
-const CACHE_SKEW: SignedDuration = SignedDuration::from_secs(2);
 /// How long room stays held after its pod has gone. Its controller may have been scaled down meanwhile.
 const REPLACING: SignedDuration = SignedDuration::from_secs(30);
 /// An emptying is given up after this long with no eviction.
 const TIMEOUT: SignedDuration = SignedDuration::from_mins(10);
-/// For how long a node is left alone after no room was found for its pods, and after an emptying was given up.
-const REST: [SignedDuration; 2] = [SignedDuration::from_secs(30), SignedDuration::from_hours(1)];
+/// For how long a node is left alone after no room was found for its pods.
+const PAUSE: SignedDuration = SignedDuration::from_secs(30);
+/// The same after an emptying that evicted a pod, or timed out, was given up.
+const PAUSE_AFTER_COST: SignedDuration = SignedDuration::from_hours(1);
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct EmptyingMemory {
+pub(super) struct Emptier {
     looked_at: Timestamp,
     /// The UID of the last pod to be evicted, and when that was first tried.
     evicting: Option<String>,
@@ -36,163 +38,177 @@ pub(super) struct EmptyingMemory {
     /// By claim: when its pod was first seen to have gone.
     gone_since: HashMap<String, Timestamp>,
     /// By node: until when.
-    resting: HashMap<String, Timestamp>,
+    left_alone: HashMap<String, Timestamp>,
 }
 
-impl Pass<'_> {
-    pub(super) fn empty_cards(&mut self) {
-        let (awaited, is_unreplaced) = self.keep_room_for_replacements();
-        let Some(emptying) = Emptying::current(self.cluster) else { return self.consolidate() };
-        if self.planner.emptying.ended == Some(emptying.claim.at.0) {
-            return;
+impl Emptier {
+    /// Returns the eviction that is due. `blocking` are the nodes on which a claim keeps a pod waiting.
+    pub fn plan(
+        &mut self,
+        cluster: &mut Cluster,
+        settings: &Settings,
+        blocking: &BTreeSet<String>,
+        claims: &mut ClaimPlan,
+        now: Timestamp,
+    ) -> Option<Action> {
+        let (awaited, is_unreplaced) = self.keep_room_for_replacements(cluster, claims, now);
+        let Some(emptying) = Emptying::current(cluster) else {
+            let Emptying { node, claim } = self.node_to_empty(cluster, settings, now)?;
+            claims.make(cluster, &[(node, claim)]);
+            return None;
+        };
+        if self.ended == Some(emptying.claim.at.0) {
+            return None;
         }
-        let progressed_at = emptying.claim.at.0.max(self.planner.emptying.evicted_at);
-        let is_wanted =
-            self.settings.consolidate || emptying.claim.empties.as_deref() == Some(CardClaim::REBALANCE);
-        let held: Vec<_> =
-            held_rooms(self.cluster).map(|(node, claim)| (node.to_owned(), claim.id.clone())).collect();
-        let is_in_the_way = held
-            .iter()
-            .map(|(node, _)| node)
-            .chain([&emptying.node])
-            .any(|node| self.claiming.blocking.contains(node));
-        if is_in_the_way || is_unreplaced || !is_wanted || self.now.duration_since(progressed_at) > TIMEOUT {
-            return self.give_up(&emptying);
+        let is_stuck = now.duration_since(emptying.claim.at.0.max(self.evicted_at)) > TIMEOUT;
+        let is_wanted = settings.consolidate || emptying.claim.empties() == Some(Emptied::Card);
+        let is_in_the_way = blocking.contains(&emptying.node)
+            || held_rooms(cluster).any(|(node, _)| blocking.contains(&node.name));
+        if is_in_the_way || is_unreplaced || !is_wanted || is_stuck {
+            return self.give_up(&emptying, now);
         }
-        let own = (emptying.node.clone(), emptying.claim.id.clone());
-        if self.now.duration_since(self.planner.emptying.looked_at).abs() < PLAN_EVERY {
-            return self.claiming.kept.extend(held.into_iter().chain([own]));
+        if now.duration_since(self.looked_at).abs() < PLAN_EVERY {
+            held_rooms(cluster).for_each(|(node, claim)| claims.keep(&node.name, claim));
+            claims.keep(&emptying.node, &emptying.claim);
+            return None;
         }
-        self.planner.emptying.looked_at = self.now;
-        let Some(moves) = emptying.moves(self.cluster, self.now) else { return self.give_up(&emptying) };
-        if moves.is_empty() && awaited == 0 && !has_pods(self.cluster, &emptying) {
-            self.planner.emptying.ended = Some(emptying.claim.at.0);
-            return;
+        self.looked_at = now;
+        let Some(moves) = emptying.moves(cluster, now) else { return self.give_up(&emptying, now) };
+        if moves.is_empty() && awaited == 0 && !has_pods(cluster, &emptying) {
+            self.ended = Some(emptying.claim.at.0);
+            return None;
         }
-        self.claiming.kept.insert(own);
-        let is_held =
-            |it: &Move| self.cluster.node(&it.to).is_some_and(|node| node.claims().contains(&it.claim));
+        claims.keep(&emptying.node, &emptying.claim);
+        let is_held = |it: &Move| cluster.node(&it.to).is_some_and(|node| node.claims().contains(&it.claim));
         let (held, new): (Vec<_>, Vec<_>) = moves.into_iter().partition(is_held);
-        self.claiming.kept.extend(held.iter().map(|it| (it.to.clone(), it.claim.id.clone())));
-        if new.is_empty() && awaited == 0 {
-            self.evict_one(&emptying, &held);
-        }
-        self.make_claims(&new.into_iter().map(|it| (it.to, it.claim)).collect());
+        held.iter().for_each(|it| claims.keep(&it.to, &it.claim));
+        let new: Vec<_> = new.into_iter().map(|it| (it.to, it.claim)).collect();
+        claims.make(cluster, &new);
+        (new.is_empty() && awaited == 0).then(|| self.evict_one(cluster, &emptying, &held, now))?
     }
 
     /// A pool that is growing is left alone.
-    fn consolidate(&mut self) {
-        let (now, memory) = (self.now, &mut self.planner.emptying);
-        let is_due = now.duration_since(memory.looked_at).abs() >= SEARCH_EVERY;
-        if !self.settings.consolidate || !is_due {
-            return;
+    fn node_to_empty(&mut self, cluster: &Cluster, settings: &Settings, now: Timestamp) -> Option<Emptying> {
+        if !settings.consolidate || now.duration_since(self.looked_at).abs() < SEARCH_EVERY {
+            return None;
         }
-        memory.looked_at = now;
-        memory.resting.retain(|_, until| now < *until);
+        self.looked_at = now;
+        self.left_alone.retain(|_, until| now < *until);
         let mut failed = Vec::new();
         let growing: Vec<_> =
-            self.settings.growing_pools().filter(|pool| is_growing(self.cluster, pool, now)).collect();
-        let is_resting = |node: &NodeState| {
-            memory.resting.contains_key(&node.name) || growing.iter().any(|pool| pool.has(node))
+            settings.growing_pools().filter(|pool| is_growing(cluster, pool, now)).collect();
+        let is_left_alone = |node: &NodeState| {
+            self.left_alone.contains_key(&node.name) || growing.iter().any(|pool| pool.has(node))
         };
-        let found = Emptying::of_a_node(self.cluster, self.settings, now, is_resting, |node| {
-            failed.push(node.to_owned())
-        });
-        memory.resting.extend(failed.into_iter().map(|node| (node, now + REST[0])));
-        if let Some((Emptying { node, claim }, _)) = found {
-            self.make_claims(&vec![(node, claim)]);
-        }
+        let found =
+            Emptying::of_a_node(cluster, settings, now, is_left_alone, |node| failed.push(node.to_owned()));
+        self.left_alone.extend(failed.into_iter().map(|node| (node, now + PAUSE)));
+        found.map(|(emptying, _)| emptying)
     }
 
-    fn give_up(&mut self, emptying: &Emptying) {
-        let memory = &mut self.planner.emptying;
-        let has_cost = memory.evicted_at >= emptying.claim.at.0
-            || self.now.duration_since(emptying.claim.at.0) > TIMEOUT;
-        memory.resting.insert(emptying.node.clone(), self.now + REST[usize::from(has_cost)]);
-        memory.ended = Some(emptying.claim.at.0);
+    fn give_up(&mut self, emptying: &Emptying, now: Timestamp) -> Option<Action> {
+        let began = emptying.claim.at.0;
+        let has_cost = self.evicted_at >= began || now.duration_since(began) > TIMEOUT;
+        self.left_alone.insert(emptying.node.clone(), now + if has_cost { PAUSE_AFTER_COST } else { PAUSE });
+        self.ended = Some(began);
+        None
     }
 
     /// Returns how many pods have gone and not yet been replaced, and whether the last that we evicted has been awaited in
     /// vain. Their room stays held, whatever becomes of the rest.
-    fn keep_room_for_replacements(&mut self) -> (usize, bool) {
-        let earlier = std::mem::take(&mut self.planner.emptying.gone_since);
+    fn keep_room_for_replacements(
+        &mut self,
+        cluster: &Cluster,
+        claims: &mut ClaimPlan,
+        now: Timestamp,
+    ) -> (usize, bool) {
+        let earlier = std::mem::take(&mut self.gone_since);
         let (mut awaited, mut is_unreplaced) = (0, false);
         let is_awaited = |claim: &CardClaim| {
-            self.cluster.staying_victim(claim).is_none() && !has_sibling_without_room(self.cluster, claim)
+            cluster.staying_victim(claim).is_none() && !has_sibling_without_room(cluster, claim)
         };
-        for (node, claim) in held_rooms(self.cluster).filter(|(_, claim)| is_awaited(claim)) {
-            let has_gone = claim.victims.iter().all(|uid| self.cluster.pods().get(uid).is_none());
-            let since = earlier.get(&claim.id).copied().filter(|_| has_gone).unwrap_or(self.now);
-            self.planner.emptying.gone_since.insert(claim.id.clone(), since);
-            if self.now.duration_since(since) < REPLACING {
-                self.claiming.kept.insert((node.to_owned(), claim.id.clone()));
+        for (node, claim) in held_rooms(cluster).filter(|(_, claim)| is_awaited(claim)) {
+            // One that is stuck in Terminating counts as gone once its grace period is over.
+            let has_gone = claim
+                .victims
+                .iter()
+                .filter_map(|uid| cluster.pods().get(uid))
+                .all(|pod| pod.grace_ends < Some(now));
+            let since = earlier.get(&claim.id).copied().filter(|_| has_gone).unwrap_or(now);
+            self.gone_since.insert(claim.id.clone(), since);
+            if now.duration_since(since) < REPLACING {
+                claims.keep(&node.name, claim);
                 awaited += 1;
             } else {
-                is_unreplaced |= claim.victims.first() == self.planner.emptying.evicting.as_ref();
+                is_unreplaced |= claim.victims.first() == self.evicting.as_ref();
             }
         }
         (awaited, is_unreplaced)
     }
 
     /// A pod goes only while all its siblings are ready, so a workload with no budget loses one replica at a time too.
-    fn evict_one(&mut self, emptying: &Emptying, moves: &[Move]) {
+    fn evict_one(
+        &mut self,
+        cluster: &Cluster,
+        emptying: &Emptying,
+        moves: &[Move],
+        now: Timestamp,
+    ) -> Option<Action> {
         let is_whole = |pod: &PodFacts| {
             let mut siblings =
-                self.cluster.pods().iter().filter(|other| other.owner == pod.owner && other.uid != pod.uid);
+                cluster.pods().iter().filter(|other| other.owner == pod.owner && other.uid != pod.uid);
             // A create can fail after its admission.
-            let mut unseen = self.cluster.unseen();
             siblings.all(|other| (other.is_ready && !other.terminating) || other.end.is_some())
-                && unseen.all(|held| held.owner != pod.owner)
+                && cluster.unseen().all(|held| held.owner != pod.owner)
         };
-        let are_known = moves.iter().all(|it| self.now.duration_since(it.claim.at.0) >= CACHE_SKEW);
-        let Some(next) =
-            moves.iter().find(|it| are_known && it.is_within_budget(self.cluster) && is_whole(&it.pod))
-        else {
-            return;
-        };
-        let purpose = if emptying.claim.empties.as_deref() == Some(CardClaim::REBALANCE) {
-            "a card"
-        } else {
-            "the node"
-        };
+        // The other replica must know of the room that is held before it admits a replacement.
+        let are_known = moves.iter().all(|it| now.duration_since(it.claim.at.0) >= WATCH_LAG);
+        let next = moves.iter().find(|it| are_known && it.is_within_budget(cluster) && is_whole(&it.pod))?;
+        if self.evicting.replace(next.pod.uid.clone()).as_ref() != Some(&next.pod.uid) {
+            self.evicted_at = now;
+        }
+        let purpose = if emptying.claim.empties() == Some(Emptied::Card) { "a card" } else { "the node" };
         let message =
             format!("evicted to free {purpose}; room for its replacement is held on node {}", next.to);
         let notice = Notice { is_warning: false, reason: Notice::EMPTYING.into(), message };
-        self.actions.push(Action::Evict { pod: next.pod.clone(), notice });
-        if self.planner.emptying.evicting.replace(next.pod.uid.clone()).as_ref() != Some(&next.pod.uid) {
-            self.planner.emptying.evicted_at = self.now;
-        }
+        Some(Action::Evict { pod: next.pod.clone(), notice })
     }
 }
 
-fn held_rooms(cluster: &Cluster) -> impl Iterator<Item = (&str, &CardClaim)> {
-    let claims = cluster
-        .claimed_nodes()
-        .flat_map(|node| node.claims().iter().map(move |claim| (node.name.as_str(), claim)));
-    claims.filter(|(_, claim)| !claim.owner.is_empty())
+fn held_rooms(cluster: &Cluster) -> impl Iterator<Item = (&NodeState, &CardClaim)> {
+    cluster.claims().filter(|(_, claim)| claim.owner().is_some())
 }
 
 /// If so, the replacement has come: a replica that had not yet heard of the eviction gave it the sibling's room.
 fn has_sibling_without_room(cluster: &Cluster, claim: &CardClaim) -> bool {
     let Some(emptying) = Emptying::current(cluster) else { return false };
-    let mut pods = tenants(cluster, &emptying).filter_map(|tenant| tenant.pod.as_deref());
+    let mut pods = holdings(cluster, &emptying).filter_map(|holding| holding.pod.as_deref());
     pods.any(|pod| {
-        pod.owner == claim.owner && !pod.terminating && pod.end.is_none() && !is_being_moved(cluster, pod)
+        Some(&pod.owner) == claim.owner()
+            && !pod.terminating
+            && pod.end.is_none()
+            && room_for_replacement(cluster, pod).is_none()
     })
 }
 
-fn tenants<'a>(cluster: &'a Cluster, emptying: &'a Emptying) -> impl Iterator<Item = &'a Tenant> {
+fn holdings<'a>(cluster: &'a Cluster, emptying: &'a Emptying) -> impl Iterator<Item = &'a Holding> {
     let node = cluster.node(&emptying.node).into_iter();
-    node.flat_map(|node| node.positions(&emptying.claim.cards).flat_map(|card| node.tenants.on(card)))
+    node.flat_map(|node| node.positions(&emptying.claim.cards).flat_map(|card| node.holdings.on(card)))
 }
 
 /// Counting those that are ending.
 fn has_pods(cluster: &Cluster, emptying: &Emptying) -> bool {
-    tenants(cluster, emptying).any(|tenant| tenant.pod.as_ref().is_none_or(|pod| !pod.is_daemon))
+    holdings(cluster, emptying).any(|holding| holding.pod.as_ref().is_none_or(|pod| !pod.is_daemon))
 }
 
-/// Whether the pod's cards are being emptied, and room is held for its replacement.
-pub(super) fn is_being_moved(cluster: &Cluster, pod: &PodFacts) -> bool {
-    Emptying::current(cluster).is_some_and(|emptying| Some(&emptying.node) == pod.node.as_ref())
-        && cluster.room_held_for(pod).any(|(_, claim)| claim.victims.contains(&pod.uid))
+/// The claim for the pod's replacement, if its cards are being emptied.
+fn room_for_replacement<'a>(cluster: &'a Cluster, pod: &PodFacts) -> Option<&'a CardClaim> {
+    Emptying::current(cluster).filter(|emptying| Some(&emptying.node) == pod.node.as_ref())?;
+    cluster.room_held_for(pod).map(|(_, claim)| claim).find(|claim| claim.victims.contains(&pod.uid))
+}
+
+pub(super) fn may_be_evicted(cluster: &Cluster, pod: &PodFacts) -> bool {
+    room_for_replacement(cluster, pod).is_some_and(|claim| {
+        refusal_of_replacement(cluster, pod, claim.cards.values().copied().sum()).is_none()
+    })
 }

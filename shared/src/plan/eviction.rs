@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::HashMap};
 use itertools::Itertools;
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Action, Notice, Pass, emptying::is_being_moved};
+use super::{Action, Notice, emptying::may_be_evicted};
 use crate::{
     Mib, Settings,
     api::AgentState,
@@ -19,26 +19,33 @@ const READING_IS_FRESH: SignedDuration = SignedDuration::from_secs(15);
 /// A driver that is being reloaded loses its cards for a moment.
 const FAILURE_LASTS: SignedDuration = SignedDuration::from_secs(30);
 
-impl Pass<'_> {
-    /// Returns whether the passing of time alone may call for more.
-    pub(super) fn empty_failed_cards(&mut self, name: &str) -> bool {
-        let node = self.cluster.node(name).filter(|_| self.settings.failed_cards != FailedCardEviction::None);
-        let Some((node, spec)) = node.and_then(|node| Some((node, node.spec()?))) else { return false };
-        let mut has_failed = false;
+/// By node and UUID: since when a card has been seen to have failed.
+#[derive(Clone, Debug, Default)]
+pub(super) struct FailedCards(HashMap<(String, String), Timestamp>);
+
+impl FailedCards {
+    pub fn forget_those_that_are_well(&mut self, cluster: &Cluster) {
+        self.0.retain(|(node, uuid), _| {
+            cluster.node(node).and_then(|it| it.spec()?.card(uuid)?.failure()).is_some()
+        });
+    }
+
+    pub fn evictions(&mut self, settings: &Settings, node: &NodeState, now: Timestamp) -> Vec<Action> {
+        let (Some(spec), name, mut actions) = (node.spec(), &node.name, Vec::new()) else {
+            return Vec::new();
+        };
         for (card, failure) in spec.cards.iter().filter_map(|card| Some((card, card.failure()?))) {
-            has_failed = true;
-            let since =
-                *self.planner.failed_since.entry((name.to_owned(), card.uuid.clone())).or_insert(self.now);
-            let is_lasting = self.now.duration_since(since) >= FAILURE_LASTS;
+            let since = *self.0.entry((name.clone(), card.uuid.clone())).or_insert(now);
+            let is_lasting = now.duration_since(since) >= FAILURE_LASTS;
             let held = spec.started().filter(|held| is_lasting && held.cards.contains_key(&card.uuid));
             let pods = held.filter_map(|held| node.bound.get(held.uid()?));
-            for pod in pods.filter(|pod| !pod.terminating && leaves_a_failed_card(self.settings, node, pod)) {
+            for pod in pods.filter(|pod| !pod.terminating && leaves_a_failed_card(settings, node, pod)) {
                 let message = format!("evicted because card {name}/{} has failed: {failure}", card.index);
                 let notice = Notice { is_warning: true, reason: Notice::FAILED_CARD.into(), message };
-                self.actions.push(Action::Evict { pod: pod.clone(), notice });
+                actions.push(Action::Evict { pod: pod.clone(), notice });
             }
         }
-        has_failed
+        actions
     }
 }
 
@@ -76,13 +83,13 @@ pub(super) fn evictions(
         };
         // A daemon's replacement would come straight back.
         let does_harm = !short.is_zero() && !pod.is_daemon;
-        let label = cluster.namespaces.get(&pod.namespace).and_then(|labels| labels.get(label::ENFORCEMENT));
+        let label = cluster.namespace(&pod.namespace).and_then(|labels| labels.get(label::ENFORCEMENT));
         match label.and_then(|label| label.parse().ok()).unwrap_or(settings.enforcement) {
             Enforcement::Protect if does_harm => {}
             Enforcement::Evict => {}
             Enforcement::Protect | Enforcement::Warn => return None,
         }
-        if cluster.budgets.protection([&**pod].into_iter(), [].into_iter()).is_none() {
+        if cluster.budgets().protection([&**pod].into_iter(), [].into_iter()).is_none() {
             *short = *short - violation.used_mib;
         }
         if now.duration_since(violation.seen_at.0).abs() >= READING_IS_FRESH {
@@ -106,7 +113,7 @@ pub fn eviction_stands(cluster: &Cluster, settings: &Settings, now: Timestamp, p
     let has_failed = |uuid: &String| node.spec().and_then(|spec| spec.card(uuid)?.failure()).is_some();
     let is_of_it =
         |action: &Action| matches!(action, Action::Evict { pod: victim, .. } if victim.uid == pod.uid);
-    is_being_moved(cluster, pod)
+    may_be_evicted(cluster, pod)
         || (own.flat_map(|held| held.cards.keys()).any(has_failed)
             && leaves_a_failed_card(settings, node, pod))
         || evictions(cluster, settings, now, node).iter().any(is_of_it)

@@ -7,34 +7,30 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Action, Pass};
+use super::Action;
 use crate::{
-    api::AgentState,
-    cluster::{Cluster, Condition, NodeState, PodFacts, Stay},
+    Pool, Settings,
+    api::{AgentState, Condition, ConditionReason},
+    cluster::{Cluster, NodeState, PodFacts, Stay},
     ledger::{Room, choose_cards},
     names::{PLACEHOLDERS, label},
     placement::{Picker, Reason, Refusal},
-    pools::{Packing, Pool, pack},
+    pools::{Packing, pack},
     queue::{Waiters, forming_group},
     text::{digest, shorten},
 };
-
-/// The reason in the condition of a pod for which a pool is to grow.
-pub const NODE_REQUESTED: &str = "NodeRequested";
 
 /// The same pods are packed again after this long, for a change in their volumes or in a group's room.
 const REPACK: SignedDuration = SignedDuration::from_secs(10);
 /// A new pod waits this long for room that is about to come free, as in a rollout, before a node is bought for it.
 const PATIENCE: SignedDuration = SignedDuration::from_secs(30);
-/// A pod is invited all the same after this long, if placeholders cannot be deleted.
-const CLEARING: SignedDuration = SignedDuration::from_secs(10);
 /// Placeholders that are still missing after this long are being refused.
 const CREATING: SignedDuration = SignedDuration::from_secs(60);
 /// Both autoscalers give up on a node after this long.
 const OVERDUE: SignedDuration = SignedDuration::from_mins(15);
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct ScaleUpMemory {
+pub(super) struct ScaleUp {
     /// A digest of the pods that were packed, and when.
     packed: (u64, Timestamp),
     packing: Packing,
@@ -42,90 +38,74 @@ pub(super) struct ScaleUpMemory {
     lacking_since: Option<Timestamp>,
 }
 
-impl Pass<'_> {
-    pub(super) fn scale_up(&mut self) {
-        if self.settings.growing_pools().next().is_none() {
-            return self.keep_placeholders();
-        }
-        let waiting = self.needing_nodes();
-        let ids = digest(waiting.iter().flat_map(|waiters| &waiters.pods).filter_map(|pod| pod.id()));
-        let memory = &mut self.planner.scale_up;
-        if memory.packed.0 != ids
-            || (!waiting.is_empty() && self.now.duration_since(memory.packed.1) >= REPACK)
-        {
-            (memory.packed, memory.packing) =
-                ((ids, self.now), pack(self.cluster, &waiting, self.settings, self.now));
-        }
-        let is_lacking = memory.packing.placeholders.len() > self.cluster.pods().placeholders().len();
-        memory.lacking_since = is_lacking.then(|| memory.lacking_since.unwrap_or(self.now));
-        self.keep_placeholders();
-        self.tell_of_pools();
-    }
+pub(super) struct Placeholders {
+    pub actions: Vec<Action>,
+    pub has_spare: bool,
+}
 
-    /// The pods that are left waiting, but for those that preempt and for groups that lack members.
-    fn needing_nodes(&self) -> Vec<Waiters> {
-        let (mut groups, mut has_room_soon, mut waiting) = (HashSet::new(), HashMap::new(), Vec::new());
-        for (pod, _) in
-            self.waits.iter().filter(|(_, why)| !["Preempting", "GroupIncomplete"].contains(&&*why.reason))
-        {
-            let shape = pod.unbound().map(|unbound| unbound.shape);
-            match forming_group(self.cluster, pod) {
-                Some(group) => waiting.extend(groups.insert(group).then(|| Waiters::of(self.cluster, pod))),
-                None if self.now.duration_since(pod.created) < PATIENCE
-                    && *has_room_soon
-                        .entry(shape)
-                        .or_insert_with(|| will_have_room(self.cluster, pod, self.now)) => {}
-                None => waiting.push(Waiters::one(pod)),
+type Wait = (Arc<PodFacts>, Condition);
+
+impl ScaleUp {
+    /// It adds the pools' news to what the pods are told.
+    pub fn plan(
+        &mut self,
+        cluster: &Cluster,
+        settings: &Settings,
+        waits: &mut [Wait],
+        now: Timestamp,
+    ) -> Placeholders {
+        if settings.growing_pools().next().is_some() {
+            let waiting = needing_nodes(cluster, waits, now);
+            let ids = digest(waiting.iter().flat_map(|waiters| &waiters.pods).filter_map(|pod| pod.id()));
+            if self.packed.0 != ids || (!waiting.is_empty() && now.duration_since(self.packed.1) >= REPACK) {
+                (self.packed, self.packing) = ((ids, now), pack(cluster, &waiting, settings, now));
             }
+            let is_lacking = self.packing.placeholders.len() > cluster.pods().placeholders().len();
+            self.lacking_since = is_lacking.then(|| self.lacking_since.unwrap_or(now));
+            self.tell_of_pools(cluster, settings, waits, now);
         }
-        waiting
+        self.placeholders(cluster)
     }
 
     /// Spare ones go first. Beside their successors they would buy a node too many, and so they would once a pod is bound
     /// to their node, which then repels them.
-    fn keep_placeholders(&mut self) {
-        let (present, wanted) =
-            (self.cluster.pods().placeholders(), &self.planner.scale_up.packing.placeholders);
+    fn placeholders(&self, cluster: &Cluster) -> Placeholders {
+        let (present, wanted) = (cluster.pods().placeholders(), &self.packing.placeholders);
         let names: BTreeSet<_> = wanted.iter().map(|it| &it.name).collect();
         let (kept, spare): (Vec<_>, Vec<_>) =
             present.values().cloned().partition(|pod| names.contains(&pod.name));
-        if spare.is_empty() {
-            let missing = wanted.iter().filter(|it| !present.contains_key(&it.name));
-            self.actions.extend(missing.cloned().map(Action::CreatePlaceholder));
-            self.actions
-                .extend(kept.into_iter().filter(|pod| !pod.is_unschedulable).map(Action::MarkPlaceholder));
-            return;
+        if !spare.is_empty() {
+            return Placeholders {
+                actions: spare.into_iter().map(Action::DeletePlaceholder).collect(),
+                has_spare: true,
+            };
         }
-        self.actions.extend(spare.into_iter().map(Action::DeletePlaceholder));
-        for id in self.cluster.pods().unbound().filter_map(|pod| pod.id()) {
-            let nodes = self.cluster.holders(id).iter().filter_map(|node| self.cluster.node(node));
-            let mut held = nodes.flat_map(NodeState::reservations).filter(|held| held.id == id);
-            if held.any(|held| self.now.duration_since(held.at.0) < CLEARING) {
-                self.held_back.insert(id.to_owned());
-            }
-        }
+        let missing = wanted
+            .iter()
+            .filter(|it| !present.contains_key(&it.name))
+            .cloned()
+            .map(Action::CreatePlaceholder);
+        let unmarked = kept.into_iter().filter(|pod| !pod.is_unschedulable).map(Action::MarkPlaceholder);
+        Placeholders { actions: missing.chain(unmarked).collect(), has_spare: false }
     }
 
-    fn tell_of_pools(&mut self) {
+    fn tell_of_pools(&self, cluster: &Cluster, settings: &Settings, waits: &mut [Wait], now: Timestamp) {
         let mut told = HashMap::new();
-        let are_refused =
-            self.planner.scale_up.lacking_since.is_some_and(|at| self.now.duration_since(at) > CREATING);
-        for (pod, why) in &mut self.waits {
-            let Some(outcome) = pod.id().and_then(|id| self.planner.scale_up.packing.pools.get(id)) else {
+        let are_refused = self.lacking_since.is_some_and(|at| now.duration_since(at) > CREATING);
+        for (pod, why) in waits {
+            let Some(outcome) = pod.id().and_then(|id| self.packing.pools.get(id)) else {
                 continue;
             };
-            let pool = outcome
-                .as_ref()
-                .ok()
-                .and_then(|name| self.settings.pools.iter().find(|pool| pool.name == *name));
+            let pool =
+                outcome.as_ref().ok().and_then(|name| settings.pools.iter().find(|pool| pool.name == *name));
             let news = match (pool, outcome) {
                 (Some(_), _) if are_refused => {
                     "a pool cannot be asked for a node, as placeholders are being refused: see the webhook's log"
                 }
                 (Some(pool), _) => {
-                    why.reason = NODE_REQUESTED.into();
+                    why.reason = ConditionReason::NodeRequested;
                     let key = (pod.unbound().map(|unbound| unbound.shape), &pool.name);
-                    told.entry(key).or_insert_with(|| progress(self.cluster, pool, pod, self.now)).as_str()
+                    told.entry(key).or_insert_with(|| progress(cluster, pool, pod, now)).as_str()
                 }
                 (None, Ok(text) | Err(text)) => text,
             };
@@ -133,6 +113,22 @@ impl Pass<'_> {
             *why = Condition { message: format!("{own}; {news}"), ..why.clone() };
         }
     }
+}
+
+/// The pods that are left waiting, but for those that preempt and for groups that lack members.
+fn needing_nodes(cluster: &Cluster, waits: &[Wait], now: Timestamp) -> Vec<Waiters> {
+    let (mut groups, mut has_room_soon, mut waiting) = (HashSet::new(), HashMap::new(), Vec::new());
+    let needs_none = [ConditionReason::Preempting, ConditionReason::GroupIncomplete];
+    for (pod, _) in waits.iter().filter(|(_, why)| !needs_none.contains(&why.reason)) {
+        let shape = pod.unbound().map(|unbound| unbound.shape);
+        match forming_group(cluster, pod) {
+            Some(group) => waiting.extend(groups.insert(group).then(|| Waiters::of(cluster, pod))),
+            None if now.duration_since(pod.created) < PATIENCE
+                && *has_room_soon.entry(shape).or_insert_with(|| will_have_room(cluster, pod, now)) => {}
+            None => waiting.push(Waiters::one(pod)),
+        }
+    }
+    waiting
 }
 
 fn ask_times(cluster: &Cluster, pool: &Pool) -> impl Iterator<Item = Timestamp> {
@@ -177,7 +173,7 @@ fn progress(cluster: &Cluster, pool: &Pool, pod: &PodFacts, now: Timestamp) -> S
 fn is_passing(reason: &Reason) -> bool {
     matches!(
         reason,
-        Reason::NoAgent | Reason::Cooling | Reason::Agent(AgentState::Starting | AgentState::Stopped)
+        Reason::NoAgent | Reason::Resting | Reason::Agent(AgentState::Starting | AgentState::Stopped)
     )
 }
 
@@ -187,10 +183,10 @@ fn will_have_room(cluster: &Cluster, pod: &PodFacts, now: Timestamp) -> bool {
     cluster.nodes().filter(|node| !node.is_vacant()).any(|node| {
         let room = |(at, empty): (usize, &Room)| {
             let staying =
-                node.tenants.on(at).iter().filter(|it| matches!(it.stay, Stay::Evictable | Stay::Fixed));
+                node.holdings.on(at).iter().filter(|it| matches!(it.stay, Stay::Evictable | Stay::Fixed));
             staying.fold(*empty, |room, it| room.beside(it.portion))
         };
-        let rooms: Vec<_> = node.tenants.empty_rooms.iter().enumerate().map(room).collect();
+        let rooms: Vec<_> = node.holdings.empty_rooms.iter().enumerate().map(room).collect();
         node.spec().is_some_and(|spec| choose_cards(&spec.cards, &rooms, &sharing.request, |_| 0).is_some())
             && picker.check(node).is_err_and(|reason| is_passing(&reason) || reason.is_full())
     })

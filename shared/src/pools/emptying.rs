@@ -8,11 +8,13 @@ use itertools::Itertools;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 
+use super::replacement::{refusal_of_replacement, replacement};
 use crate::{
     Mib, Settings,
-    api::{Amount, CardClaim},
-    cluster::{Cluster, NodeState, PodFacts, Stay, Unbound},
-    placement::{Picker, Placement},
+    api::{Amount, CardClaim, ClaimKind, Emptied},
+    cluster::{Cluster, NodeState, PodFacts, Stay},
+    ledger::Placement,
+    placement::Picker,
     queue::{WhatIf, largest_first, new_claim},
     synthetic::settle,
     text::digest,
@@ -38,7 +40,7 @@ pub struct Move {
 }
 
 impl Emptying {
-    fn new(node: &NodeState, cards: &[usize], cause: &str, now: Timestamp) -> Self {
+    fn new(node: &NodeState, cards: &[usize], what: Emptied, now: Timestamp) -> Self {
         let claim = CardClaim {
             id: format!("empty{:08x}", digest([node.name.as_str()]) >> 32),
             namespace: String::new(),
@@ -48,10 +50,8 @@ impl Emptying {
             compute: Default::default(),
             priority: i32::MAX,
             at: MicroTime(Timestamp::from_microsecond(now.as_microsecond()).unwrap_or(now)),
-            preempts: false,
+            kind: ClaimKind::Emptying(what),
             victims: Vec::new(),
-            owner: String::new(),
-            empties: Some(cause.into()),
             unknown: Default::default(),
         };
         Self { node: node.name.clone(), claim }
@@ -59,10 +59,10 @@ impl Emptying {
 
     /// The one that is under way. A second leader or a second `rebalance` can leave two, and the oldest counts.
     pub fn current(cluster: &Cluster) -> Option<Self> {
-        let claims =
-            cluster.claimed_nodes().flat_map(|node| node.claims().iter().map(move |claim| (node, claim)));
-        let (node, claim) =
-            claims.filter(|(_, claim)| claim.empties.is_some()).min_by_key(|(_, claim)| claim.at.0)?;
+        let (node, claim) = cluster
+            .claims()
+            .filter(|(_, claim)| claim.empties().is_some())
+            .min_by_key(|(_, claim)| claim.at.0)?;
         Some(Self { node: node.name.clone(), claim: claim.clone() })
     }
 
@@ -71,23 +71,22 @@ impl Emptying {
         cluster: &Cluster,
         settings: &Settings,
         now: Timestamp,
-        is_resting: impl Fn(&NodeState) -> bool,
+        is_left_alone: impl Fn(&NodeState) -> bool,
         mut failed: impl FnMut(&str),
     ) -> Option<(Self, Vec<Move>)> {
         let may_go = |node: &&NodeState| {
             // A pod that has no share would keep the node all the same.
-            let can_move = |pod: &Arc<PodFacts>| pod.is_daemon || replacement(pod).is_some();
+            let can_move = |pod: &Arc<PodFacts>| pod.is_daemon || replacement(cluster, pod).is_some();
             settings.growing_pools().any(|pool| pool.has(node))
                 && node.facts.as_ref().is_some_and(|facts| !facts.is_kept && !facts.cordoned)
                 && !node.is_vacant()
-                && !is_resting(node)
+                && !is_left_alone(node)
                 && node.reservations().all(|held| now.duration_since(held.at.0) >= settings.consolidate_after)
                 && node.bound.values().all(can_move)
         };
         let booked = |node: &&NodeState| node.written().iter().map(|held| held.total()).sum::<Mib>();
         cluster.nodes().filter(may_go).k_smallest_by_key(TRIES, booked).find_map(|node| {
-            let emptying =
-                Self::new(node, &(0..node.rooms.len()).collect_vec(), CardClaim::CONSOLIDATION, now);
+            let emptying = Self::new(node, &(0..node.rooms.len()).collect_vec(), Emptied::Node, now);
             let planned = emptying.start(cluster, now);
             planned.is_none().then(|| failed(&node.name));
             planned
@@ -98,21 +97,22 @@ impl Emptying {
     pub fn of_a_card(cluster: &Cluster, now: Timestamp) -> Option<(Self, Vec<Move>)> {
         let cards = cluster
             .nodes()
-            .flat_map(|node| (0..node.rooms.len()).map(move |at| (node, at, node.tenants.on(at))));
-        let movable = cards.filter(|(node, at, tenants)| {
+            .flat_map(|node| (0..node.rooms.len()).map(move |at| (node, at, node.holdings.on(at))));
+        let movable = cards.filter(|(node, at, holdings)| {
             node.spec().is_some_and(|spec| spec.in_service(&spec.cards[*at]))
                 && node.facts.as_ref().is_some_and(|facts| !facts.is_kept)
-                && !tenants.is_empty()
-                && tenants
-                    .iter()
-                    .all(|it| !it.portion.exclusive && it.pod.as_deref().and_then(replacement).is_some())
+                && !holdings.is_empty()
+                && holdings.iter().all(|it| {
+                    !it.portion.exclusive
+                        && it.pod.as_deref().and_then(|pod| replacement(cluster, pod)).is_some()
+                })
         });
-        let thinnest = movable.sorted_by_key(|(.., tenants)| {
-            (tenants.iter().map(|it| it.portion.size).sum::<Mib>(), tenants.len())
+        let thinnest = movable.sorted_by_key(|(.., holdings)| {
+            (holdings.iter().map(|it| it.portion.size).sum::<Mib>(), holdings.len())
         });
         thinnest
             .take(16 * TRIES)
-            .find_map(|(node, at, _)| Self::new(node, &[at], CardClaim::REBALANCE, now).start(cluster, now))
+            .find_map(|(node, at, _)| Self::new(node, &[at], Emptied::Card, now).start(cluster, now))
     }
 
     /// One card after another, each with the cluster as it would be afterwards.
@@ -128,7 +128,7 @@ impl Emptying {
                 after.remove(pod);
                 settle(
                     after.as_mut(),
-                    replacement(pod)?,
+                    replacement(&cluster, pod)?,
                     &Placement { node: to.clone(), cards: claim.cards.clone() },
                 );
             }
@@ -140,20 +140,21 @@ impl Emptying {
     /// Nothing is begun that a disruption budget would hold up at once, or beside a claim. To free a card is a help to a
     /// pod that merely waits, though.
     fn start(self, cluster: &Cluster, now: Timestamp) -> Option<(Self, Vec<Move>)> {
-        let is_for_card = self.claim.empties.as_deref() == Some(CardClaim::REBALANCE);
-        let is_helped = |claim: &CardClaim| is_for_card && claim.is_a_waiters() && !claim.preempts;
+        let is_for_card = self.claim.empties() == Some(Emptied::Card);
+        let is_helped = |claim: &CardClaim| is_for_card && claim.kind == ClaimKind::LongWait;
         cluster.node(&self.node).filter(|node| node.claims().iter().all(is_helped))?;
         let moves = self.moves(cluster, now).filter(|moves| !moves.is_empty())?;
         moves.iter().all(|it| it.is_within_budget(cluster)).then_some((self, moves))
     }
 
-    /// A place for each pod that is still on the cards, or `None` if one has none. Room that is held already comes first.
+    /// A place for each pod that is still on the cards, or `None` if one has none or would not be replaced.
+    /// Room that is held already comes first.
     pub fn moves(&self, cluster: &Cluster, now: Timestamp) -> Option<Vec<Move>> {
         let source = cluster.node(&self.node)?;
-        let tenants = source.positions(&self.claim.cards).flat_map(|card| source.tenants.on(card));
+        let holdings = source.positions(&self.claim.cards).flat_map(|card| source.holdings.on(card));
         let mut pods = Vec::new();
-        for tenant in tenants.filter(|tenant| matches!(tenant.stay, Stay::Evictable | Stay::Fixed)) {
-            pods.extend(Some(tenant.pod.clone()?).filter(|pod| !pod.is_daemon));
+        for holding in holdings.filter(|holding| matches!(holding.stay, Stay::Evictable | Stay::Fixed)) {
+            pods.extend(Some(holding.pod.clone()?).filter(|pod| !pod.is_daemon));
         }
         let pods = pods.into_iter().unique_by(|pod| pod.uid.clone()).collect_vec();
         let held =
@@ -165,16 +166,16 @@ impl Emptying {
             what_if.remove(pod);
             held(pod).inspect(|(node, claim)| what_if.as_mut().assume_claim(&node.name, &claim.id, None));
         }
-        let is_for_node = self.claim.empties.as_deref() == Some(CardClaim::CONSOLIDATION);
+        let is_for_node = self.claim.empties() == Some(Emptied::Node);
         let is_in_use = |node: &NodeState, card: usize| {
             let Some(node) = cluster.node(&node.name) else { return false };
             let stays =
-                |card: usize| node.tenants.on(card).iter().any(|it| matches!(it.stay, Stay::Evictable));
+                |card: usize| node.holdings.on(card).iter().any(|it| matches!(it.stay, Stay::Evictable));
             if is_for_node { (0..node.rooms.len()).any(stays) } else { stays(card) }
         };
         let (trial, mut moves) = (what_if.as_mut(), Vec::new());
         for pod in largest_first(&pods).into_iter().sorted_by_key(|pod| held(pod).is_none()) {
-            let next = Arc::new(replacement(pod)?);
+            let next = Arc::new(replacement(cluster, pod)?);
             let picker = Picker::new(trial, &next, now)?;
             let (to, claim) =
                 match held(pod).filter(|(node, claim)| picker.confirms(&node.name, &claim.cards)) {
@@ -183,12 +184,13 @@ impl Emptying {
                         let (node, cards) =
                             picker.best_fit(trial.nodes().filter(|node| node.ledger.is_some()), is_in_use)?;
                         let claim = new_claim(&next, &next.sharing.as_ref()?.request, node, &cards, now);
-                        (
-                            node.name.clone(),
-                            CardClaim { owner: pod.owner.clone(), victims: vec![pod.uid.clone()], ..claim },
-                        )
+                        let kind = ClaimKind::Replacement { owner: pod.owner.clone() };
+                        (node.name.clone(), CardClaim { kind, victims: vec![pod.uid.clone()], ..claim })
                     }
                 };
+            if refusal_of_replacement(cluster, pod, claim.cards.values().copied().sum()).is_some() {
+                return None;
+            }
             trial.apply_pod(PodFacts::clone(&next));
             trial.hold(&next, &Placement { node: to.clone(), cards: claim.cards.clone() }, now);
             moves.push(Move { pod: pod.clone(), to, claim });
@@ -200,16 +202,6 @@ impl Emptying {
 impl Move {
     /// Pods go one by one, so a budget need allow only one eviction.
     pub fn is_within_budget(&self, cluster: &Cluster) -> bool {
-        cluster.budgets.protection([&*self.pod].into_iter(), [].into_iter()).is_none()
+        cluster.budgets().protection([&*self.pod].into_iter(), [].into_iter()).is_none()
     }
-}
-
-/// The pod that its controller would make in its place, if it may be moved.
-fn replacement(pod: &PodFacts) -> Option<PodFacts> {
-    let constraints = pod.sharing.as_ref()?.movable.as_deref().filter(|_| !pod.terminating)?.clone();
-    let id = format!("move{:012x}", digest([pod.uid.as_str()]) >> 16);
-    let mut next = PodFacts { uid: id.clone(), node: None, ..pod.clone() };
-    let sharing = next.sharing.as_mut()?;
-    (sharing.id, sharing.unbound) = (id, Some(Box::new(Unbound { constraints, ..Default::default() })));
-    Some(next)
 }

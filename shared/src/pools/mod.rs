@@ -8,10 +8,12 @@ mod emptying;
 mod packing;
 mod placeholder;
 mod pool;
+mod replacement;
 
 pub use self::{
     emptying::{Emptying, Move},
     packing::{Packing, pack},
     placeholder::Placeholder,
-    pool::{Pool, Requirements, choose},
+    pool::{Requirements, choose},
+    replacement::refusal_of_replacement,
 };

@@ -10,13 +10,14 @@ use itertools::Itertools;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Toleration;
 
-use super::{Placeholder, Pool, Requirements, choose, pool::HOSTNAME};
+use super::{Placeholder, Requirements, choose, pool::HOSTNAME};
 use crate::{
-    Mib, Settings,
+    Mib, Pool, Settings,
     api::{Policy, feature},
     cluster::{Cluster, NodeState, PodFacts},
+    ledger::Placement,
     names::resource,
-    placement::{Picker, Placement},
+    placement::Picker,
     queue::{Waiters, largest_first},
 };
 

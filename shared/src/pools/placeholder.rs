@@ -6,8 +6,9 @@ use itertools::Itertools;
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement, Toleration};
 use serde_json::{Value, json};
 
-use super::{Pool, pool::HOSTNAME};
+use super::pool::HOSTNAME;
 use crate::{
+    Pool,
     cluster::{PodFacts, Resources},
     names::{PLACEHOLDERS, label, resource},
     text::digest,

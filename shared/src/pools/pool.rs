@@ -1,11 +1,10 @@
-//! A pool as the chart declares it, and whether a node of it could hold a pod.
+//! Whether a node of a pool could hold a pod.
 
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, Taint};
-use serde::{Deserialize, Serialize};
 
 use crate::{
-    Mib, Settings,
+    Mib, Pool, Settings,
     api::{Card, GpuNodeSpec},
     cluster::{Cluster, Labels, NodeState, PodFacts, Reach, Resources, term_matches},
     ledger::choose_cards,
@@ -30,24 +29,6 @@ const WELL_KNOWN: [&str; 9] = [
 ];
 /// The kubelet's default.
 const MAX_PODS: u64 = 110;
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Pool {
-    pub name: String,
-    pub node_selector: Labels,
-    /// The other labels of its nodes that pods may select.
-    pub labels: Labels,
-    pub model: String,
-    /// What one card can hand out.
-    pub card_memory: Mib,
-    /// The most that one node has, as are the next two.
-    pub cards: u8,
-    pub cpu_milli: Option<u64>,
-    pub memory: Option<Mib>,
-    /// No autoscaler grows it.
-    pub fixed: bool,
-}
 
 /// What a pod asks of the labels that are left to the autoscaler.
 pub type Requirements = Vec<NodeSelectorRequirement>;
@@ -169,7 +150,7 @@ impl Pool {
         };
         let mut own = selector.iter().chain(&constraints.required_nodes);
         let mut node = own.try_fold(node, |node, terms| meet(node, terms)).ok_or(Reason::Selector)?;
-        for (claim, reach) in cluster.volumes.reaches(&pod.namespace, constraints) {
+        for (claim, reach) in cluster.volumes().reaches(&pod.namespace, constraints) {
             let Reach(terms) = reach.ok_or_else(|| Reason::ClaimNotReady(claim.into()))?;
             if !terms.is_empty() {
                 node = meet(node, &terms).ok_or_else(|| Reason::VolumeElsewhere(claim.into()))?;
@@ -182,13 +163,13 @@ impl Pool {
 impl Template {
     /// A label that any pool declares tells the pools apart, and so is not left to the autoscaler.
     fn meet(mut self, term: &NodeSelectorTerm, settings: &Settings) -> Option<Self> {
-        let is_open = |rule: &&NodeSelectorRequirement| {
+        let is_free = |rule: &&NodeSelectorRequirement| {
             let domain = rule.key.split_once('/').map_or("", |(domain, _)| domain);
             WELL_KNOWN.iter().any(|known| domain.ends_with(known))
                 && rule.key != HOSTNAME
                 && !settings.pools.iter().any(|pool| pool.declares(&rule.key))
         };
-        for rule in term.match_expressions.iter().flatten().filter(is_open) {
+        for rule in term.match_expressions.iter().flatten().filter(is_free) {
             let first = rule.values.iter().flatten().next().cloned();
             let beside =
                 |step: i64| Some(first.as_ref()?.parse::<i64>().ok()?.checked_add(step)?.to_string());

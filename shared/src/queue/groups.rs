@@ -7,7 +7,7 @@ use std::{cmp::Reverse, sync::Arc};
 use crate::{
     Mib,
     api::{Group, Policy},
-    cluster::{Cluster, Edit, PodFacts},
+    cluster::{Cluster, Edit, PodFacts, Unbound},
     text::quote,
 };
 
@@ -20,7 +20,7 @@ pub fn group_of(pod: &PodFacts) -> Option<&Group> {
 
 /// The pod's namespace and group, while it must wait for the other members.
 pub fn forming_group<'p>(cluster: &Cluster, pod: &'p PodFacts) -> Option<(&'p str, &'p str)> {
-    let group = group_of(pod).filter(|_| pod.unbound().is_some_and(|unbound| !unbound.gated))?;
+    let group = group_of(pod).filter(|_| pod.unbound().is_some_and(Unbound::is_schedulable))?;
     (!cluster.pods().group_has_started(pod)).then_some((&pod.namespace, &group.name))
 }
 

@@ -6,23 +6,17 @@
 mod fairness;
 mod groups;
 mod preemption;
-mod protected;
 pub mod starvation;
 mod victims;
 mod waiters;
 mod what_if;
 
 pub use self::{
-    fairness::{LeftWaiting, jumps_the_queue},
+    fairness::jumps_the_queue,
     groups::{GroupPlaces, forming_group, group_of, place_group},
-    preemption::{Preemption, Preemptor, half_evicted_groups, scheduler_would_preempt},
-    protected::nodes_to_protect,
+    preemption::{Preemption, Preemptor, half_evicted_groups},
     victims::{Obstacle, Victims},
     waiters::{Claims, Waiters, claimed_cards},
-    what_if::WhatIf,
+    what_if::{WhatIf, would_evict},
 };
-pub(crate) use self::{
-    groups::largest_first,
-    protected::{at_risk, must_avoid_open_nodes},
-    waiters::new_claim,
-};
+pub(crate) use self::{groups::largest_first, waiters::new_claim};

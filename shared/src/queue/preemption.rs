@@ -12,16 +12,17 @@ use super::{
     waiters::{Claims, Waiters, new_claim},
 };
 use crate::{
-    Mib, Settings,
-    api::{CardClaim, Request},
-    cluster::{Cluster, NodeState, PodFacts, Tenant},
+    Settings,
+    api::{CardClaim, ClaimKind, Request},
+    cluster::{Attempt, Cluster, Holding, NodeState, PodFacts},
     ledger::Portion,
-    names::label,
     placement::{Picker, Reason},
 };
 
 /// Nodes are tried in the order of their estimates, until none can be better or this many have been found to do.
 const ENOUGH_NODES: usize = 16;
+/// Only system-cluster-critical and system-node-critical reach this, and any namespace may name them.
+const SYSTEM_PRIORITY: i32 = 2_000_000_000;
 
 #[derive(Debug)]
 pub struct Preemption {
@@ -42,25 +43,35 @@ pub struct Preemptor<'a> {
 impl Preemptor<'_> {
     /// Whether Kubernetes' rules and the settings let the pods preempt at all.
     pub fn is_allowed(&self, settings: &Settings) -> Result<(), Obstacle> {
-        let mut unbound = self.waiters.pods.iter().filter_map(|pod| pod.unbound());
+        let of_pod = |pod: &Arc<PodFacts>| {
+            let unbound = pod.unbound()?;
+            let class = unbound.priority_class.as_deref().unwrap_or_default();
+            let may_use_class = pod.priority < SYSTEM_PRIORITY
+                || pod.namespace == "kube-system"
+                || self.cluster.quotas().grant_class(&pod.namespace, class);
+            [
+                (unbound.never_preempts, Obstacle::Never),
+                (unbound.nominated.is_some(), Obstacle::Scheduler),
+                (!matches!(unbound.attempt, Attempt::Unschedulable(_)), Obstacle::NotTried),
+                (unbound.has_resource_claims, Obstacle::ResourceClaims),
+                (!may_use_class, Obstacle::SystemClass),
+            ]
+            .into_iter()
+            .find_map(|(applies, obstacle)| applies.then_some(obstacle))
+        };
         if !settings.preemption {
-            Err(Obstacle::Off)
-        } else if unbound.clone().any(|pod| pod.never_preempts) {
-            Err(Obstacle::Never)
-        } else if unbound.any(|pod| pod.nominated.is_some()) {
-            Err(Obstacle::Scheduler)
-        } else {
-            Ok(())
+            return Err(Obstacle::Off);
         }
+        self.waiters.pods.iter().find_map(of_pod).map_or(Ok(()), Err)
     }
 
-    /// The least harmful way to make room for all the pods. It leaves out the cards whose UUIDs are `shunned`.
-    pub fn choose(&self, shunned: &[&str]) -> Result<Preemption, Obstacle> {
+    /// The least harmful way to make room for all the pods. It leaves out the cards whose UUIDs are `left_out`.
+    pub fn choose(&self, left_out: &[&str]) -> Result<Preemption, Obstacle> {
         let mut doomed = self.doomed.clone();
         let claims = self.waiters.claim_each(self.cluster, |cluster, pod| {
             let waiters = &self.waiters.pods;
             let search = Search { cluster, now: self.now, waiters, pod, doomed: &doomed, claimed: None };
-            let (node, claim, victims) = choose_for(&search, shunned)?;
+            let (node, claim, victims) = choose_for(&search, left_out)?;
             doomed.extend(victims);
             Ok((node, claim))
         });
@@ -130,13 +141,13 @@ pub fn half_evicted_groups<'a>(
     struck.flat_map(|(_, members)| members).filter(is_left).collect()
 }
 
-fn choose_for(search: &Search<'_>, shunned: &[&str]) -> Result<(String, CardClaim, Victims), Obstacle> {
+fn choose_for(search: &Search<'_>, left_out: &[&str]) -> Result<(String, CardClaim, Victims), Obstacle> {
     let Search { cluster, pod, now, .. } = *search;
     let (sharing, picker) =
         pod.sharing.as_ref().zip(Picker::new(cluster, pod, now)).ok_or(Obstacle::NobodyLower)?;
     let request = &sharing.request;
     let estimate = |node| {
-        let cards = possible_cards(search, node, request, shunned);
+        let cards = possible_cards(search, node, request, left_out);
         let harm =
             cards.get(..request.cards.into())?.iter().map(|(harm, _)| *harm).fold(Harm::default(), Harm::and);
         Some((harm, node))
@@ -150,7 +161,7 @@ fn choose_for(search: &Search<'_>, shunned: &[&str]) -> Result<(String, CardClai
         if found.len() == ENOUGH_NODES || found.iter().any(|(harm, ..)| *harm <= least) {
             break;
         }
-        match on_node(search, &picker, node, request, shunned) {
+        match on_node(search, &picker, node, request, left_out) {
             Ok((harm, cards, victims)) => found.push((harm, node, cards, victims)),
             Err(Obstacle::Node(_, Reason::Selector | Reason::Taint(_))) => {}
             Err(why) if obstacle == Obstacle::NobodyLower => obstacle = why,
@@ -159,7 +170,11 @@ fn choose_for(search: &Search<'_>, shunned: &[&str]) -> Result<(String, CardClai
     }
     let (_, node, cards, victims) = found.into_iter().min_by_key(|(harm, ..)| *harm).ok_or(obstacle)?;
     let uids = victims.keys().cloned().collect();
-    let claim = CardClaim { preempts: true, victims: uids, ..new_claim(pod, request, node, &cards, now) };
+    let claim = CardClaim {
+        kind: ClaimKind::Preemption,
+        victims: uids,
+        ..new_claim(pod, request, node, &cards, now)
+    };
     Ok((node.name.clone(), claim, victims))
 }
 
@@ -168,15 +183,15 @@ fn possible_cards<'a>(
     search: &Search<'a>,
     node: &'a NodeState,
     request: &Request,
-    shunned: &[&str],
+    left_out: &[&str],
 ) -> SmallVec<[(Harm, usize); 8]> {
     let accepts = |at: usize| {
         let card = || node.spec().map(|spec| &spec.cards[at]);
-        (request.selector.is_any() && shunned.is_empty())
+        (request.selector.is_any() && left_out.is_empty())
             || card()
-                .is_some_and(|card| request.selector.accepts(card) && !shunned.contains(&card.uuid.as_str()))
+                .is_some_and(|card| request.selector.accepts(card) && !left_out.contains(&card.uuid.as_str()))
     };
-    let rooms = node.tenants.empty_rooms.iter().enumerate().filter(|(at, _)| accepts(*at));
+    let rooms = node.holdings.empty_rooms.iter().enumerate().filter(|(at, _)| accepts(*at));
     let mut cards: SmallVec<_> = rooms
         .filter_map(|(at, room)| Some((search.estimate(node, at, Portion::of(request, room.capacity))?, at)))
         .collect();
@@ -189,7 +204,7 @@ fn on_node<'a>(
     picker: &Picker<'_>,
     node: &'a NodeState,
     request: &Request,
-    shunned: &[&str],
+    left_out: &[&str],
 ) -> Result<(Harm, Vec<usize>, Victims), Obstacle> {
     let refusal = |reason| Obstacle::Node(node.name.clone(), reason);
     picker
@@ -197,12 +212,12 @@ fn on_node<'a>(
         .and_then(|_| has_space_once_outranked_leave(picker, node, search.pod, search.now))
         .map_err(refusal)?;
     let cards =
-        possible_cards(search, node, request, shunned).into_iter().map(|(_, card)| card).collect_vec();
+        possible_cards(search, node, request, left_out).into_iter().map(|(_, card)| card).collect_vec();
     // A victim that holds several cards looks dear on the first, so such a card is also tried as the first.
-    let is_wide = |tenant: &Tenant| {
-        tenant.members > 1 || tenant.pod.iter().flat_map(|pod| &pod.sharing).any(|it| it.request.cards > 1)
+    let is_wide = |holding: &Holding| {
+        holding.members > 1 || holding.pod.iter().flat_map(|pod| &pod.sharing).any(|it| it.request.cards > 1)
     };
-    let wide = cards.iter().filter(|card| request.cards > 1 && node.tenants.on(**card).iter().any(is_wide));
+    let wide = cards.iter().filter(|card| request.cards > 1 && node.holdings.on(**card).iter().any(is_wide));
     let tries =
         [None].into_iter().chain(wide.map(Some)).map(|first| add_cards(search, node, request, first, &cards));
     let (chosen, victims) = least_harmful(tries)?;
@@ -211,7 +226,7 @@ fn on_node<'a>(
     };
     let gone = node.bound.values().filter(is_gone).map(|other| &**other).collect_vec();
     // What else the pod lacks, the scheduler takes from at least one more victim.
-    let more = node.tenants.lowest_priority.filter(|_| picker.has_space_without(node, &gone).is_err());
+    let more = node.holdings.lowest_priority.filter(|_| picker.has_space_without(node, &gone).is_err());
     let harm = more.map_or(Harm::default(), |priority| Harm::new(priority, 1, 0)).and(Harm::of(&victims));
     Ok((harm, chosen, victims))
 }
@@ -260,26 +275,4 @@ fn has_space_once_outranked_leave(
         other.grace_ends.map_or(is_outranked, |end| leaves_in_time(end.as_second(), is_outranked, now))
     };
     picker.has_space_without(node, &node.bound.values().map(|other| &**other).filter(is_gone).collect_vec())
-}
-
-/// Whether the scheduler would find victims by itself if the pod had the open term. It would not spare budgets or groups.
-pub fn scheduler_would_preempt(cluster: &Cluster, pod: &PodFacts, now: Timestamp) -> bool {
-    let Some(sharing) = pod.sharing.as_ref().filter(|_| pod.unbound().is_some_and(|it| !it.never_preempts))
-    else {
-        return false;
-    };
-    let has_victims = |node: &&NodeState| {
-        let (&[empty], true) =
-            (&node.tenants.empty_rooms[..], node.tenants.lowest_priority.is_some_and(|it| it < pod.priority))
-        else {
-            return false;
-        };
-        let staying = node.tenants.on(0).iter().filter(|tenant| tenant.priority >= pod.priority);
-        sharing.request.amount.on(empty.capacity) + staying.map(|it| it.portion.size).sum::<Mib>()
-            <= empty.free
-            && node.facts.as_ref().is_some_and(|facts| !facts.labels.contains_key(label::INVITE_ONLY))
-    };
-    let mut nodes = cluster.nodes().filter(has_victims).peekable();
-    nodes.peek().is_some()
-        && Picker::new(cluster, pod, now).is_some_and(|picker| nodes.any(|node| picker.admits(node).is_ok()))
 }

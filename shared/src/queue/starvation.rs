@@ -1,27 +1,25 @@
 //! Choosing the cards that drain for a pod that has waited long. Nobody is evicted for it.
 
 use itertools::Itertools;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::waiters::{Claims, Waiters, new_claim};
 use crate::{
     Mib,
-    api::CardClaim,
-    cluster::{Cluster, NodeState, PodFacts, Stay, Tenant},
+    api::{CardClaim, ClaimKind, ClaimPause},
+    cluster::{Cluster, Holding, NodeState, PodFacts, Stay},
     ledger::{Portion, Room},
     placement::{Picker, Reason},
 };
 
-/// Lower is better: whether a server must end, when the pod last gave the card up, and the memory that must come free.
+/// Lower is better: whether a server must end, when the card last idled in vain, and the memory that must come free.
 type Distance = (bool, Option<Timestamp>, Mib);
 
-/// Claims on the cards that are closest to taking the pods. `given_up` says when a claim on a card last came to nothing.
-/// On a card that `is_resting` they wait for no server.
+/// Claims on the cards that are closest to taking the pods.
 pub fn closest_cards(
     cluster: &Cluster,
     waiters: &Waiters,
-    given_up: impl Fn(&str) -> Option<Timestamp>,
-    is_resting: impl Fn(&str) -> bool,
+    claim_after: SignedDuration,
     now: Timestamp,
 ) -> Option<Claims> {
     let choose = |cluster: &Cluster, pod: &PodFacts| {
@@ -32,12 +30,15 @@ pub fn closest_cards(
             let distances = cards.filter_map(|(at, card)| {
                 let room = unclaimed(cluster, node, at, &card.uuid, pod);
                 let wanted = Portion::of(request, room.capacity);
-                let held: Mib = node.tenants.on(at).iter().map(|tenant| tenant.portion.size).sum();
+                let held: Mib = node.holdings.on(at).iter().map(|holding| holding.portion.size).sum();
                 let lack = wanted.size + held - room.free;
                 let needs_server = !beside(node, at, room, is_server).takes(wanted);
+                let pause = node.spec()?.claim_pauses.get(&card.uuid);
                 let may_drain = beside(node, at, room, is_daemon).takes(wanted)
-                    && !(needs_server && is_resting(&card.uuid));
-                may_drain.then(|| ((needs_server, given_up(&card.uuid), lack), at))
+                    && !drains_for_another(node, &card.uuid, waiters)
+                    && pause.is_none_or(|pause| now >= end_for(pause, pod, claim_after));
+                let in_vain = pause.map(|pause| pause.until.0).filter(|until| *until > pod.created);
+                may_drain.then_some(((needs_server, in_vain, lack), at))
             });
             let (distances, cards): (Vec<Distance>, Vec<_>) =
                 distances.k_smallest(request.cards.into()).unzip();
@@ -51,52 +52,61 @@ pub fn closest_cards(
     waiters.claim_each(cluster, |cluster, pod| choose(cluster, pod).ok_or(())).ok()
 }
 
+/// Claims that overlapped would leave no pause between them. That of a deleted pod counts until its pause is written.
+fn drains_for_another(node: &NodeState, uuid: &str, waiters: &Waiters) -> bool {
+    node.claims().iter().any(|claim| {
+        claim.kind == ClaimKind::LongWait
+            && claim.cards.contains_key(uuid)
+            && claim.priority >= waiters.priority()
+            && waiters.pods.iter().all(|pod| pod.id() != Some(&claim.id))
+    })
+}
+
+/// After a pause other namespaces get the first turn, and then the other pods of the last claim's namespace.
+fn end_for(pause: &ClaimPause, pod: &PodFacts, turn: SignedDuration) -> Timestamp {
+    let turns = i32::from(pause.namespace == pod.namespace) + i32::from(pod.id() == Some(&pause.id));
+    pause.until.0.saturating_add(turn * turns).unwrap_or(Timestamp::MAX)
+}
+
 /// What a card would have for the pod if it were empty.
 fn unclaimed(cluster: &Cluster, node: &NodeState, card: usize, uuid: &str, pod: &PodFacts) -> Room {
     let claimed = cluster.claims_ahead_on(node, uuid, pod).filter_map(|claim| claim.portion(uuid));
-    claimed.fold(node.tenants.empty_rooms[card], Room::beside)
+    claimed.fold(node.holdings.empty_rooms[card], Room::beside)
 }
 
-fn beside(node: &NodeState, card: usize, room: Room, stays: fn(&&Tenant) -> bool) -> Room {
-    node.tenants.on(card).iter().filter(stays).fold(room, |room, tenant| room.beside(tenant.portion))
+fn beside(node: &NodeState, card: usize, room: Room, stays: fn(&&Holding) -> bool) -> Room {
+    node.holdings.on(card).iter().filter(stays).fold(room, |room, holding| room.beside(holding.portion))
 }
 
-fn is_daemon(tenant: &&Tenant) -> bool {
-    tenant.pod.as_ref().is_some_and(|pod| pod.is_daemon)
+fn is_daemon(holding: &&Holding) -> bool {
+    holding.pod.as_ref().is_some_and(|pod| pod.is_daemon)
 }
 
-fn is_server(tenant: &&Tenant) -> bool {
-    !matches!(tenant.stay, Stay::Until(_)) && tenant.pod.as_ref().is_some_and(|pod| pod.is_server)
+fn is_server(holding: &&Holding) -> bool {
+    !matches!(holding.stay, Stay::Until(_)) && holding.pod.as_ref().is_some_and(|pod| pod.is_server)
 }
 
 /// Whether the node would take the pod once the cards at these positions were empty, and all that are claimed.
 fn would_run(picker: &Picker<'_>, node: &NodeState, cards: &[usize]) -> Result<(), Reason> {
     picker.admits(node)?;
     let claimed = node.claims().iter().flat_map(|claim| node.positions(&claim.cards));
-    let tenants = claimed
+    let holdings = claimed
         .chain(cards.iter().copied())
-        .flat_map(|card| node.tenants.on(card))
+        .flat_map(|card| node.holdings.on(card))
         .filter(|it| !is_daemon(it));
-    let gone = tenants.filter_map(|tenant| tenant.pod.as_deref()).unique_by(|pod| &pod.uid).collect_vec();
+    let gone = holdings.filter_map(|holding| holding.pod.as_deref()).unique_by(|pod| &pod.uid).collect_vec();
     picker.has_space_without(node, &gone)
 }
 
-/// What has yet to come free for some claims.
-#[derive(Default)]
-pub struct Lack {
-    pub memory: Mib,
-    /// Whether a pod must end that is restarted whenever it does.
-    pub needs_server: bool,
-}
-
-/// `None` if the pods would not run even on empty cards.
-pub fn lack(
+/// Whether a server must end before the pods have the room that they have claimed. `None` if they would not run even on
+/// empty cards.
+pub fn needs_server(
     cluster: &Cluster,
     waiters: &Waiters,
     claims: &[(String, CardClaim)],
     now: Timestamp,
-) -> Option<Lack> {
-    let mut lack = Lack::default();
+) -> Option<bool> {
+    let mut needs_server = false;
     for (node, claim) in claims {
         let (node, pod) = (cluster.node(node)?, waiters.pods.iter().find(|pod| pod.id() == Some(&claim.id))?);
         let position = |uuid: &String| node.spec()?.cards.iter().position(|card| card.uuid == *uuid);
@@ -105,9 +115,8 @@ pub fn lack(
         for (uuid, at) in claim.cards.keys().zip(cards) {
             let (room, wanted) = (unclaimed(cluster, node, at, uuid, pod), claim.portion(uuid)?);
             room.takes(wanted).then_some(())?;
-            lack.memory = lack.memory + (wanted.size - beside(node, at, room, |_| true).free);
-            lack.needs_server |= !beside(node, at, room, is_server).takes(wanted);
+            needs_server |= !beside(node, at, room, is_server).takes(wanted);
         }
     }
-    Some(lack)
+    Some(needs_server)
 }

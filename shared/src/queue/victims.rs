@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use super::groups::group_of;
 use crate::{
     api::CardClaim,
-    cluster::{Cluster, NodeState, PodFacts, PodTerm, Protection, Stay, Tenant},
+    cluster::{Cluster, Holding, NodeState, PodFacts, PodTerm, Protection, Stay},
     ledger::{Portion, Room},
     placement::Reason,
     text::quote,
@@ -39,8 +39,12 @@ pub type Victims = BTreeMap<String, Arc<PodFacts>>;
 pub enum Obstacle {
     Off,
     Never,
-    /// The scheduler is preempting for it, or may be about to.
+    /// The scheduler is preempting for it.
     Scheduler,
+    NotTried,
+    /// Only the scheduler knows whether they can be met.
+    ResourceClaims,
+    SystemClass,
     /// It has lately lost a reservation, and might lose the next.
     Refused,
     NobodyLower,
@@ -78,6 +82,11 @@ impl fmt::Display for Obstacle {
             Self::Off => f.write_str("preemption is off (queue.preemption)"),
             Self::Never => f.write_str("its preemptionPolicy is Never"),
             Self::Scheduler => f.write_str("the scheduler is preempting for it"),
+            Self::NotTried => f.write_str("no scheduler has found it unschedulable"),
+            Self::ResourceClaims => f.write_str("it has resource claims, so it might not run even then"),
+            Self::SystemClass => f.write_str(
+                "outside kube-system, a system PriorityClass evicts nobody unless a quota of the namespace names it",
+            ),
             Self::Refused => f.write_str("it has lately lost a reservation (see its events)"),
             Self::NobodyLower => f.write_str("pods of lower priority do not hold enough"),
             Self::Protected(protection) => protection.fmt(f),
@@ -164,19 +173,19 @@ pub(super) struct Search<'a> {
 
 impl<'a> Search<'a> {
     /// Whether its room will come free with no further eviction.
-    pub fn is_leaving(&self, tenant: &Tenant) -> bool {
-        match tenant.stay {
+    pub fn is_leaving(&self, holding: &Holding) -> bool {
+        match holding.stay {
             Stay::Ended => true,
-            Stay::Until(end) => leaves_in_time(end, tenant.priority < self.pod.priority, self.now),
+            Stay::Until(end) => leaves_in_time(end, holding.priority < self.pod.priority, self.now),
             Stay::Evictable if !self.doomed.is_empty() => {
-                tenant.pod.as_ref().is_some_and(|pod| self.doomed.contains_key(&pod.uid))
+                holding.pod.as_ref().is_some_and(|pod| self.doomed.contains_key(&pod.uid))
             }
             Stay::Evictable | Stay::Fixed => false,
         }
     }
 
-    fn is_candidate(&self, tenant: &Tenant) -> bool {
-        tenant.stay == Stay::Evictable && tenant.priority < self.pod.priority
+    fn is_candidate(&self, holding: &Holding) -> bool {
+        holding.stay == Stay::Evictable && holding.priority < self.pod.priority
     }
 
     /// The claims that come first on a card.
@@ -199,18 +208,18 @@ impl<'a> Search<'a> {
 
     /// The harm of making room on one card, by priorities alone. It allocates nothing, as it is asked of every card.
     pub fn estimate(&self, node: &'a NodeState, card: usize, wanted: Portion) -> Option<Harm> {
-        let mut room = node.tenants.empty_rooms[card];
+        let mut room = node.holdings.empty_rooms[card];
         if !node.claims().is_empty() {
             room = self.claims_on(node, card).fold(room, |room, (_, portion)| room.beside(portion));
         }
-        let present = node.tenants.on(card).iter().filter(|tenant| !self.is_leaving(tenant));
-        let staying = present.clone().filter(|tenant| !self.is_candidate(tenant));
-        room = staying.fold(room, |room, tenant| room.beside(tenant.portion));
+        let present = node.holdings.on(card).iter().filter(|holding| !self.is_leaving(holding));
+        let staying = present.clone().filter(|holding| !self.is_candidate(holding));
+        room = staying.fold(room, |room, holding| room.beside(holding.portion));
         let mut harm = room.takes(wanted).then(Harm::default)?;
-        for tenant in present.filter(|tenant| self.is_candidate(tenant)) {
-            match room.beside(tenant.portion) {
+        for holding in present.filter(|holding| self.is_candidate(holding)) {
+            match room.beside(holding.portion) {
                 less if less.takes(wanted) => room = less,
-                _ => harm = harm.and(Harm::new(tenant.priority, tenant.members, tenant.created_second)),
+                _ => harm = harm.and(Harm::new(holding.priority, holding.members, holding.created_second)),
             }
         }
         Some(harm)
@@ -223,19 +232,19 @@ impl<'a> Search<'a> {
         for (at, &Seat { node, card, .. }) in seats.iter().enumerate() {
             let claims: Vec<_> = self.claims_on(node, card).collect();
             let mut room =
-                claims.iter().fold(node.tenants.empty_rooms[card], |room, (_, it)| room.beside(*it));
+                claims.iter().fold(node.holdings.empty_rooms[card], |room, (_, it)| room.beside(*it));
             let is_taken =
                 |pod: &Arc<PodFacts>| claims.iter().any(|(claim, _)| claim.victims.contains(&pod.uid));
-            for tenant in node.tenants.on(card).iter().filter(|tenant| !self.is_leaving(tenant)) {
-                let pod = tenant.pod.as_ref().filter(|_| self.is_candidate(tenant));
+            for holding in node.holdings.on(card).iter().filter(|holding| !self.is_leaving(holding)) {
+                let pod = holding.pod.as_ref().filter(|_| self.is_candidate(holding));
                 match pod.map(|pod| (pod, self.evicted_with(pod))) {
                     Some((pod, _)) if is_taken(pod) => {}
                     Some((_, Ok(pods))) => {
                         let unit = units.entry(&pods[0].uid).or_insert(Unit { pods, portions: Vec::new() });
-                        unit.portions.push((at, tenant.portion));
+                        unit.portions.push((at, holding.portion));
                     }
-                    Some((_, Err(why))) => (room, obstacle) = (room.beside(tenant.portion), why),
-                    None => room = room.beside(tenant.portion),
+                    Some((_, Err(why))) => (room, obstacle) = (room.beside(holding.portion), why),
+                    None => room = room.beside(holding.portion),
                 }
             }
             rooms.push(room);
@@ -256,7 +265,7 @@ impl<'a> Search<'a> {
         }
         // Pods with budgets are put back first, and the small ones before the large, so that the fewest of them go.
         units.sort_by_cached_key(|unit| {
-            let has_budget = unit.pods.iter().any(|pod| self.cluster.budgets.covering(pod).next().is_some());
+            let has_budget = unit.pods.iter().any(|pod| self.cluster.budgets().cover(pod));
             (!has_budget, has_budget.then(|| unit.portions.iter().map(|(_, it)| it.size.get()).sum::<u64>()))
         });
         let victims = spare(seats, rooms, &units);
@@ -294,7 +303,7 @@ impl<'a> Search<'a> {
         }
         let mut terms =
             self.waiters.iter().filter_map(|it| it.unbound()).flat_map(|it| &it.constraints.affinity);
-        let selected = |term: &PodTerm| pods.iter().find(|pod| term.selects(pod, &self.cluster.namespaces));
+        let selected = |term: &PodTerm| pods.iter().find(|pod| term.selects(pod, self.cluster));
         if let Some(needed) = terms.find_map(selected) {
             return Err(Obstacle::Needed(format!("{}/{}", needed.namespace, needed.name)));
         }
@@ -303,7 +312,7 @@ impl<'a> Search<'a> {
     }
 
     fn protection<'p>(&'p self, pods: impl Iterator<Item = &'p Arc<PodFacts>>) -> Option<Protection> {
-        self.cluster.budgets.protection(pods.map(|pod| &**pod), self.doomed.values().map(|pod| &**pod))
+        self.cluster.budgets().protection(pods.map(|pod| &**pod), self.doomed.values().map(|pod| &**pod))
     }
 }
 

@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 
 use super::groups::{forming_group, group_of, largest_first};
 use crate::{
-    api::{Amount, CardClaim, Request},
+    api::{Amount, CardClaim, ClaimKind, Request},
     cluster::{Cluster, NodeState, PodFacts},
 };
 
@@ -93,10 +93,8 @@ pub(crate) fn new_claim(
         compute: request.compute,
         priority: pod.priority,
         at: MicroTime(Timestamp::from_microsecond(now.as_microsecond()).unwrap_or(now)),
-        preempts: false,
+        kind: ClaimKind::LongWait,
         victims: Vec::new(),
-        owner: String::new(),
-        empties: None,
         unknown: Default::default(),
     }
 }

@@ -4,12 +4,21 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::groups::{GroupPlaces, group_of, place_group};
+use super::{
+    groups::{GroupPlaces, group_of, place_group},
+    preemption::Preemptor,
+    victims::Victims,
+    waiters::Waiters,
+};
 use crate::{
+    Settings,
     api::Policy,
     cluster::{Cluster, Edit, PodFacts},
     placement::{Picker, Refusal},
 };
+
+/// Each further pod costs a search for victims, and the first ones make the point.
+const MOST_TRIED: u64 = 8;
 
 /// Each change sees the ones before it. Clone it to try several in turn.
 #[derive(Clone)]
@@ -81,4 +90,39 @@ impl WhatIf {
         let edit = self.cluster.hold(pod, &placement, self.now);
         Ok((placement.node, edit))
     }
+}
+
+/// Who would be evicted for this many new pods like `pod`. A group is not foreseen.
+pub fn would_evict(
+    cluster: &Cluster,
+    settings: &Settings,
+    pod: &PodFacts,
+    pods: u64,
+    now: Timestamp,
+) -> Victims {
+    let mut victims = Victims::new();
+    if group_of(pod).is_some() || cluster.pods().lowest_priority().is_none_or(|lowest| lowest >= pod.priority)
+    {
+        return victims;
+    }
+    let mut trial = WhatIf::new(cluster, settings.policy, now);
+    for number in 0..pods.min(MOST_TRIED) {
+        let mut pod = PodFacts { uid: format!("new{number}"), ..pod.clone() };
+        pod.sharing.iter_mut().for_each(|sharing| sharing.id.clone_from(&pod.uid));
+        let pod = Arc::new(pod);
+        if trial.add(&pod).is_ok() {
+            continue;
+        }
+        let preemptor = Preemptor {
+            cluster: trial.cluster(),
+            waiters: &Waiters::one(&pod),
+            doomed: &Victims::new(),
+            now,
+        };
+        let Ok(found) = preemptor.is_allowed(settings).and_then(|()| preemptor.choose(&[])) else { break };
+        found.victims.values().for_each(|victim| trial.remove(victim));
+        victims.extend(found.victims);
+        trial.add(&pod).ok();
+    }
+    victims
 }

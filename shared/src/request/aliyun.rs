@@ -1,8 +1,9 @@
 //! What Alibaba's own cloud adds to `aliyun.com/gpu-mem`.
 
-use super::{Asked, Denial, Source, all_containers, resource_of, values::Field};
+use super::{Asked, Denial, Source, values::Field};
 use crate::{
     Mib, Unit,
+    containers::{all_containers, resource_of},
     names::{
         annotation,
         resource::{ALIYUN_COUNT, ALIYUN_MEM},

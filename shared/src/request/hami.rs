@@ -4,11 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::Container;
 
-use super::{
-    Amount, Asked, CardSelector, Compute, Denial, ModelPattern, Reading, Source, all_containers, effective,
-    memory, resource_of, values::Field,
+use super::{Asked, Denial, Reading, Source, memory, values::Field};
+use crate::{
+    Fraction, Mib,
+    api::{Amount, CardSelector, Compute, ModelPattern},
+    containers::{all_containers, effective, resource_of},
+    names::resource::NVIDIA_GPU,
+    quantity,
 };
-use crate::{Fraction, Mib, names::resource::NVIDIA_GPU, quantity};
 
 pub(super) const MEMORY: &str = "nvidia.com/gpumem";
 const PERCENTAGE: &str = "nvidia.com/gpumem-percentage";

@@ -2,8 +2,8 @@
 
 use itertools::Itertools;
 
-use super::{Amount, Denial, Reading, Source, memory, native::named_containers, values::Field};
-use crate::text::quote;
+use super::{Denial, Reading, Source, memory, native::named_containers, values::Field};
+use crate::{api::Amount, text::quote};
 
 const FRACTION: &str = "gpu-fraction";
 const MEMORY: &str = "gpu-memory";

@@ -1,11 +1,15 @@
 //! KubeShare 2.0's `sharedgpu/` labels.
 
 use super::{
-    Amount, CardSelector, Compute, Denial, Group, ModelPattern, Policy, Reading, Request, Source,
+    Denial, Reading, Source,
     native::MAX_GROUP,
     values::{Field, MAX_SIZE, nearest},
 };
-use crate::{Fraction, Mib, text::quote};
+use crate::{
+    Fraction, Mib,
+    api::{Amount, CardSelector, Compute, Group, ModelPattern, Policy, Request},
+    text::quote,
+};
 
 pub(super) const REQUEST: &str = "sharedgpu/gpu_request";
 const LIMIT: &str = "sharedgpu/gpu_limit";

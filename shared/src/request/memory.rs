@@ -5,11 +5,13 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::Container;
 
 use super::{
-    Amount, Denial, Reading, Source, aliyun, all_containers, effective, resource_of,
+    Denial, Reading, Source, aliyun,
     values::{Field, MAX_SIZE},
 };
 use crate::{
     Mib, Unit,
+    api::Amount,
+    containers::{all_containers, effective, resource_of},
     names::resource::{ALIYUN_MEM, GPU_MEM},
     quantity,
     text::quote,

@@ -20,10 +20,11 @@ use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde::{Deserialize, Serialize};
 
 pub use self::{hami::RESOURCES as HAMI_RESOURCES, native::warn_of_refinement, unread::warn_of_workload};
-use crate::{Unit, api::ticket::Ticket, names::resource::NVIDIA_GPU};
-pub use crate::{
-    api::{Amount, CardSelector, Compute, Group, ModelPattern, Policy, Request},
-    containers::{all_containers, asks_for_devices, charged, effective, is_sidecar, resource_of},
+use crate::{
+    Unit,
+    api::{Amount, Compute, Request, ticket::Ticket},
+    containers::all_containers,
+    names::resource::NVIDIA_GPU,
 };
 
 /// The cluster's settings that bear on reading a request.
@@ -32,6 +33,9 @@ pub struct Spellings {
     pub aliyun_unit: Unit,
     pub hami: bool,
     pub kai: bool,
+    /// Whether `nvidia.com/gpu` asks for whole cards of ours.
+    #[serde(default)]
+    pub nvidia: bool,
 }
 
 /// Why a pod is denied: the cause, and the fix.
@@ -171,16 +175,11 @@ pub fn may_have_another_sharer(pod: &Pod) -> bool {
 
 /// Reads a pod's request. `None` means that it asks for no share.
 pub fn read(pod: &Pod, spellings: Spellings) -> Result<Option<Asked>, Denial> {
-    read_all(pod, spellings, false)
-}
-
-/// With `whole_cards`, `nvidia.com/gpu` too.
-pub(crate) fn read_all(pod: &Pod, spellings: Spellings, whole_cards: bool) -> Result<Option<Asked>, Denial> {
     let Some(source) = Source::of(pod) else { return Ok(None) };
     let mut warnings = native::check_keys(source)?;
 
     // Such a pod is not for KubeShare's scheduler, and gets whole cards there too.
-    let asks_nvidia = whole_cards && nvidia::is_asked(source);
+    let asks_nvidia = spellings.nvidia && nvidia::is_asked(source);
     if asks_nvidia && source.labels.contains_key(kubeshare::REQUEST) {
         warnings.push(format!("KubeShare's labels are ignored beside {NVIDIA_GPU}"));
     }
@@ -199,7 +198,7 @@ pub(crate) fn read_all(pod: &Pod, spellings: Spellings, whole_cards: bool) -> Re
             Some(first) => join(first, reading)?,
         });
     }
-    if whole_cards {
+    if spellings.nvidia {
         joined = nvidia::read(source, joined)?;
     }
     if let Some(Reading { field: NVIDIA_GPU, asked }) = joined.as_mut().filter(|_| spellings.hami) {

@@ -3,12 +3,13 @@
 use k8s_openapi::api::core::v1::Pod;
 
 use super::{
-    Amount, Asked, CardSelector, Compute, Denial, Group, ModelPattern, Reading, Source, all_containers,
-    memory, nvidia,
+    Asked, Denial, Reading, Source, memory, nvidia,
     values::{Field, nearest},
 };
 use crate::{
     api,
+    api::{Amount, CardSelector, Compute, Group, ModelPattern},
+    containers::all_containers,
     names::{PREFIX, annotation::*, label, resource},
     text::quote,
 };

@@ -2,8 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::{Amount, Denial, Reading, Source, all_containers, effective, memory, resource_of};
-use crate::{names::resource::NVIDIA_GPU, quantity};
+use super::{Denial, Reading, Source, memory};
+use crate::{
+    api::Amount,
+    containers::{all_containers, effective, resource_of},
+    names::resource::NVIDIA_GPU,
+    quantity,
+};
 
 pub(super) fn is_asked(source: Source<'_>) -> bool {
     all_containers(source.spec)

@@ -1,6 +1,7 @@
 //! Reading which cards a pod will accept.
 
-use super::{CardSelector, Denial, ModelPattern, values::Field};
+use super::{Denial, values::Field};
+use crate::api::{CardSelector, ModelPattern};
 
 impl CardSelector {
     /// Reads the fields for models to use and avoid, then those for UUIDs to use and avoid.

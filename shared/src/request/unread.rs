@@ -3,8 +3,8 @@
 use itertools::Itertools;
 use serde_json::{Map, Value};
 
-use super::{Source, all_containers, hami, kai};
-use crate::text::quote;
+use super::{Source, hami, kai};
+use crate::{containers::all_containers, text::quote};
 
 const IN_A_GANG: &str = "to start pods together, use vramshare.io/group";
 const BY_CLASS: &str = "use a PriorityClass";

@@ -2,8 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::{Denial, Policy, Request};
-use crate::{Fraction, Mib, quantity, text::quote};
+use super::Denial;
+use crate::{
+    Fraction, Mib,
+    api::{Policy, Request},
+    quantity,
+    text::quote,
+};
 
 /// No card comes near this, and sums of such sizes stay far from overflow.
 pub const MAX_SIZE: Mib = Mib::gib(1 << 20);

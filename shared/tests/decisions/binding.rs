@@ -4,9 +4,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib,
-    admission::{deny_binding, deny_crowding},
+    api::{AgentState, PodRef, Reservation},
     cluster::{Cluster, PodFacts},
-    ledger::{AgentState, PodRef, Reservation},
+    steering::{deny_binding, deny_crowding},
 };
 
 use crate::support::{admitted, at, gib, ledger, merge, node};
@@ -17,7 +17,7 @@ fn pod(name: &str, size: u64, patch: Value) -> PodFacts {
     PodFacts::of(&serde_json::from_value(pod).expect("it is a pod"))
 }
 
-/// An open node with one card of 16 GiB, on which `runs` holds 8 and `reserved` 4. `small` and `large` wait.
+/// A node with one card of 16 GiB, on which `runs` holds 8 and `reserved` 4. `small` and `large` wait.
 fn cluster() -> Cluster {
     let (mut cluster, mut stored) = (Cluster::default(), ledger("a", &[16]));
     let held = |id, size| Reservation::new(id, "ns", [("GPU-a0".into(), Mib::gib(size))].into(), at(0));
@@ -37,16 +37,8 @@ fn are_denied(cluster: &Cluster) -> [bool; 4] {
 }
 
 #[test]
-fn a_pod_may_take_a_reserved_place_on_an_open_node_but_not_a_started_one() {
-    assert_eq!(are_denied(&cluster()), [false, false, true, false]);
-}
-
-#[test]
-fn while_a_deleted_pod_holds_memory_or_the_node_is_closed_only_reserved_pods_are_bound() {
-    let (mut deleted, mut closed) = (cluster(), cluster());
-    deleted.remove_pod("runs");
-    closed.apply_node(&node("a", json!({"metadata": {"labels": {"vramshare.io/invite-only": "true"}}})));
-    assert_eq!([&deleted, &closed].map(are_denied), [[false, true, true, false]; 2]);
+fn only_a_pod_with_a_reservation_is_bound_even_on_a_node_that_has_yet_to_be_closed() {
+    assert_eq!(are_denied(&cluster()), [false, true, true, false]);
 }
 
 #[test]
@@ -68,20 +60,10 @@ fn a_cordon_or_a_taint_that_the_scheduler_has_missed_keeps_out_the_pods_that_do_
     ] {
         let mut cluster = cluster();
         cluster.apply_node(&node("a", json!({"spec": spec})));
-        cluster.apply_pod(pod("small", 8, json!({"spec": {"tolerations": [{"operator": "Exists"}]}})));
-        assert_eq!(are_denied(&cluster), [is_barred, false, true, false], "{spec}");
+        assert_eq!(are_denied(&cluster)[0], is_barred, "{spec}");
+        cluster.apply_pod(pod("reserved", 4, json!({"spec": {"tolerations": [{"operator": "Exists"}]}})));
+        assert!(!are_denied(&cluster)[0], "{spec}");
     }
-}
-
-#[test]
-fn pods_that_are_bound_and_not_yet_started_count_even_against_a_reservation() {
-    let after_a_bind_of = |size| {
-        let mut cluster = cluster();
-        cluster.apply_pod(pod("ahead", size, json!({"spec": {"nodeName": "a"}})));
-        are_denied(&cluster)
-    };
-    assert_eq!(after_a_bind_of(4), [false, true, true, false]);
-    assert_eq!(after_a_bind_of(6), [true, true, true, false]);
 }
 
 #[test]

@@ -58,10 +58,6 @@ fn guarantees_fill_a_card_that_has_memory_to_spare_and_limits_book_nothing() {
         card(&limited).is_some()
             && limited.booking.unwrap().request.requires.contains(feature::COMPUTE_SHARES)
     );
-    assert!(
-        !pods[0].booking.as_ref().unwrap().request.is_plain(),
-        "the scheduler would not count its guarantee"
-    );
 }
 
 #[test]

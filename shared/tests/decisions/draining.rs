@@ -1,7 +1,10 @@
 //! Cards drain for a pod that has waited long, and not for ever.
 
 use serde_json::json;
-use vramshare_shared::api::{Amount, Group, Request};
+use vramshare_shared::{
+    api::{Amount, Group, Request},
+    plan::Planner,
+};
 
 use crate::{
     site::{Site, priority},
@@ -97,43 +100,80 @@ fn a_claim_keeps_out_its_own_priority_and_not_a_higher_one() {
     assert_eq!(["equal", "higher"].map(|name| site.runs(name)), [false, true]);
 }
 
-#[test]
-fn waiters_behind_a_server_keep_the_rest_of_its_card_idle_for_a_fifth_of_the_time_at_most() {
-    let mut site = Site::new(&[("a", &[16])]);
-    site.run("server", "a0", gib(6), server());
-    (0..5).for_each(|n| site.wait(&format!("large{n}"), gib(12), priority(0)));
-    let (mut small, mut blocked) = (0, 0);
-    site.wait("small0", gib(2), priority(0));
-    for _ in 0..6000 {
+fn of_namespace(namespace: &str) -> serde_json::Value {
+    json!({"metadata": {"namespace": namespace}})
+}
+
+/// For how many of these seconds small pods are kept off the card, in all and at a stretch, while the leader keeps changing.
+fn small_pods_are_blocked(site: &mut Site, seconds: i64) -> [i64; 2] {
+    let (mut small, mut blocked, mut stretch, mut longest) = (0, 0, 0, 0);
+    site.wait("small0", gib(2), of_namespace("third"));
+    for _ in 0..seconds {
+        if site.second % 100 == 0 {
+            site.planner = Planner::default();
+        }
         site.pass(1);
         if site.runs(&format!("small{small}")) {
             site.end(&format!("small{small}"));
-            small += 1;
-            site.wait(&format!("small{small}"), gib(2), priority(0));
+            (small, stretch) = (small + 1, 0);
+            site.wait(&format!("small{small}"), gib(2), of_namespace("third"));
         } else {
-            blocked += 1;
+            (blocked, stretch, longest) = (blocked + 1, stretch + 1, longest.max(stretch + 1));
         }
     }
-    assert!((300..=1250).contains(&blocked), "{blocked}");
+    [blocked, longest]
 }
 
 #[test]
-fn a_pod_that_has_waited_for_a_server_in_vain_claims_a_card_as_soon_as_its_server_has_gone() {
+fn waiters_behind_a_server_or_a_notebook_keep_the_rest_of_its_card_idle_for_a_fifth_of_the_time_at_most() {
+    for policy in ["Always", "OnFailure"] {
+        let mut site = Site::new(&[("a", &[16])]);
+        site.run("server", "a0", gib(2), json!({"spec": {"restartPolicy": policy}}));
+        (0..5)
+            .for_each(|n| site.wait(&format!("large{n}"), gib(15), of_namespace(&format!("team{}", n % 2))));
+        let [blocked, longest] = small_pods_are_blocked(&mut site, 6000);
+        assert!((300..=1250).contains(&blocked) && longest <= 305, "{blocked}, {longest} at a stretch");
+    }
+}
+
+#[test]
+fn so_do_waiters_of_any_age_behind_a_pod_that_should_finish_and_never_does() {
+    let mut site = Site::new(&[("a", &[16])]);
+    site.run("endless", "a0", gib(2), priority(0));
+    (0..2).for_each(|n| site.wait(&format!("large{n}"), gib(15), of_namespace(&format!("team{n}"))));
+    site.second += 1_000_000;
+    site.settings.claim_after = Some(jiff::SignedDuration::from_secs(30));
+    let [blocked, longest] = small_pods_are_blocked(&mut site, 1800);
+    assert!((360..=365).contains(&blocked) && longest <= 365, "{blocked}, {longest} at a stretch");
+}
+
+#[test]
+fn a_waiter_that_is_deleted_before_its_claim_ends_leaves_the_pause_all_the_same() {
     let mut site = Site::new(&[("a", &[16])]);
     site.run("server", "a0", gib(6), server());
-    site.wait("large", gib(12), priority(0));
-    site.pass(301);
-    site.wait("job", gib(6), priority(0));
-    site.pass(310);
-    assert!(site.runs("job") && site.claims().is_empty());
-    site.end("server");
-    site.pass(3);
-    assert_eq!(site.claims(), ["large GPU-a0"]);
-    site.wait("later", gib(6), priority(0));
-    site.pass(2);
-    site.end("job");
-    site.pass(2);
-    assert_eq!(["large", "later"].map(|name| site.runs(name)), [true, false]);
+    ["first", "second"].iter().for_each(|name| site.wait(name, gib(12), of_namespace(name)));
+    site.pass(400);
+    site.end("first");
+    site.pass(395);
+    assert!(site.claims().is_empty());
+    site.pass(15);
+    assert_eq!(site.claims(), ["second GPU-a0"]);
+}
+
+#[test]
+fn one_namespaces_waiters_use_up_neither_the_claims_nor_the_cards_of_another() {
+    for cards in [&[16, 16][..], &[16]] {
+        let mut site = Site::new(&[("a", cards)]);
+        for card in 0..cards.len() {
+            site.run(&format!("server{card}"), &format!("a{card}"), gib(2), server());
+            site.run(&format!("job{card}"), &format!("a{card}"), gib(8), priority(0));
+        }
+        (0..5).for_each(|n| site.wait(&format!("hopeless{n}"), gib(15), of_namespace("first")));
+        site.pass(10);
+        site.wait("modest", gib(12), of_namespace("second"));
+        site.pass(if cards.len() == 2 { 305 } else { 1800 });
+        assert!(site.claims().iter().any(|claim| claim.starts_with("modest")), "{:?}", site.claims());
+    }
 }
 
 #[test]
@@ -152,15 +192,17 @@ fn a_wide_pod_that_has_waited_for_servers_in_vain_keeps_no_other_from_claiming()
 }
 
 #[test]
-fn a_tenth_of_the_cards_drain_at_most_and_cost_no_writes_while_nothing_changes() {
+fn a_tenth_of_the_cards_drain_at_most_and_cost_no_writes_until_their_deadline() {
     let names = ["a", "b", "c", "d"];
     let mut site = Site::new(&names.map(|name| (name, &[16; 8][..])));
     for (node, card) in names.iter().flat_map(|node| (0..8).map(move |card| (node, card))) {
         site.run(&format!("{node}{card}"), &format!("{node}{card}"), gib(10), server());
     }
     (0..20).for_each(|n| site.wait(&format!("large{n}"), gib(12), priority(0)));
-    site.pass(1500);
+    site.pass(599);
     assert_eq!((site.claims().len(), site.ledger_writes), (3, 3));
+    site.pass(10);
+    assert_eq!((site.claims().len(), site.ledger_writes), (3, 9));
 }
 
 #[test]

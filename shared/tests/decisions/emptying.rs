@@ -183,3 +183,36 @@ fn rebalance_makes_one_card_of_four_pods_of_three_gib_on_two() {
     assert_eq!(["p0x", "p1x", "p2", "p3"].map(|name| site.card_of(name)), ["a1"; 4]);
     assert!(site.claims().is_empty() && Emptying::of_a_card(&site.cluster, at(60)).is_none());
 }
+
+#[test]
+fn a_pod_whose_replacement_would_be_refused_is_not_moved_even_once_its_room_is_held() {
+    const GPU: &str = "requests.vramshare.io/gpu-mem";
+    fn labels(site: &mut Site, key: &str, value: &str) {
+        site.label_namespace(json!({"vramshare.io/enabled": "true", key: value}));
+    }
+    type Change = fn(&mut Site);
+    let changes: [(Change, bool); 9] = [
+        (|site| site.quota(json!({GPU: "32Gi"}), json!({GPU: "32Gi"})), true),
+        (|site| site.quota(json!({GPU: "31Gi"}), json!({GPU: "32Gi"})), false),
+        (|site| site.quota(json!({"limits.cpu": "1"}), json!({"limits.cpu": "1500m"})), false),
+        (|site| site.quota(json!({"requests.cpu": "1"}), json!({})), false),
+        (|site| site.quota(json!({"services": "1"}), json!({"services": "2"})), true),
+        (|site| labels(site, "vramshare.io/max-gpu-mem", "8Gi"), true),
+        (|site| labels(site, "vramshare.io/max-gpu-mem", "7Gi"), false),
+        (|site| labels(site, "vramshare.io/memory-cap", "required"), false),
+        (|site| site.label_namespace(json!({})), false),
+    ];
+    for (case, (change, moves)) in changes.into_iter().enumerate() {
+        for is_held in [false, true] {
+            let charge = json!({"name": "main", "resources": {"limits": {"vramshare.io/gpu-mem": "8Gi"}}});
+            let mut site = two_nodes(replica("p"));
+            site.patch("p", json!({"spec": {"initContainers": [charge]}}));
+            while is_held && site.claims().len() < 2 {
+                site.pass(1);
+            }
+            change(&mut site);
+            assert_eq!(live(&mut site, 8, 100).len(), usize::from(moves), "case {case}");
+            assert!(site.claims().is_empty());
+        }
+    }
+}

@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib,
-    api::{AgentState, Card, PodRef, Stray, Violation, ViolationKind},
+    api::{AgentState, Fault, FaultReason, PodRef, Stray, Violation, ViolationKind},
     enforcement::{Enforcement, FailedCardEviction},
 };
 
@@ -61,9 +61,7 @@ fn a_namespaces_label_beats_the_policy_and_one_that_means_nothing_does_not() {
     let with = |policy, label: &str, short| {
         let mut site = crowded(short);
         site.settings.enforcement = policy;
-        site.cluster
-            .namespaces
-            .insert("ns".into(), [("vramshare.io/enforcement".into(), label.into())].into());
+        site.label_namespace(json!({"vramshare.io/enforcement": label}));
         victims(site)
     };
     assert_eq!(with(Enforcement::Protect, "warn", 3), ["stray"]);
@@ -100,11 +98,11 @@ fn nobody_is_evicted_on_an_old_reading_and_the_agent_is_asked_for_a_new_one() {
 fn by_default_only_pods_that_will_be_replaced_leave_a_card_that_stays_failed() {
     use FailedCardEviction::*;
     for (choice, fault, agent, victims) in [
-        (FailedCardEviction::default(), "Xid 79", AgentState::Serving, &["replica", "job"][..]),
-        (Replaceable, "the card is lost", AgentState::NoDriver, &[]),
-        (All, "Xid 79", AgentState::Serving, &["replica", "job", "daemon", "bare"]),
-        (None, "Xid 79", AgentState::Serving, &[]),
-        (All, Card::EXCLUDED, AgentState::Serving, &[]),
+        (FailedCardEviction::default(), FaultReason::Unhealthy, AgentState::Serving, &["replica", "job"][..]),
+        (Replaceable, FaultReason::Lost, AgentState::NoDriver, &[]),
+        (All, FaultReason::Unhealthy, AgentState::Serving, &["replica", "job", "daemon", "bare"]),
+        (None, FaultReason::Unhealthy, AgentState::Serving, &[]),
+        (All, FaultReason::Excluded, AgentState::Serving, &[]),
     ] {
         let mut site = Site::new(&[("a", &[16, 16])]);
         site.run("elsewhere", "a0", gib(1), owned_by("ReplicaSet"));
@@ -113,10 +111,12 @@ fn by_default_only_pods_that_will_be_replaced_leave_a_card_that_stays_failed() {
         }
         site.run("bare", "a1", gib(1), json!({}));
         site.settings.failed_cards = choice;
-        site.change("a", |spec| (spec.cards[1].fault, spec.agent.state) = (Some(fault.into()), agent));
+        site.change("a", |spec| {
+            (spec.cards[1].fault, spec.agent.state) = (Some(Fault::new(fault, "words")), agent)
+        });
         site.pass(29);
         assert_eq!(site.evicted, [""; 0]);
         site.pass(5);
-        assert_eq!(site.evicted, victims, "{choice:?} {fault}");
+        assert_eq!(site.evicted, victims, "{choice:?} {fault:?}");
     }
 }

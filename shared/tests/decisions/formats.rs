@@ -1,4 +1,4 @@
-//! What the first release stored, and what a later one may.
+//! What the releases have stored, and what a later one may.
 
 use std::sync::Arc;
 
@@ -8,18 +8,14 @@ use serde_json::{Value, json};
 use vramshare_shared::{
     Mib, Settings,
     admission::strip::strip,
-    api::{
-        AgentState, Decoded, GpuNode, PodRef,
-        ticket::{Steering, Ticket},
-    },
+    api::{AgentState, Decoded, GpuNode, PodRef, Request, affinity::Terms, ticket::Ticket},
     cluster::{Cluster, Edit, PodFacts},
     ledger::Arrival,
     placement::{Picker, Reason},
     plan::{Action, Planner},
-    request::Request,
 };
 
-use crate::support::{admitted, at, fixture, gib, ledger, merge, node};
+use crate::support::{admitted, at, fixture, fixtures, gib, ledger, merge, node};
 
 fn decode<K>(value: &Value) -> Decoded<K>
 where
@@ -40,16 +36,17 @@ fn reason(cluster: &Cluster, pod: &PodFacts, node: &str) -> Option<Reason> {
 
 #[test]
 fn the_released_ledgers_open_whole() {
-    for name in ["gpunode-a", "gpunode-b"] {
-        let stored = fixture(name);
+    assert!(fixtures("gpunode-").len() >= 4);
+    for (name, stored) in fixtures("gpunode-") {
         let Decoded { object, problem } = decode::<GpuNode>(&stored);
-        assert_eq!(problem, None);
+        assert_eq!(problem, None, "{name}");
         let spec = &object.spec;
         let unknown = spec
             .cards
             .iter()
             .map(|card| &card.unknown)
-            .chain(spec.reservations.iter().map(|held| &held.unknown));
+            .chain(spec.reservations.iter().map(|held| &held.unknown))
+            .chain(spec.claims.iter().map(|claim| &claim.unknown));
         assert!(unknown.chain([&spec.unknown, &spec.agent.unknown]).all(|fields| fields.is_empty()));
         let written = json!(object.sealed());
         assert_eq!((&written["spec"], &written["status"]), (&stored["spec"], &stored["status"]));
@@ -58,25 +55,25 @@ fn the_released_ledgers_open_whole() {
 
 #[test]
 fn the_released_tickets_open_whole_and_their_terms_are_todays() {
-    for name in ["pod-reserved", "pod-invited", "pod-named", "pod-waiting"] {
-        let mut stored = fixture(name);
+    assert!(fixtures("pod-").len() >= 8);
+    for (name, mut stored) in fixtures("pod-") {
         let mut text: Value =
             serde_json::from_str(ticket_text(&mut stored.clone()).as_str().unwrap()).unwrap();
         let spec = decode::<Pod>(&stored).object.spec.unwrap();
         let ticket = Ticket::of(&spec).unwrap();
         text["version"] = 1.into();
         assert_eq!(json!(ticket), text, "{name}");
-        let from_terms = Steering::of(&spec);
+        let from_terms = Terms::of(&spec);
         assert_eq!(
             from_terms,
-            ticket.steering.invited.then(|| (ticket.id.clone(), ticket.steering.clone())),
+            ticket.terms.invited.then(|| (ticket.id.clone(), ticket.terms.clone())),
             "{name}"
         );
 
         let affinity = stored["spec"]["affinity"].clone();
         strip(&mut stored).unwrap();
         assert!(!stored["spec"]["affinity"].to_string().contains("vramshare.io"), "{name}");
-        ticket.steering.add_to(&mut stored["spec"], &ticket.id);
+        ticket.terms.add_to(&mut stored["spec"], &ticket.id);
         assert_eq!(stored["spec"]["affinity"], affinity, "{name}");
     }
 }
@@ -98,12 +95,14 @@ fn a_newer_releases_fields_and_values_survive_the_webhooks_write_and_the_agents_
         stored["spec"].pointer_mut(place).unwrap()["future"] = json!({"at": place});
     }
     stored["spec"]["agent"]["state"] = "Hibernating".into();
+    merge(&mut stored["spec"]["cards"][0], json!({"fault": "too hot", "faultReason": "Heat"}));
     stored["spec"]["reservations"][1]["violation"]["kind"] = "OverCompute".into();
     let (mut cluster, read) = (Cluster::default(), decode::<GpuNode>(&stored));
     assert!(matches!(read.object.spec.agent.state, AgentState::Unknown(_)) && read.problem.is_none());
     let unstarted = read.object.spec.reservations[2].id.clone();
 
     let mut spec = read.object.spec.clone();
+    spec.cards[0].fault = None;
     let pod = PodRef { name: "p".into(), uid: "u".into() };
     let arrival = Arrival {
         id: Some(unstarted.clone()),
@@ -156,7 +155,6 @@ fn a_pod_that_requires_a_feature_goes_only_where_the_agent_has_it() {
         cluster.apply_ledger(stored);
     }
     let request = Request { requires: ["memory-cap".into()].into(), ..gib(4) };
-    assert!(!request.is_plain(), "the scheduler would take it to any open node");
     let pod = Arc::new(PodFacts::of(&admitted("p", request, None, Mib::gib(4))));
     assert_eq!(
         ["new", "old"].map(|node| reason(&cluster, &pod, node)),
@@ -209,4 +207,17 @@ fn a_time_out_of_range_costs_nothing_else_of_the_pod() {
     assert!(problem.unwrap().starts_with("metadata.deletionTimestamp: "));
     let pod = PodFacts::of(&object);
     assert!(pod.terminating && pod.name == "reserved" && pod.sharing.unwrap().charged == Mib::gib(4));
+}
+
+#[test]
+fn only_a_cards_reason_makes_it_a_failure_whatever_its_words_are() {
+    let has_failed = |reason: Option<&str>| {
+        let mut stored = fixture("gpunode-a");
+        merge(&mut stored["spec"]["cards"][0], json!({"fault": "newly worded", "faultReason": reason}));
+        let card = decode::<GpuNode>(&stored).object.spec.cards.remove(0);
+        assert!(card.fault.is_some());
+        card.failure().is_some()
+    };
+    let reasons = [Some("Lost"), Some("Unhealthy"), Some("Excluded"), Some("MigMode"), Some("Newer"), None];
+    assert_eq!(reasons.map(has_failed), [true, true, false, false, false, false]);
 }

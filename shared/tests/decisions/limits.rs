@@ -24,8 +24,10 @@ fn sized(size: &str, patch: Value) -> Value {
 
 fn with_range(item: Value) -> Site {
     let mut site = Site::new(&[("a", &[16; 4])]).with_every_spelling();
-    let range: LimitRange = from_value(json!({"spec": {"limits": [item]}})).expect("it is a LimitRange");
-    site.cluster.quotas.limit_ranges.insert("ns/r".into(), (&range).into());
+    let range: LimitRange =
+        from_value(json!({"metadata": {"namespace": "ns", "name": "r"}, "spec": {"limits": [item]}}))
+            .expect("it is a LimitRange");
+    site.cluster.apply(&range);
     site
 }
 
@@ -123,10 +125,7 @@ fn a_limit_range_on_a_resource_that_is_taken_off_is_kept_all_the_same() {
 fn a_namespaces_label_caps_one_pods_share_in_any_spelling() {
     let capped = |most: &str| {
         let mut site = Site::new(&[("a", &[16, 16])]);
-        let labels = [("vramshare.io/enabled", "true"), ("vramshare.io/max-gpu-mem", most)];
-        site.cluster
-            .namespaces
-            .insert("ns".into(), labels.map(|(key, value)| (key.into(), value.into())).into());
+        site.label_namespace(json!({"vramshare.io/enabled": "true", "vramshare.io/max-gpu-mem": most}));
         site
     };
     assert!(capped("8Gi").admit(sized("8Gi", json!({}))).is_ok());

@@ -1,5 +1,6 @@
 //! What a namespace's choice of the memory cap does to a pod's admission.
 
+use k8s_openapi::api::core::v1::Namespace;
 use serde_json::{Value, json};
 use vramshare_shared::{
     Settings,
@@ -8,7 +9,7 @@ use vramshare_shared::{
     request::{Denial, Spellings},
 };
 
-use crate::support::{at, ledger, merge, node, pod};
+use crate::support::{at, ledger, merge, node, object, pod};
 
 /// As a dry run, on two nodes of which only the larger has proved the cap.
 fn admit(is_on: bool, label: Option<&str>, patch: Value) -> Result<Admitted, Denial> {
@@ -19,8 +20,8 @@ fn admit(is_on: bool, label: Option<&str>, patch: Value) -> Result<Admitted, Den
         cluster.apply_node(&node(name, json!({})));
         cluster.apply_ledger(stored);
     }
-    let labels = label.map(|value| ("vramshare.io/memory-cap".into(), value.into()));
-    cluster.namespaces.insert("ns".into(), labels.into_iter().collect());
+    let labels = label.map(|value| json!({"vramshare.io/memory-cap": value}));
+    cluster.apply(&object::<Namespace>(json!({"metadata": {"name": "ns", "labels": labels}})));
     let spellings = Spellings { hami: true, ..Default::default() };
     let settings = Settings { memory_cap: is_on, spellings, ..Default::default() };
     let mut admission = Admission::new(Proposal::read(json!(pod("p", patch)), "ns", &settings)?, "id", true);

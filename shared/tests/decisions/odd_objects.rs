@@ -12,7 +12,7 @@ use vramshare_shared::{
     Settings,
     admission::{Admission, Proposal, Step},
     api::{Decoded, GpuNode},
-    cluster::{Claim, Class, Cluster, Outcome, PodFacts, Reach},
+    cluster::{Cluster, Outcome, PodFacts},
     enforcement::Enforcement,
     plan::Planner,
 };
@@ -143,8 +143,9 @@ proptest! {
         });
         let object = odd::apply(object, &changes);
         received::<Namespace>(&object);
-        let _ = Claim::from(&received::<PersistentVolumeClaim>(&object).object);
-        let _ = Reach::from(&received::<PersistentVolume>(&object).object);
-        let _ = Class::from(&received::<StorageClass>(&object).object);
+        let mut cluster = Cluster::default();
+        cluster.apply(&received::<PersistentVolumeClaim>(&object).object);
+        cluster.apply(&received::<PersistentVolume>(&object).object);
+        cluster.apply(&received::<StorageClass>(&object).object);
     }
 }

@@ -6,10 +6,10 @@ use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use serde_json::{Value, json};
 use vramshare_shared::{
     Fraction, Mib,
+    api::{Amount, Policy, Request, Reservation},
     cluster::{Cluster, PodFacts},
-    ledger::Reservation,
-    placement::{Picker, Placement},
-    request::{Amount, Policy, Request},
+    ledger::Placement,
+    placement::Picker,
 };
 
 use crate::support::{at, gib, ledger, node, pod};
@@ -161,14 +161,17 @@ fn a_pod_follows_its_volume_and_waits_for_a_missing_claim() {
     let mut cluster = cluster(json!({}));
     let mounts =
         json!({"spec": {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]}});
-    assert!(node_for(&cluster, mounts.clone()).contains("volume claim \"data\" is missing or not bound"));
+    assert!(node_for(&cluster, mounts.clone()).contains("volume claim \"data\" is missing or has no volume"));
 
     let term = json!({"matchExpressions": [{"key": "host", "operator": "In", "values": ["b"]}]});
-    let volume = json!({"spec": {"nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}});
+    let volume = json!({"metadata": {"name": "pv"}, "spec": {"nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}});
     let volume: PersistentVolume = serde_json::from_value(volume).unwrap();
-    let claim: PersistentVolumeClaim = serde_json::from_value(json!({"spec": {"volumeName": "pv"}})).unwrap();
-    cluster.volumes.volumes.insert("pv".into(), (&volume).into());
-    cluster.volumes.claims.insert("ns/data".into(), (&claim).into());
+    let claim: PersistentVolumeClaim = serde_json::from_value(
+        json!({"metadata": {"namespace": "ns", "name": "data"}, "spec": {"volumeName": "pv"}}),
+    )
+    .unwrap();
+    cluster.apply(&volume);
+    cluster.apply(&claim);
     assert_eq!(node_for(&cluster, mounts), "b");
 }
 

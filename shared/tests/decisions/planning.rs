@@ -6,13 +6,13 @@ use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::MicroTi
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib, Settings,
+    api::{AgentState, Group, PodRef, Policy, Request, Reservation},
     cluster::{Cluster, Edit, PodFacts},
-    ledger::{AgentState, PodRef, Reservation},
     plan::{Action, Planner},
-    request::{Amount, Group, Policy, Request},
+    steering::Outage,
 };
 
-use crate::support::{admitted, at, gib, ledger, merge, node};
+use crate::support::{admitted, at, gib, ledger, merge, node, try_to_schedule};
 
 fn cluster(nodes: &[(&str, &[u64])]) -> Cluster {
     let mut cluster = Cluster::default();
@@ -26,11 +26,8 @@ fn cluster(nodes: &[(&str, &[u64])]) -> Cluster {
 fn add_waiter(cluster: &mut Cluster, name: &str, request: Request, patch: Value) {
     let mut pod = json!(admitted(name, request, None, Mib::gib(1)));
     merge(&mut pod, patch);
+    try_to_schedule(&mut pod);
     cluster.apply_pod(PodFacts::of(&serde_json::from_value::<Pod>(pod).expect("it is a pod")));
-}
-
-fn unschedulable() -> Value {
-    json!({"status": {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]}})
 }
 
 fn relabel(cluster: &mut Cluster, name: &str, changes: BTreeMap<String, Option<String>>) {
@@ -95,24 +92,6 @@ fn a_group_of_unequal_members_is_placed_whenever_best_fit_can() {
 }
 
 #[test]
-fn a_one_card_node_closes_while_an_open_pod_could_overtake_a_more_urgent_one() {
-    let closes = |priority: i32| {
-        let mut cluster = cluster(&[("a", &[16])]);
-        fill(&mut cluster, "a", AgentState::Serving);
-        add_waiter(&mut cluster, "plain", gib(4), json!({}));
-        add_waiter(
-            &mut cluster,
-            "whole",
-            Request::of(Amount::Whole),
-            json!({"spec": {"priority": priority}}),
-        );
-        let closes = |action: &Action| matches!(action, Action::PatchNode { labels, .. } if labels.contains_key("vramshare.io/invite-only"));
-        pass(&mut cluster).iter().any(closes)
-    };
-    assert_eq!([0, 1000].map(closes), [false, true]);
-}
-
-#[test]
 fn the_ledger_goes_once_the_agent_has_been_taken_off_its_node() {
     let is_deleted = |labels: Value| {
         let mut cluster = Cluster::default();
@@ -154,7 +133,7 @@ fn reconcile(planner: &mut Planner, cluster: &mut Cluster, second: i64) -> Vec<(
 fn a_pod_that_every_node_but_the_last_refuses_gets_to_the_last() {
     let names: Vec<_> = (0..20).map(|n| format!("n{n:02}")).collect();
     let mut cluster = cluster(&names.iter().map(|name| (name.as_str(), &[16, 16][..])).collect::<Vec<_>>());
-    add_waiter(&mut cluster, "picky", gib(4), unschedulable());
+    add_waiter(&mut cluster, "picky", gib(4), json!({}));
     let mut planner = Planner::default();
     let tried = (0..600).flat_map(|second| reconcile(&mut planner, &mut cluster, second));
     assert_eq!(tried.map(|(_, node)| node).collect::<Vec<_>>()[..21], [&names[..], &names[..1]].concat());
@@ -164,7 +143,7 @@ fn a_pod_that_every_node_but_the_last_refuses_gets_to_the_last() {
 fn a_pod_that_is_tried_again_on_a_node_that_refuses_it_keeps_its_turn_elsewhere() {
     let (mut cluster, mut planner) = (cluster(&[("a", &[16, 8]), ("b", &[16])]), Planner::default());
     fill(&mut cluster, "b", AgentState::Serving);
-    add_waiter(&mut cluster, "first", gib(16), unschedulable());
+    add_waiter(&mut cluster, "first", gib(16), json!({}));
     let mut tries = (0..600).filter(|second| !reconcile(&mut planner, &mut cluster, *second).is_empty());
     let again = tries.nth(1).expect("it is tried twice");
 
@@ -175,23 +154,10 @@ fn a_pod_that_is_tried_again_on_a_node_that_refuses_it_keeps_its_turn_elsewhere(
 }
 
 #[test]
-fn a_finished_pods_annotations_are_corrected_unless_they_are_full() {
-    let is_patched = |bytes: usize| {
-        let mut cluster = cluster(&[("a", &[16])]);
-        let metadata = json!({"annotations": {"own": "x".repeat(bytes)}});
-        let finished =
-            json!({"metadata": metadata, "spec": {"nodeName": "a"}, "status": {"phase": "Failed"}});
-        add_waiter(&mut cluster, "p", gib(4), finished);
-        pass(&mut cluster).iter().any(|action| matches!(action, Action::PatchPod(_)))
-    };
-    assert_eq!([10, (256 << 10) - 3].map(is_patched), [true, false]);
-}
-
-#[test]
 fn a_refusal_counts_from_when_this_leader_saw_the_invitation_and_again_after_an_outage() {
     let withdrawn_at = |invited_at: i64, outage_at: Option<i64>| {
         let (mut cluster, mut planner) = (cluster(&[("a", &[16, 16])]), Planner::default());
-        add_waiter(&mut cluster, "p", gib(4), unschedulable());
+        add_waiter(&mut cluster, "p", gib(4), json!({}));
         reserve(&mut cluster, &[16, 16], held("p", 4, false));
         relabel(&mut cluster, "a", [("vramshare.io/invite-only".into(), Some("true".into()))].into());
         (0..100).find(|second| {
@@ -199,7 +165,9 @@ fn a_refusal_counts_from_when_this_leader_saw_the_invitation_and_again_after_an_
                 relabel(&mut cluster, "a", [("invited.vramshare.io/p".into(), Some("true".into()))].into());
             }
             if Some(*second) == outage_at {
-                planner.note_outage();
+                let mut outage = Outage::default();
+                outage.note_failure(at(*second));
+                planner.set_outage(outage);
             }
             let actions = planner.pass(&mut cluster, &Settings::default(), at(*second));
             actions.iter().any(|action| matches!(action, Action::Edit { edit: Edit::Withdraw { .. }, .. }))
@@ -212,8 +180,8 @@ fn a_refusal_counts_from_when_this_leader_saw_the_invitation_and_again_after_an_
 }
 
 #[test]
-fn a_node_closes_while_a_bound_pod_gets_no_answer_from_its_agent() {
-    let is_closed = |is_started, second| {
+fn a_node_takes_no_pod_while_a_bound_one_gets_no_answer_from_its_agent() {
+    let places_another = |is_started, second| {
         let mut cluster = cluster(&[("a", &[16])]);
         let bound = json!({"type": "PodScheduled", "status": "True", "lastTransitionTime": at(0)});
         add_waiter(
@@ -223,25 +191,31 @@ fn a_node_closes_while_a_bound_pod_gets_no_answer_from_its_agent() {
             json!({"spec": {"nodeName": "a"}, "status": {"conditions": [bound]}}),
         );
         reserve(&mut cluster, &[16], held("p", 1, is_started));
-        labels_after_pass(&mut cluster, second).contains_key("vramshare.io/invite-only")
+        add_waiter(&mut cluster, "next", gib(1), json!({}));
+        !reconcile(&mut Planner::default(), &mut cluster, second).is_empty()
     };
-    assert_eq!([is_closed(false, 9), is_closed(false, 10), is_closed(true, 60)], [false, true, false]);
+    assert_eq!(
+        [(false, 9), (false, 10), (true, 60)].map(|(is_started, at)| places_another(is_started, at)),
+        [true, false, true]
+    );
 }
 
 #[test]
-fn a_pod_on_an_open_node_is_invited_and_an_unplanned_one_is_confirmed() {
+fn a_bound_pod_is_invited_in_the_write_that_closes_its_node_and_an_unplanned_one_is_confirmed() {
     let invitation = |unplanned| {
         let mut cluster = cluster(&[("a", &[16])]);
         add_waiter(&mut cluster, "p", gib(1), json!({"spec": {"nodeName": "a"}}));
         reserve(&mut cluster, &[16], Reservation { unplanned, ..held("p", 1, true) });
-        labels_after_pass(&mut cluster, 0).remove("invited.vramshare.io/p")
+        let mut labels = labels_after_pass(&mut cluster, 0);
+        assert!(labels.contains_key("vramshare.io/invite-only"));
+        labels.remove("invited.vramshare.io/p")
     };
     assert_eq!([false, true].map(invitation), [Some("true".into()), Some("bound".into())]);
 }
 
 #[test]
-fn bound_pods_keep_a_nodes_capacity_up_and_the_node_closed_but_never_raise_it() {
-    // The capacity, and whether the node is closed. Its card has 16, and its two pods are charged 12 each.
+fn bound_pods_keep_a_nodes_capacity_up_but_never_raise_it() {
+    // Its card has 16, and its two pods are charged 12 each.
     let after_pass = |published: &str| {
         let mut cluster = cluster(&[("a", &[16])]);
         let amount = json!({"vramshare.io/gpu-mem": published});
@@ -251,17 +225,13 @@ fn bound_pods_keep_a_nodes_capacity_up_and_the_node_closed_but_never_raise_it() 
             cluster.apply_pod(PodFacts { node: Some("a".into()), ..pod });
         }
         let patch = pass(&mut cluster).into_iter().find_map(|action| match action {
-            Action::PatchNode { labels, resources, .. } => Some((labels, resources)),
+            Action::PatchNode { resources, .. } => Some(resources),
             _ => None,
         });
-        let (labels, mut resources) = patch.expect("the pods are invited");
-        let capacity = resources.remove("vramshare.io/gpu-mem").flatten().unwrap_or(published.into());
-        (capacity, labels.contains_key("vramshare.io/invite-only"))
+        let mut resources = patch.expect("the pods are invited");
+        resources.remove("vramshare.io/gpu-mem").flatten().unwrap_or(published.into())
     };
-    assert_eq!(
-        ["1Gi", "16Gi", "32Gi"].map(after_pass),
-        [("16Gi".into(), false), ("16Gi".into(), false), ("24Gi".into(), true)]
-    );
+    assert_eq!(["1Gi", "16Gi", "32Gi"].map(after_pass), ["16Gi", "16Gi", "24Gi"]);
 }
 
 #[test]
@@ -280,30 +250,26 @@ fn a_member_keeps_its_invitation_when_another_loses_its_place() {
     assert_eq!([false, true].map(is_invited), [false, true]);
 }
 
-/// Whether a pass at each of these times invites a reserved pod.
-fn invitations_after<const N: usize>(failures: &[i64], passes: [i64; N]) -> [bool; N] {
-    let (mut cluster, mut planner) = (cluster(&[("a", &[16, 16])]), Planner::default());
+/// The first second in which a reserved pod is invited, on a node with this kubelet.
+fn invited_at(kubelet: &str, failures: &[i64]) -> Option<i64> {
+    let (mut cluster, mut planner, mut outage) = (cluster(&[]), Planner::default(), Outage::default());
+    cluster.apply_node(&node("a", json!({"status": {"nodeInfo": {"kubeletVersion": kubelet}}})));
     add_waiter(&mut cluster, "p", gib(4), json!({}));
     reserve(&mut cluster, &[16, 16], held("p", 4, false));
-    failures.iter().for_each(|second| planner.outage.note_failure(at(*second)));
-    passes.map(|second| {
-        let mut is_invited = false;
-        for action in planner.pass(&mut cluster, &Settings::default(), at(second)) {
-            if let Action::PatchNode { node, labels, .. } = action {
-                is_invited |= labels.contains_key("invited.vramshare.io/p");
-                relabel(&mut cluster, &node, labels);
-            }
-        }
-        is_invited
-    })
+    failures.iter().for_each(|second| outage.note_failure(at(*second)));
+    planner.set_outage(outage);
+    let invites = |action: &Action| matches!(action, Action::PatchNode { labels, .. } if labels.contains_key("invited.vramshare.io/p"));
+    (20..100).find(|second| planner.pass(&mut cluster, &Settings::default(), at(*second)).iter().any(invites))
 }
 
 #[test]
-fn after_an_outage_a_pod_is_invited_only_once_its_kubelet_can_have_caught_up() {
-    assert_eq!(invitations_after(&[5, 10], [11, 12, 19, 20]), [false, false, false, true]);
-}
-
-#[test]
-fn after_a_second_outage_a_pod_is_invited_only_once_the_longest_backoff_is_over() {
-    assert_eq!(invitations_after(&[5, 10, 95, 100], [101, 110, 159, 160]), [false, false, false, true]);
+fn after_an_outage_no_pod_is_invited_to_an_older_kubelet_for_a_minute() {
+    assert_eq!(invited_at("v1.34.3-eks-1", &[5, 8]), Some(68));
+    assert_eq!(
+        invited_at("v1.34.3", &[5, 8, 19]),
+        Some(68),
+        "a lone failure neither ends the wait nor adds to it"
+    );
+    assert_eq!(invited_at("v1.34.3", &[1, 15]), Some(20), "those were broken connections");
+    assert_eq!(invited_at("v1.35.0", &[5, 8]), Some(20));
 }

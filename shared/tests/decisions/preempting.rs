@@ -1,17 +1,17 @@
 //! Who is evicted for a pod of higher priority, and who is not.
 
+use k8s_openapi::api::{core::v1::ResourceQuota, scheduling::v1::PriorityClass};
 use serde_json::{Value, json};
 use vramshare_shared::{
     Fraction,
-    admission::{Admission, Proposal, deny_binding},
+    admission::{Proposal, warn_of_preemption},
     api::{Amount, Compute, Group, Request},
-    ledger::Reservation,
-    plan::{Action, Planner},
+    plan::Planner,
 };
 
 use crate::{
-    site::{Site, priority},
-    support::{at, gib, node},
+    site::{Site, manifest, priority},
+    support::{ABSENT, at, gib, object},
 };
 
 const NOBODY: [&str; 0] = [];
@@ -96,6 +96,9 @@ fn nobody_is_evicted_for_a_pod_that_may_not_preempt_or_would_not_run() {
         json!({"spec": {"priority": 1, "nodeSelector": {"host": "b"}}}),
         json!({"spec": {"priority": 1, "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}}}),
         with_cpu(1, 9),
+        json!({"spec": {"priority": 1, "schedulerName": ABSENT}}),
+        json!({"spec": {"priority": 1, "resourceClaims": [{"name": "nic", "resourceClaimName": "nic"}]}}),
+        json!({"spec": {"priority": 1}, "status": {"conditions": [{"type": "PodScheduled", "reason": "SchedulerError"}]}}),
     ] {
         let mut site = two_full_cards();
         site.wait("urgent", gib(8), patch.clone());
@@ -308,44 +311,88 @@ fn a_claim_goes_with_its_pod_or_when_the_pod_fits_elsewhere() {
 }
 
 #[test]
-fn the_scheduler_gets_no_chance_to_preempt_or_to_give_away_what_is_claimed_on_an_open_node() {
-    let mut site = site(&[("a", &[16])], &[("p", "a0", 8, 0), ("q", "a0", 8, 0)]);
-    site.cluster.apply_node(&node("a", json!({})));
-    let mut is_open = |priority: i32| {
-        let container = json!({"name": "main", "resources": {"limits": {"vramshare.io/gpu-mem": "8Gi"}}});
-        let object =
-            json!({"metadata": {"name": "new"}, "spec": {"priority": priority, "containers": [container]}});
-        let mut admission =
-            Admission::new(Proposal::read(object, "ns", &site.settings).expect("it is a pod"), "new", false);
-        admission.step(&mut site.cluster, &site.settings, at(0), None);
-        admission.answer(&site.settings).expect("it is allowed").object.to_string().contains("invite-only")
-    };
-    assert_eq!([is_open(0), is_open(1)], [true, false]);
-
-    site.wait("urgent", Request::of(Amount::Whole), priority(1));
-    site.pass(2);
-    site.end("p");
-    site.wait("replacement", gib(8), priority(0));
-    let denial = deny_binding(&site.cluster, "replacement", "a", at(5)).expect("it is denied");
-    assert!(denial.0.contains("claimed by another pod"), "{denial}");
+fn a_system_class_preempts_only_in_kube_system_or_where_a_quota_names_it() {
+    let class = "system-node-critical";
+    for (namespace, scope, pods, victims) in [
+        ("ns", None, "9", &[][..]),
+        ("ns", Some(("NotIn", class)), "9", &[]),
+        ("ns", Some(("In", "other")), "9", &[]),
+        ("ns", Some(("In", class)), "0", &[]),
+        ("ns", Some(("In", class)), "9", &["s"]),
+        ("kube-system", None, "9", &["s"]),
+    ] {
+        let mut site = two_full_cards();
+        let scope = scope.map(|(operator, class)| json!({"scopeName": "PriorityClass", "operator": operator, "values": [class]}));
+        let spec =
+            json!({"hard": {"pods": pods}, "scopeSelector": {"matchExpressions": Vec::from_iter(scope)}});
+        site.cluster.apply(&object::<ResourceQuota>(
+            json!({"metadata": {"namespace": "ns", "name": "q"}, "spec": spec}),
+        ));
+        let spec = json!({"priority": 2_000_001_000, "priorityClassName": class});
+        site.wait("urgent", gib(8), json!({"metadata": {"namespace": namespace}, "spec": spec}));
+        assert_eq!(site.preempt(), victims);
+        assert_eq!(
+            site.told["urgent"].ends_with("unless a quota of the namespace names it"),
+            victims.is_empty()
+        );
+    }
 }
 
 #[test]
-fn a_node_with_a_budget_stays_closed_until_an_urgent_open_pod_is_bound_and_not_only_reserved() {
-    let closes = |urgency: i32| {
-        let mut site = site(&[("a", &[16]), ("b", &[16, 16])], &[("p", "a0", 16, 0)]);
-        site.budget("b", &["p"], 0);
-        site.cluster.apply_node(&node("a", json!({})));
-        site.change("b", |spec| {
-            spec.reservations.push(Reservation::new("urgent", "ns", spec.shares(&[0], gib(8).amount), at(0)))
-        });
-        site.wait("urgent", gib(8), priority(urgency));
-        site.patch("p", json!({"spec": {"containers": [{"name": "main", "resources": {"limits": {"vramshare.io/gpu-mem": "16Gi"}}}]}}));
-        site.planner.pass(&mut site.cluster.snapshot(), &site.settings, at(1)).iter().any(|action| {
-            matches!(action, Action::PatchNode { node, labels, .. } if node == "a" && labels.contains_key("vramshare.io/invite-only"))
-        })
+fn a_budget_keeps_an_unready_pod_only_where_kubernetes_would() {
+    let always = json!({"spec": {"unhealthyPodEvictionPolicy": "AlwaysAllow"}});
+    let healthy = |current: i32| json!({"status": {"desiredHealthy": 1, "currentHealthy": current}});
+    let (unready, ready) =
+        (json!({"phase": "Running"}), json!({"conditions": [{"type": "Ready", "status": "True"}]}));
+    let pending = |reason| json!({"phase": "Pending", "containerStatuses": [{"state": {"waiting": {"reason": reason}}}]});
+    for (budget, status, goes) in [
+        (&always, &unready, true),
+        (&always, &ready, false),
+        (&healthy(1), &unready, true),
+        (&healthy(0), &unready, false),
+        (&healthy(0), &pending("ImagePullBackOff"), true),
+        (&always, &pending("ContainerCreating"), false),
+    ] {
+        let mut site = Site::new(&[("a", &[16])]);
+        site.run("p", "a0", gib(16), json!({"status": status}));
+        site.budget_with("b", &["p"], budget.clone());
+        site.wait("urgent", gib(8), priority(1));
+        assert_eq!(!site.preempt().is_empty(), goes, "{budget} {status}");
+    }
+}
+
+#[test]
+fn the_author_of_a_pod_or_a_rollout_is_told_who_would_be_evicted() {
+    let mut site = two_full_cards();
+    site.end("s");
+    site.run("foreign", "a1", gib(8), json!({"metadata": {"namespace": "other"}}));
+    let limits = [json!({"vramshare.io/gpu-mem": "16Gi"})];
+    let victims = "pod r, 1 pod of lower priority outside this namespace";
+    assert_eq!(
+        site.warnings(manifest(&limits, priority(1))),
+        format!("the pod does not fit, and will evict {victims}")
+    );
+    assert!(site.warnings(manifest(&limits, priority(0))).starts_with("the pod will wait"));
+
+    site.cluster.apply(&object::<PriorityClass>(json!({"metadata": {"name": "high"}, "value": 1})));
+    let template = manifest(&limits, json!({"spec": {"priorityClassName": "high"}}));
+    let pod = Proposal::read(template, "ns", &site.settings).unwrap().facts("").unwrap();
+    let pod = site.cluster.with_priority(pod);
+    let warning = |strategy: Value| {
+        let workload = json!({"kind": "Deployment", "spec": {"replicas": 4, "strategy": strategy}});
+        warn_of_preemption(&site.cluster, &site.settings, &workload, &pod, true, at(9))
     };
-    assert_eq!([closes(0), closes(1)], [false, true]);
+    let said = warning(json!({})).unwrap();
+    assert!(said.contains(&format!("would evict {victims}; to avoid that, set maxSurge: 0")), "{said}");
+    assert!(
+        warning(json!({"rollingUpdate": {"maxSurge": "50%"}}))
+            .unwrap()
+            .contains("evict pod p, pod q, pod r, 1 pod")
+    );
+    assert_eq!(
+        [json!({"rollingUpdate": {"maxSurge": 0}}), json!({"type": "Recreate"})].map(warning),
+        [None, None]
+    );
 }
 
 #[test]

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use serde_json::json;
 use vramshare_shared::{
     Mib,
+    api::{Group, PodRef, Policy, Request, Reservation},
     cluster::{Cluster, PodFacts},
-    ledger::{PodRef, Reservation},
     queue::WhatIf,
-    request::{Group, Policy, Request},
 };
 
 use crate::support::{admitted, at, gib, ledger, node};

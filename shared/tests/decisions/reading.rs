@@ -4,12 +4,13 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib, Unit,
-    request::{self, Amount, Asked, Denial, Policy, Spellings},
+    api::{Amount, Policy},
+    request::{self, Asked, Denial, Spellings},
 };
 
 use crate::support::pod;
 
-const ALL: Spellings = Spellings { aliyun_unit: Unit::GiB, hami: true, kai: true };
+const ALL: Spellings = Spellings { aliyun_unit: Unit::GiB, hami: true, kai: true, nvidia: false };
 const OURS: &str = "vramshare.io/gpu-mem";
 const ALIYUN: &str = "aliyun.com/gpu-mem";
 

@@ -2,11 +2,10 @@
 
 use serde_json::{Value, json};
 use vramshare_shared::{
-    Settings,
+    Pool, Settings,
     api::{AgentState, Amount, Group, Request},
     cluster::Cluster,
     plan::{Action, Planner},
-    pools::Pool,
 };
 
 use crate::{

@@ -57,3 +57,17 @@ fn spread_gives_each_a_card_and_pack_and_jobs_keep_together() {
     assert_eq!(cards(nodes, "ReplicaSet", Some(Policy::Pack)), ["a1"; 3]);
     assert_eq!(cards(nodes, "Job", None), ["a1"; 3]);
 }
+
+#[test]
+fn a_replacement_keeps_away_from_its_sibling_though_the_eviction_has_yet_to_show() {
+    for (nodes, evicted) in
+        [(&[("a", &[16; 3][..])][..], "a1"), (&[("a", &[16]), ("b", &[16]), ("c", &[16])], "b0")]
+    {
+        let mut site = Site::new(nodes);
+        site.run("stays", "a0", gib(4), owned_by("ReplicaSet"));
+        site.run("evicted", evicted, gib(2), owned_by("ReplicaSet"));
+        site.wait("replacement", gib(2), owned_by("ReplicaSet"));
+        site.pass(1);
+        assert!(!["", "a0"].contains(&&*site.card_of("replacement")));
+    }
+}

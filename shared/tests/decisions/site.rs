@@ -3,21 +3,20 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::{
-    core::v1::{Pod, ResourceQuota},
+    core::v1::{Namespace, Pod, ResourceQuota},
     policy::v1::PodDisruptionBudget,
 };
 use serde_json::{Value, json};
 use vramshare_shared::{
-    Mib, Settings, SignedDuration,
+    Mib, Pool, Settings, SignedDuration,
     admission::{Admission, Admitted, Proposal},
     api::{CardClaim, GpuNodeSpec, PodRef, Request, Reservation},
     cluster::{Cluster, Edit, PodFacts},
     plan::{Action, Planner},
-    pools::Pool,
     request::Denial,
 };
 
-use crate::support::{admitted, at, ledger, merge, node};
+use crate::support::{admitted, at, ledger, merge, node, object, try_to_schedule};
 
 pub struct Site {
     pub cluster: Cluster,
@@ -52,7 +51,7 @@ pub fn annotated(annotations: Value) -> Value {
 
 impl Site {
     pub fn with_every_spelling(mut self) -> Self {
-        (self.settings.spellings.hami, self.settings.spellings.kai, self.settings.whole_cards) =
+        (self.settings.spellings.hami, self.settings.spellings.kai, self.settings.spellings.nvidia) =
             (true, true, true);
         self
     }
@@ -74,9 +73,13 @@ impl Site {
 
     /// The quota `ns/q`.
     pub fn quota(&mut self, hard: Value, used: Value) {
-        let quota = json!({"spec": {"hard": hard}, "status": {"used": used}});
-        let quota: ResourceQuota = serde_json::from_value(quota).expect("it is a quota");
-        self.cluster.quotas.by_name.insert("ns/q".into(), (&quota).into());
+        let metadata = json!({"namespace": "ns", "name": "q"});
+        let quota = json!({"metadata": metadata, "spec": {"hard": hard}, "status": {"used": used}});
+        self.cluster.apply(&object::<ResourceQuota>(quota));
+    }
+
+    pub fn label_namespace(&mut self, labels: Value) {
+        self.cluster.apply(&object::<Namespace>(json!({"metadata": {"name": "ns", "labels": labels}})));
     }
 
     pub fn new(nodes: &[(&str, &[u64])]) -> Self {
@@ -105,6 +108,20 @@ impl Site {
         self.patch(name, json!({"metadata": metadata, "spec": {"restartPolicy": "Never"}}));
         self.patch(name, json!({"spec": {"tolerations": self.settings.tolerations}}));
         self.patch(name, patch);
+        self.pods.get_mut(name).into_iter().for_each(try_to_schedule);
+        self.patch(name, json!({}));
+    }
+
+    /// Reserves as admission does, for a pod that is not bound.
+    pub fn reserve(&mut self, name: &str, cards: &str, request: &Request) {
+        let (node, indexes) = cards.split_at(1);
+        let positions: Vec<_> = indexes.bytes().map(|digit| usize::from(digit - b'0')).collect();
+        let now = at(self.second);
+        self.change(node, |spec| {
+            let mut held = Reservation::new(name, "ns", spec.shares(&positions, request.amount), now);
+            held.follow(request);
+            spec.reservations.push(held);
+        });
     }
 
     /// Any pod, as the API server has it.
@@ -116,16 +133,9 @@ impl Site {
 
     /// `cards` are as in "a0" or "a01".
     pub fn run(&mut self, name: &str, cards: &str, request: Request, patch: Value) {
-        let (node, indexes) = cards.split_at(1);
-        let positions: Vec<_> = indexes.bytes().map(|digit| usize::from(digit - b'0')).collect();
-        let now = at(self.second);
-        self.change(node, |spec| {
-            let mut held = Reservation::new(name, "ns", spec.shares(&positions, request.amount), now);
-            held.follow(&request);
-            spec.reservations.push(held);
-        });
+        self.reserve(name, cards, &request);
         self.wait(name, request, patch);
-        self.start(name, node);
+        self.start(name, &cards[..1]);
     }
 
     pub fn patch(&mut self, name: &str, patch: Value) {
@@ -146,7 +156,7 @@ impl Site {
         self.patch(name, json!({"spec": {"nodeName": node}}));
         self.change(node, |spec| {
             for held in spec.reservations.iter_mut().filter(|held| held.id == name) {
-                (held.pod, held.claimed) = (Some(PodRef { name: name.into(), uid: name.into() }), false);
+                held.pod = Some(PodRef { name: name.into(), uid: name.into() });
             }
         });
     }
@@ -160,10 +170,15 @@ impl Site {
     }
 
     pub fn budget(&mut self, name: &str, pods: &[&str], allowed: i32) {
+        self.budget_with(name, pods, json!({"status": {"disruptionsAllowed": allowed}}));
+    }
+
+    pub fn budget_with(&mut self, name: &str, pods: &[&str], patch: Value) {
         let selector = json!({"matchExpressions": [{"key": "name", "operator": "In", "values": pods}]});
-        let budget = json!({"spec": {"selector": selector}, "status": {"disruptionsAllowed": allowed}});
-        let budget: PodDisruptionBudget = serde_json::from_value(budget).expect("it is a budget");
-        self.cluster.budgets.by_name.insert(format!("ns/{name}"), (&budget).into());
+        let mut budget =
+            json!({"metadata": {"namespace": "ns", "name": name}, "spec": {"selector": selector}});
+        merge(&mut budget, patch);
+        self.cluster.apply(&object::<PodDisruptionBudget>(budget));
     }
 
     /// One pass a second. A pod that is reserved starts at once.
@@ -182,6 +197,7 @@ impl Site {
                 Action::Preempt(preempt) => {
                     preempt.victims.iter().take(most).for_each(|pod| self.evict(&pod.name))
                 }
+                Action::Verify(check) => self.write(&check.node, Edit::Drop { id: check.id }),
                 Action::Evict { pod, .. } => self.evict(&pod.name),
                 Action::PatchPod(patch) => {
                     self.told.extend(patch.condition.map(|it| (patch.pod.name.clone(), it.message)))

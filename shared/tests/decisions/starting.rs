@@ -2,8 +2,8 @@
 
 use vramshare_shared::{
     Mib,
-    ledger::{Arrival, GpuNodeSpec, PodRef, Reservation, Shortfall, Started},
-    request::{Amount, Request},
+    api::{Amount, Fault, FaultReason, GpuNodeSpec, PodRef, Request, Reservation},
+    ledger::{Arrival, Shortfall, Started},
 };
 
 use crate::support::{at, gib, ledger};
@@ -63,7 +63,7 @@ fn a_pod_without_a_reservation_displaces_only_what_it_must() {
 #[test]
 fn a_reservation_on_a_failed_or_overbooked_card_is_not_honoured() {
     let mut failed = stored(&[("mine", 0, 4)]);
-    failed.cards[0].fault = Some("Xid 79".into());
+    failed.cards[0].fault = Some(Fault::new(FaultReason::Unhealthy, "Xid 79"));
     assert!(start(&mut failed, "mine", "u", 4).unwrap().reservation.cards.keys().eq(["GPU-a1"]));
 
     let mut edited = stored(&[("x", 0, 10), ("y", 0, 10), ("bound", 1, 10)]);
@@ -74,7 +74,7 @@ fn a_reservation_on_a_failed_or_overbooked_card_is_not_honoured() {
 #[test]
 fn starting_ahead_of_the_kubelet_saves_the_later_write_and_claims_nothing() {
     let mut spec = stored(&[("mine", 0, 4), ("on-failed-card", 1, 4)]);
-    spec.cards[1].fault = Some("Xid 79".into());
+    spec.cards[1].fault = Some(Fault::new(FaultReason::Unhealthy, "Xid 79"));
     let before = spec.clone();
     assert_eq!(spec.start_reserved(&arrival("unreserved", "a", 4)), None);
     assert_eq!(spec.start_reserved(&arrival("on-failed-card", "b", 4)), None);
@@ -92,7 +92,7 @@ fn a_card_that_fails_after_a_start_ahead_is_not_handed_over() {
     for id in ["sound", "unlucky"] {
         spec.start_reserved(&arrival(id, id, 4)).unwrap();
     }
-    spec.cards[1].fault = Some("Xid 79".into());
+    spec.cards[1].fault = Some(Fault::new(FaultReason::Unhealthy, "Xid 79"));
     for id in ["sound", "unlucky"] {
         spec.drop_if_failed(id);
         let held = start(&mut spec, id, id, 4).unwrap().reservation;
@@ -131,9 +131,9 @@ fn a_start_is_unplanned_unless_the_pods_reservation_stood() {
 }
 
 #[test]
-fn on_a_one_card_node_the_pod_that_the_kubelet_asks_about_goes_before_those_bound_after_it() {
+fn on_a_one_card_node_too_a_pod_that_is_bound_keeps_its_reservation() {
     let mut spec = stored(&[("bound", 0, 6), ("unbound", 0, 6)]);
     spec.cards.truncate(1);
     assert_eq!(start(&mut spec.clone(), "first", "u", 10).unwrap().displaced, ["unbound"]);
-    assert_eq!(start(&mut spec, "first", "u", 12).unwrap().displaced, ["unbound", "bound"]);
+    assert!(start(&mut spec, "first", "u", 12).is_err());
 }

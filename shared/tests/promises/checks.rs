@@ -4,13 +4,16 @@ use itertools::Itertools;
 use kube_core::ResourceExt;
 use vramshare_shared::{
     Mib,
+    api::{Amount, Request, Reservation},
     cluster::{NodeFacts, PodFacts},
-    ledger::Reservation,
     names::{annotation, label},
     queue::group_of,
 };
 
-use crate::world::{GROUP_SIZE, NODES, World, affinity_matches, is_protected, scheduler_allows};
+use crate::{
+    scheduler::{affinity_matches, scheduler_allows},
+    world::{GROUP_SIZE, NODES, World, is_protected},
+};
 
 macro_rules! promise {
     ($holds:expr, $($broken:tt)+) => {
@@ -101,13 +104,14 @@ fn places_needed(pods: &[PodFacts], pod: &PodFacts) -> Option<u64> {
 pub fn nobody_was_overtaken(world: &World, before: &[String]) -> Result<(), String> {
     let pods = world.facts().into_iter().filter(|pod| group_of(pod).is_none()).collect_vec();
     let request = |pod: &PodFacts| pod.sharing.as_ref().unwrap().request.clone();
+    let is_plain = |request: &Request| matches!(request.amount, Amount::Memory(_)) && request.cards == 1;
     for started in pods.iter().filter(|pod| pod.node.is_some() && !before.contains(&pod.name)) {
         let (node, theirs) = (started.node.as_ref().unwrap(), request(started));
         let overtaken =
             pods.iter().filter(|pod| pod.node.is_none() && pod.priority > started.priority).find(|pod| {
                 let own = request(pod);
                 let is_no_larger =
-                    own == theirs || (own.is_plain() && theirs.is_plain() && own.amount <= theirs.amount);
+                    own == theirs || (is_plain(&own) && is_plain(&theirs) && own.amount <= theirs.amount);
                 is_no_larger && scheduler_allows(pod, node)
             });
         promise!(overtaken.is_none(), "{} overtook {:?}", started.name, overtaken.map(|pod| &pod.name));
@@ -156,6 +160,7 @@ pub fn preemption_was_needed(world: &World, urgent: &[String], before: &[Reserva
 }
 
 pub fn at_rest(world: &World) -> Result<(), String> {
+    promise!(world.admitting.is_empty(), "a kubelet still waits for its agent");
     let pods = world.facts();
     for pod in &pods {
         let (name, sharing) = (&pod.name, pod.sharing.as_ref().unwrap());
@@ -166,7 +171,7 @@ pub fn at_rest(world: &World) -> Result<(), String> {
                 "{name} fits and does not run"
             );
             promise!(
-                sharing.condition.as_ref().is_some_and(|why| !why.reserved),
+                sharing.condition.as_ref().is_some_and(|why| !why.is_reserved()),
                 "{name} waits and is not told why"
             );
             continue;
@@ -185,7 +190,7 @@ pub fn at_rest(world: &World) -> Result<(), String> {
     let stopping = world.running.keys().find(|name| !world.pods.objects.contains_key(*name));
     promise!(stopping.is_none(), "{stopping:?} is deleted and still runs");
     let mut claims = world.ledgers.objects.values().flat_map(|ledger| &ledger.spec.claims);
-    let stale = claims.find(|claim| claim.preempts || world.running.contains_key(&claim.id));
+    let stale = claims.find(|claim| claim.preempts() || world.running.contains_key(&claim.id));
     promise!(stale.is_none(), "a claim has not ended: {stale:?}");
     let idle = world
         .ledgers

@@ -1,16 +1,19 @@
 //! The promises, under random interleavings.
 //!
-//! Two replicas run the real admission, planner and ledger code, and the nodes run the agent's real `start` and `release`. The
-//! API server, scheduler and kubelets around them are a model, which delays watch events, loses writes and their
+//! Two replicas run the real admission, planner, bind check and ledger code, and the nodes run the agent's real start, gate and
+//! release. The API server, scheduler and kubelets around them are a model, which delays watch events, loses writes and their
 //! answers, lets both replicas lead at once, and delivers pods late or never. A failure names its seed.
 
 #![allow(clippy::unwrap_used)]
 
 mod api;
 mod checks;
+mod holds;
+mod moves;
 mod nodes;
 mod queueing;
 mod replica;
+mod scheduler;
 #[path = "../support/mod.rs"]
 mod support;
 mod world;
@@ -70,7 +73,10 @@ fn the_promises_hold_in_every_interleaving() {
     assert!(
         total(|run| run.evicted) >= 5
             && total(|run| run.preempted) >= 20
-            && total(|run| run.members_run) >= 30,
+            && total(|run| run.members_run) >= 30
+            && total(|run| run.binds_denied) >= 5
+            && total(|run| run.held_at_gate) >= 5
+            && total(|run| run.late_holds) >= 20,
         "too little happened: {runs:?}"
     );
     // Stale labels can send a pod to a node that has no room. That must stay rare.

@@ -2,18 +2,30 @@
 
 use std::time::Duration;
 
+use itertools::Itertools;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use kube_core::ResourceExt;
 use vramshare_shared::{
-    Mib,
-    cluster::PodFacts,
-    ledger::{Arrival, EndedPod, GpuNodeSpec, PodRef, Reservation, Violation, ViolationKind},
+    Mib, Timestamp,
+    api::{GpuNodeSpec, PodRef, Reservation, Violation, ViolationKind},
+    cluster::{NodeFacts, PodFacts},
+    ledger::{Arrival, EndedPod},
+    names::annotation,
     queue::group_of,
+    steering::arrival::{Gate, Starting, start},
 };
 
 use crate::{
+    scheduler::affinity_matches,
     support::ledger,
     world::{NODES, World},
 };
+
+pub struct Admitting {
+    pod: String,
+    since: Timestamp,
+    is_answered: bool,
+}
 
 fn arrival(pod: &PodFacts) -> Arrival {
     Arrival {
@@ -35,17 +47,9 @@ impl World {
         here.map(PodFacts::of).collect()
     }
 
-    /// The agent starts the reservations of pods that the kubelet has not got to.
-    pub fn start_ahead(&mut self, node: &str) {
-        let has_several_cards = NODES.iter().any(|(name, cards)| *name == node && cards.len() > 1);
-        for pod in self.bound_to(node).into_iter().filter(|_| has_several_cards) {
-            self.ledgers.change(node, |ledger| ledger.spec.start_reserved(&arrival(&pod)).is_some());
-        }
-    }
-
     /// The agent repairs the ledger, and the kubelet admits the pods bound here. Unless `stops_pods`, the processes of
     /// deleted pods run on, and the agent cannot tell whether they do.
-    pub fn run_node(&mut self, node: &str, stops_pods: bool) {
+    pub fn run_node(&mut self, node: &str, stops_pods: bool, is_calm: bool) {
         if !self.ledgers.objects.contains_key(node) {
             let mut fresh = ledger(node, NODES.iter().find(|(name, _)| *name == node).unwrap().1);
             fresh.spec.restore(self.record(node));
@@ -56,33 +60,77 @@ impl World {
         self.repair(node, &mut spec, stops_pods);
         self.ledgers.change(node, |ledger| ledger.spec = spec);
 
-        let here = self.bound_to(node);
-        for pod in here.iter().filter(|pod| !self.running.contains_key(&pod.name)).collect::<Vec<_>>() {
-            let is_bound = |held: &Reservation| here.iter().any(|pod| pod.name == held.id);
-            let spec = &self.ledgers.objects[node].spec;
-            let was_reserved = spec.reservation(&pod.name).is_some();
-            let any_is_ending = spec
-                .reservations
-                .iter()
-                .filter_map(Reservation::uid)
-                .any(|uid| !self.pods.objects.contains_key(uid));
-            match self
-                .ledgers
-                .change(node, |ledger| ledger.spec.start(&arrival(pod), is_bound, self.now))
-                .unwrap()
-            {
-                Ok(started) => self.note_start(pod, node, started.reservation),
-                Err(why) if was_reserved => {
-                    self.broken = Some(format!("{} was reserved on {node}, and refused: {why}", pod.name))
-                }
-                // The agent keeps the kubelet waiting.
-                Err(_) if any_is_ending => return,
-                Err(_) => {
-                    self.tally.refused += 1;
-                    self.pods.delete(&pod.name);
-                }
-            }
+        // Unless it is calm, other things happen between the agent's answer and the kubelet's check.
+        while self.admit_next(node, is_calm)
+            && (is_calm || !self.admitting.get(node).is_some_and(|it| it.is_answered))
+        {}
+    }
+
+    /// One step of the kubelet's admission of pods, which takes them one at a time. False if it has to wait.
+    fn admit_next(&mut self, node: &str, is_calm: bool) -> bool {
+        if let Some(admitting) = self.admitting.remove(node) {
+            return self.go_on(node, admitting, is_calm);
         }
+        let queued: Vec<_> =
+            self.bound_to(node).into_iter().filter(|pod| !self.running.contains_key(&pod.name)).collect();
+        let Some(pod) = queued.first() else { return false };
+        let spec = &self.ledgers.objects[node].spec;
+        let was_reserved = spec.reservation(&pod.name).is_some();
+        let mut uids = spec.reservations.iter().filter_map(Reservation::uid);
+        let any_is_ending = uids.any(|uid| !self.pods.objects.contains_key(uid));
+        let arrivals: Vec<_> = queued.iter().map(arrival).collect();
+        match self
+            .ledgers
+            .change(node, |ledger| start(&mut ledger.spec, &arrivals[0], &arrivals, self.now))
+            .unwrap()
+        {
+            Ok(held) => {
+                self.note_start(pod, node, held);
+                let admitting = Admitting { pod: pod.name.clone(), since: self.now, is_answered: false };
+                self.admitting.insert(node.to_owned(), admitting);
+            }
+            Err(why) if was_reserved => {
+                self.broken = Some(format!("{} was reserved on {node}, and refused: {why}", pod.name));
+                return false;
+            }
+            // The agent keeps the kubelet waiting.
+            Err(_) if any_is_ending => return false,
+            Err(_) => self.reject(&pod.name),
+        }
+        true
+    }
+
+    /// The agent waits at the gate, and the kubelet then checks the pod by the Node as it is by that time.
+    fn go_on(&mut self, node: &str, mut admitting: Admitting, is_calm: bool) -> bool {
+        let Some((stored, (_, held))) =
+            self.pods.objects.get(&admitting.pod).zip(self.running.get(&admitting.pod))
+        else {
+            return true;
+        };
+        let facts = NodeFacts::of(&self.nodes.objects[node]);
+        let counted = self.bound_to(node).into_iter().filter(|pod| self.running.contains_key(&pod.name));
+        let charged = counted.map(|pod| pod.sharing.unwrap().charged).sum();
+        if admitting.is_answered {
+            if !affinity_matches(stored, node, &facts) || charged > facts.gpu_mem() {
+                self.reject(&admitting.pod);
+            }
+            return true;
+        }
+        let is_annotated =
+            stored.annotations().get(annotation::GPU_UUID) == Some(&held.cards.keys().join(","));
+        let terms = &PodFacts::of(stored).sharing.unwrap().terms;
+        let gate =
+            Gate::of(&Starting { id: &admitting.pod, terms, held, is_annotated, charged }, node, &facts);
+        admitting.is_answered = self.now.duration_since(admitting.since) >= gate.patience();
+        self.tally.held_at_gate += usize::from(!admitting.is_answered && !is_calm);
+        let goes_on = admitting.is_answered;
+        self.admitting.insert(node.to_owned(), admitting);
+        goes_on
+    }
+
+    fn reject(&mut self, pod: &str) {
+        self.tally.refused += 1;
+        self.pods.delete(pod);
     }
 
     fn record(&self, node: &str) -> impl Iterator<Item = &Reservation> {

@@ -8,10 +8,11 @@ use vramshare_shared::SignedDuration;
 
 use crate::{
     checks, interleave,
-    world::{NODES, World, scheduler_allows},
+    scheduler::scheduler_allows,
+    world::{NODES, World},
 };
 
-/// With nobody waiting, and every node open.
+/// With nobody waiting, and no node cordoned.
 fn filled(seed: u64) -> Result<World, String> {
     let mut world = World::new(seed, true);
     (world.settings.preemption, world.settings.enforcement) = (true, Default::default());
@@ -106,4 +107,34 @@ fn no_pod_starves() {
         assert_eq!(large_pods_run(seed, claim_after), Ok(true), "seed {seed}");
     }
     assert_eq!(large_pods_run(1, None), Ok(false), "it starves without claims, or the test shows nothing");
+}
+
+/// For how many of 900 seconds large pods have claimed a card on which a notebook never ends.
+fn blocked_seconds(seed: u64) -> Result<usize, String> {
+    let mut world = World::new(seed, true);
+    let create = |world: &mut World, size: &str, policy: &str| {
+        let spec = json!({"restartPolicy": policy, "nodeSelector": {"host": "one"}});
+        world.create_patched(1, json!({"spec": spec}), &json!({"vramshare.io/gpu-mem": size}))
+    };
+    create(&mut world, "1Gi", "OnFailure");
+    world.settle(checks::always, checks::at_rest)?;
+    (0..3).for_each(|_| drop(create(&mut world, "15872Mi", "Never")));
+    let mut blocked = 0;
+    for _ in 0..900 {
+        if world.random.random_bool(0.03) {
+            world.restart_leader();
+        }
+        world.calm_round();
+        checks::always(&world)?;
+        blocked += usize::from(!world.ledgers.objects["one"].spec.claims.is_empty());
+    }
+    Ok(blocked)
+}
+
+#[test]
+fn large_waiters_behind_a_notebook_that_never_ends_keep_its_card_for_a_fifth_of_the_time_at_most() {
+    for seed in 0..2 {
+        let blocked = blocked_seconds(seed).unwrap_or_else(|broken| panic!("seed {seed}: {broken}"));
+        assert!((60..=185).contains(&blocked), "seed {seed}: {blocked}");
+    }
 }

@@ -72,9 +72,9 @@ impl Replica {
     pub fn started(world: &World) -> Self {
         let cursors = [world.ledgers.log.len(), world.nodes.log.len(), world.pods.log.len()];
         let mut replica = Self { cursors, ..Default::default() };
-        let budget = json!({"spec": {"selector": {"matchLabels": {"protected": "true"}}}});
+        let budget = json!({"metadata": {"namespace": "ns", "name": "protected"}, "spec": {"selector": {"matchLabels": {"protected": "true"}}}});
         let budget: PodDisruptionBudget = serde_json::from_value(budget).unwrap();
-        replica.cluster.budgets.by_name.insert("ns/protected".into(), (&budget).into());
+        replica.cluster.apply(&budget);
         world.ledgers.objects.values().for_each(|ledger| replica.cluster.apply_ledger(ledger.clone()));
         world.nodes.objects.values().for_each(|node| replica.cluster.apply_node(node));
         world.pods.objects.values().for_each(|pod| replica.cluster.apply_pod(PodFacts::of(pod)));
@@ -195,13 +195,13 @@ impl Replica {
             {
                 world.preempt(&waiter, &victims[0].name);
             }
-            Some(Action::PatchPod(PodPatch { pod, mirror: Some(_), .. }))
+            Some(Action::PatchPod(PodPatch { pod, annotations: Some(_), .. }))
                 if pod.node.is_none() && world.pods.version(&pod.name) != Some(pod.version) => {}
-            Some(Action::PatchPod(PodPatch { pod, mirror, condition, .. })) => {
+            Some(Action::PatchPod(PodPatch { pod, annotations, condition, .. })) => {
                 world.pods.change(&pod.name, |live| {
-                    if let Some(mirror) = mirror {
+                    if let Some(annotations) = annotations {
                         annotations::KEYS.iter().for_each(|key| {
-                            set(&mut live.metadata.annotations, key, mirror.get(key).cloned())
+                            set(&mut live.metadata.annotations, key, annotations.get(key).cloned())
                         });
                         set(
                             &mut live.metadata.labels,
@@ -215,8 +215,8 @@ impl Replica {
                         conditions.retain(|old| old.type_ != names::CONDITION);
                         conditions.push(PodCondition {
                             type_: names::CONDITION.into(),
-                            status: if new.reserved { "True" } else { "False" }.into(),
-                            reason: Some(new.reason),
+                            status: if new.is_reserved() { "True" } else { "False" }.into(),
+                            reason: Some(format!("{:?}", new.reason)),
                             message: Some(new.message),
                             ..Default::default()
                         });

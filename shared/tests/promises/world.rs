@@ -1,27 +1,27 @@
-//! Everything around the replicas: users, the scheduler, and time.
+//! Everything around the replicas: users, and time.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 use k8s_openapi::{
-    api::core::v1::{Node, Pod, PodCondition},
+    api::core::v1::{Node, Pod},
     apimachinery::pkg::apis::meta::v1::Time,
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IteratorRandom};
 use serde_json::{Value, json};
 use vramshare_shared::{
-    Mib, Settings, SignedDuration, Timestamp,
-    cluster::{NodeFacts, PodFacts, term_matches},
+    Settings, SignedDuration, Timestamp,
+    api::{GpuNode, Reservation},
+    cluster::PodFacts,
     enforcement::Enforcement,
-    ledger::{GpuNode, Reservation},
-    queue::group_of,
-    text::digest,
 };
 
 use crate::{
     api::Store,
+    nodes::Admitting,
     replica::{Fate, Replica},
-    support::{at, ledger, node},
+    scheduler::is_never_tried,
+    support::{ABSENT, at, ledger, merge, node},
 };
 
 pub const GROUP_SIZE: usize = 3;
@@ -36,6 +36,11 @@ pub struct Tally {
     pub evicted: usize,
     pub members_run: usize,
     pub preempted: usize,
+    pub moved: usize,
+    pub binds_denied: usize,
+    pub held_at_gate: usize,
+    /// The holds that lasted long enough to need a reason.
+    pub late_holds: usize,
 }
 
 pub struct World {
@@ -59,22 +64,13 @@ pub struct World {
     pub tally: Tally,
     /// A promise that was seen to break in the middle of a step.
     pub broken: Option<String>,
-    replicas: Vec<Replica>,
+    /// By node, the pod for which its kubelet waits on the agent.
+    pub admitting: BTreeMap<String, Admitting>,
+    /// By id and time, the calm seconds for which each hold has lasted.
+    pub holds: BTreeMap<(String, Timestamp), u32>,
+    pub replicas: Vec<Replica>,
     pub random: StdRng,
     created: usize,
-}
-
-pub fn affinity_matches(pod: &Pod, name: &str, node: &NodeFacts) -> bool {
-    let nodes = pod.spec.as_ref().and_then(|spec| spec.affinity.as_ref()?.node_affinity.as_ref()).unwrap();
-    let terms =
-        &nodes.required_during_scheduling_ignored_during_execution.as_ref().unwrap().node_selector_terms;
-    terms.iter().any(|term| term_matches(term, name, &node.labels))
-}
-
-/// A scheduling rule that the picker does not know: some pods cannot run on one of the nodes.
-pub fn scheduler_allows(pod: &PodFacts, node: &str) -> bool {
-    group_of(pod).is_some()
-        || NODES.get(digest([&*pod.name]) as usize % 11).is_none_or(|(barred, _)| *barred != node)
 }
 
 /// Whether a disruption budget forbids the pod's eviction.
@@ -87,7 +83,6 @@ impl World {
         let mut world = Self {
             compare_and_swap,
             settings: Settings {
-                strict: seed.is_multiple_of(4),
                 enforcement: Enforcement::Evict,
                 preemption: !seed.is_multiple_of(3),
                 claim_after: Some(SignedDuration::from_secs(60)),
@@ -105,6 +100,8 @@ impl World {
             preempted: Vec::new(),
             tally: Tally::default(),
             broken: None,
+            admitting: BTreeMap::new(),
+            holds: BTreeMap::new(),
             replicas: Vec::new(),
             random: StdRng::seed_from_u64(seed),
             created: 0,
@@ -146,9 +143,8 @@ impl World {
             480..540 => self.with_replica(which, |replica, world| replica.plan(world)),
             540..690 => self.with_replica(which, |replica, world| replica.act(world)),
             690..740 => self.arrive(fate != Fate::Lost),
-            740..840 => self.schedule(&pod),
-            840..865 => self.run_node(node, kind != 0),
-            865..873 => self.start_ahead(node),
+            740..840 => self.schedule(&pod, false),
+            840..873 => self.run_node(node, kind != 0, false),
             873..880 => self.change_usage(),
             880..905 => self.pods.delete(&pod),
             905..985 => self.now += SignedDuration::from_millis(self.random.random_range(0..2000)),
@@ -165,7 +161,12 @@ impl World {
 
     fn create(&mut self, which: usize) {
         let priority = [0, 0, 100, 1000][self.random.random_range(0..4)];
-        self.create_with(which, priority);
+        if self.random.random_bool(0.08) {
+            let spec = json!({"priority": priority, "schedulerName": ABSENT});
+            self.create_patched(which, json!({"spec": spec}), &json!({"vramshare.io/gpu-mem": "8Gi"}));
+        } else {
+            self.create_with(which, priority);
+        }
     }
 
     /// Returns the names of the pods.
@@ -183,16 +184,23 @@ impl World {
     }
 
     pub fn create_one(&mut self, which: usize, priority: i32, annotations: &Value, limits: &Value) -> String {
+        self.create_patched(
+            which,
+            json!({"metadata": {"annotations": annotations}, "spec": {"priority": priority}}),
+            limits,
+        )
+    }
+
+    pub fn create_patched(&mut self, which: usize, patch: Value, limits: &Value) -> String {
         self.created += 1;
         let id = format!("p{:03}", self.created);
         let labels = json!({"app": id, "protected": is_protected(&id).to_string()});
-        let metadata =
-            json!({"name": id, "uid": id, "namespace": "ns", "labels": labels, "annotations": annotations});
+        let metadata = json!({"name": id, "uid": id, "namespace": "ns", "labels": labels});
         let containers = json!([{"name": "main", "resources": {"limits": limits}}]);
-        let spec = json!({"priority": priority, "restartPolicy": "Never", "containers": containers});
-        self.with_replica(which, |replica, world| {
-            replica.admit(world, &id, json!({"metadata": metadata, "spec": spec}))
-        });
+        let mut pod =
+            json!({"metadata": metadata, "spec": {"restartPolicy": "Never", "containers": containers}});
+        merge(&mut pod, patch);
+        self.with_replica(which, |replica, world| replica.admit(world, &id, pod));
         id
     }
 
@@ -207,6 +215,10 @@ impl World {
     }
 
     pub fn evict(&mut self, pod: &str) {
+        if self.pods.objects.get(pod).is_some_and(|pod| PodFacts::of(pod).is_replica) {
+            self.tally.moved += 1;
+            return self.pods.delete(pod);
+        }
         if !self.once_greedy.contains(pod) {
             self.broken = Some(format!("{pod} was evicted, and never left its share"));
         }
@@ -218,7 +230,11 @@ impl World {
 
     pub fn preempt(&mut self, waiter: &PodFacts, victim: &str) {
         let Some(victim) = self.pods.objects.get(victim).map(PodFacts::of) else { return };
-        if !self.settings.preemption || victim.priority >= waiter.priority || is_protected(&victim.name) {
+        if !self.settings.preemption
+            || is_never_tried(waiter)
+            || victim.priority >= waiter.priority
+            || is_protected(&victim.name)
+        {
             self.broken = Some(format!("{} may not be preempted by {}", victim.name, waiter.name));
         }
         self.pods.delete(&victim.name);
@@ -253,34 +269,6 @@ impl World {
         self.nodes.change(node, |node| node.spec.get_or_insert_default().unschedulable = Some(cordoned));
     }
 
-    fn schedule(&mut self, name: &str) {
-        let Some(pod) = self.pods.objects.get(name).map(PodFacts::of).filter(|pod| pod.node.is_none()) else {
-            return;
-        };
-        let charge = |pod: &PodFacts| pod.sharing.as_ref().unwrap().charged;
-        let fits = |(name, node): &(&String, &Node)| {
-            let node = NodeFacts::of(node);
-            let charged = || self.bound_to(name).iter().chain([&pod]).map(charge).sum::<Mib>();
-            affinity_matches(&self.pods.objects[&pod.name], name, &node)
-                && !node.cordoned
-                && scheduler_allows(&pod, name)
-                && node.published[0][1] >= Some(charged().bytes())
-        };
-        let fitting = self.nodes.objects.iter().filter(fits).map(|(name, _)| name.clone()).collect_vec();
-        let chosen = fitting.into_iter().choose(&mut self.random);
-        let refusal = PodCondition {
-            type_: "PodScheduled".into(),
-            reason: Some("Unschedulable".into()),
-            last_transition_time: Some(Time(self.now)),
-            ..Default::default()
-        };
-        self.pods.change(name, |live| match chosen {
-            Some(node) => live.spec.as_mut().unwrap().node_name = Some(node),
-            None if pod.unbound().unwrap().unschedulable.is_some() => {}
-            None => live.status.get_or_insert_default().conditions.get_or_insert_default().push(refusal),
-        });
-    }
-
     /// A second in which nothing goes wrong, with one leader.
     pub fn calm_round(&mut self) {
         self.now += SignedDuration::from_secs(1);
@@ -300,11 +288,12 @@ impl World {
         while !self.arriving.is_empty() {
             self.arrive(true);
         }
-        NODES.iter().for_each(|(node, _)| self.run_node(node, true));
+        NODES.iter().for_each(|(node, _)| self.run_node(node, true, true));
         let unbound = self.pods.objects.values().filter(|pod| pod.spec.as_ref().unwrap().node_name.is_none());
         for pod in unbound.map(PodFacts::of).sorted_by_key(PodFacts::queue_key) {
-            self.schedule(&pod.name);
+            self.schedule(&pod.name, true);
         }
+        self.broken = self.check_holds().err().or(self.broken.take());
     }
 
     /// Runs calm rounds until `goal` holds twice in a row, for ten minutes at most. In the second round the replicas

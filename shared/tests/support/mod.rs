@@ -4,13 +4,14 @@
 
 pub mod odd;
 
+use std::path::{Path, PathBuf};
+
 use k8s_openapi::api::core::v1::{Node, Pod};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib, Timestamp,
-    api::ticket::{Steering, Ticket},
-    ledger::{Agent, AgentState, Card, GpuNode, GpuNodeSpec},
-    request::{Amount, Request},
+    api::{Agent, AgentState, Amount, Card, GpuNode, GpuNodeSpec, Request, affinity::Terms, ticket::Ticket},
 };
 
 pub fn at(second: i64) -> Timestamp {
@@ -71,15 +72,46 @@ pub fn pod(name: &str, patch: Value) -> Pod {
 
 /// A pod as the webhook lets it through. Its name is also its UID and its reservation id.
 pub fn admitted(name: &str, request: Request, pin: Option<String>, charge: Mib) -> Pod {
-    let steering = Steering { pin, invited: true, open: request.is_plain() };
+    let terms = Terms { pin, invited: true, open: false };
     let shares = [("main".to_owned(), request.amount)].into();
-    let ticket = Ticket { shares, steering, ..Ticket::new(name, request) };
+    let ticket = Ticket { shares, terms, ..Ticket::new(name, request) };
     let container = json!({
         "name": "main",
         "env": [{"name": "VRAMSHARE_TICKET", "value": json!(ticket).to_string()}],
         "resources": {"limits": {"vramshare.io/gpu-mem": charge.quantity()}},
     });
     pod(name, json!({"spec": {"containers": [container]}}))
+}
+
+/// The scheduler of a pod that is never tried.
+pub const ABSENT: &str = "absent";
+
+/// Marks a pod as the scheduler does that finds no node for it, unless it has been bound or tried.
+pub fn try_to_schedule(pod: &mut Value) {
+    let mut conditions = pod["status"]["conditions"].as_array().cloned().unwrap_or_default();
+    if conditions.iter().all(|it| it["type"] != "PodScheduled")
+        && pod["spec"]["nodeName"].is_null()
+        && pod["spec"]["schedulerName"] != ABSENT
+    {
+        conditions.push(json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}));
+        pod["status"]["conditions"] = conditions.into();
+    }
+}
+
+/// Any other object.
+pub fn object<K: DeserializeOwned>(value: Value) -> K {
+    serde_json::from_value(value).unwrap()
+}
+
+/// The objects of every release whose file names begin so, each with its path.
+pub fn fixtures(prefix: &str) -> Vec<(String, Value)> {
+    let entries = |folder: &Path| std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let files =
+        entries(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures")).flat_map(|it| entries(&it));
+    let read = |file: PathBuf| {
+        (file.display().to_string(), serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap())
+    };
+    files.filter(|file| file.file_name().unwrap().to_string_lossy().starts_with(prefix)).map(read).collect()
 }
 
 /// An object as commit e1b1850 stored it.

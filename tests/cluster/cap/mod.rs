@@ -7,5 +7,5 @@ mod no_share;
 mod nodes;
 #[cfg(target_arch = "x86_64")]
 pub mod nvidia;
-mod pods;
+pub mod pods;
 mod programs;

@@ -8,11 +8,14 @@ use anyhow::Result;
 use vramshare_dev::{Cluster, Namespace, host::checkout, run};
 
 /// The code blocks of one language on a page of the docs.
-pub fn blocks(page: &str, language: &str) -> Result<Vec<String>> {
-    let text = fs::read_to_string(checkout::root().join("docs").join(page))?;
+pub fn blocks(text: &str, language: &str) -> Vec<String> {
     let blocks =
         text.split("```").skip(1).step_by(2).filter_map(|it| it.strip_prefix(language)?.strip_prefix('\n'));
-    Ok(blocks.map(String::from).collect())
+    blocks.map(String::from).collect()
+}
+
+pub fn page(name: &str) -> Result<String> {
+    Ok(fs::read_to_string(checkout::root().join("docs").join(name))?)
 }
 
 /// Runs a script that stops at the first failure, with `$1` as `input` and `k` as kubectl. Returns all that it printed.

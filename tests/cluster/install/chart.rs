@@ -67,6 +67,7 @@ async fn a_wrong_value_is_refused_by_name() {
         ("agent.maxUnavailable=200%", "maxUnavailable"),
         ("log.level=verbose", "write error, warn, info, debug or trace"),
         ("evictFromFailedCards=always", "replaceable"),
+        ("placement=strict", "placement has been removed"),
         ("largestCard=80", "largestCard is 80: add a unit"),
         ("largestCard=80GB", "largestCard"),
         ("agent.driverRoot=run/nvidia", "driverRoot"),

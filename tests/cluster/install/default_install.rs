@@ -1,10 +1,8 @@
 //! What can be asked of an install without changing it.
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use kube::api::{Patch, PatchParams};
-use serde_json::{Value, json};
+use serde_json::json;
 use vramshare_dev::{ClusterSpec, SYSTEM_NAMESPACE, TestPod, run, run_with_input};
 
 use super::support::cli::vramshare;
@@ -70,41 +68,18 @@ async fn an_agents_token_writes_its_own_nodes_ledger_and_little_else() -> Result
     let mut config = cluster.config().await?;
     config.auth_info = kube::config::AuthInfo { token: Some(token.trim().into()), ..Default::default() };
     let client = kube::Client::try_from(config)?;
-    let as_agent = kube::Api::<vramshare_shared::ledger::GpuNode>::all(client.clone());
+    let as_agent = kube::Api::<vramshare_shared::api::GpuNode>::all(client);
     let dry_run = kube::api::PostParams { dry_run: true, ..Default::default() };
 
     as_agent.replace("a", &dry_run, &as_agent.get("a").await?).await?;
     if has_admission_policies(&cluster).await? {
         let refusal = as_agent.replace("b", &dry_run, &as_agent.get("b").await?).await.unwrap_err();
         assert!(refusal.to_string().contains("only the GpuNode of the node that it runs on"), "{refusal}");
-
-        let pods = kube::Api::<Pod>::namespaced(client, SYSTEM_NAMESPACE);
-        let patch = async |node: &str, patch: Value| {
-            let (name, params) =
-                (cluster.agent_pod(node).await?.name_any(), PatchParams::default().dry_run());
-            anyhow::Ok(
-                pods.patch_status(&name, &params, &Patch::Merge(patch))
-                    .await
-                    .err()
-                    .map(|error| error.to_string()),
-            )
-        };
-        let ours = json!({"metadata": {"annotations": {"vramshare.io/gpu-index": "0"}}});
-        assert_eq!(patch("a", ours.clone()).await?, None);
-        assert!(patch("b", ours).await?.is_some_and(|said| said.contains("only to the pods of the node")));
-        for other in [
-            json!({"metadata": {"annotations": {"other": "x"}}}),
-            json!({"metadata": {"labels": {"app": "x"}}}),
-            json!({"status": {"message": "x"}}),
-        ] {
-            assert!(
-                patch("a", other).await?.is_some_and(|said| said.contains("only vramshare's annotations"))
-            );
-        }
     }
     for (account, action) in [
         ("agent", "patch nodes"),
         ("agent", "patch pods"),
+        ("agent", "patch pods --subresource=status"),
         ("agent", "get secrets"),
         ("webhook", "delete pods"),
         ("webhook", "patch nodes"),

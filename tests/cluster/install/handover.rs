@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 use vramshare_dev::{Cluster, ClusterSpec, DRIVER_ROOT, GPU_WORKLOAD_IMAGE, NodeSpec, PodExt, TestPod, run};
-use vramshare_shared::ledger::{AgentState, GpuNode};
+use vramshare_shared::api::{AgentState, GpuNode};
 
 use super::support::{cli::diagnosis, kubectl, wait_for_agents};
 

@@ -67,7 +67,7 @@ async fn one_tag_names_the_image_and_the_docs_in_the_chart_and_the_manifests() -
     helm.args(["template", "--kube-version=1.34.0", "--set=monitoring.rules.enabled=true"]);
     let chart = run(helm.arg(copy.join(format!("dist/vramshare-{VERSION}.tgz")))).await?;
     assert!(chart.contains(&format!(
-        "runbook_url: https://example.com/Team/vramshare/blob/{tag}/docs/alerts.md#vramsharenoleader"
+        "runbook_url: https://example.com/Team/vramshare/blob/{tag}/docs/operating.md#vramsharenoleader"
     )));
     for rendered in [chart, fs::read_to_string(copy.join("dist/vramshare.yaml"))?] {
         assert!(

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use nvml_sim::Fault;
 use vramshare_dev::{PodExt, Signal, TestPod};
-use vramshare_shared::ledger::{GpuNodeSpec, Violation};
+use vramshare_shared::api::{GpuNodeSpec, Violation};
 
 use super::{Site, assert_says, metric, spec};
 

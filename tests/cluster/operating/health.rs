@@ -3,7 +3,7 @@
 use anyhow::Result;
 use nvml_sim::{Event, Fault};
 use vramshare_dev::{PodExt, TestPod};
-use vramshare_shared::ledger::GpuNodeSpec;
+use vramshare_shared::api::GpuNodeSpec;
 
 use super::{Site, assert_says, metric};
 
@@ -11,7 +11,9 @@ impl Site {
     /// Each card's fault, or "", in the order in which the cards started.
     fn faults(&self, ledger: &GpuNodeSpec) -> [String; 3] {
         self.uuids.each_ref().map(|uuid| {
-            ledger.card(uuid).map_or("gone".into(), |card| card.fault.clone().unwrap_or_default())
+            ledger
+                .card(uuid)
+                .map_or("gone".into(), |card| card.fault.clone().map(|it| it.message).unwrap_or_default())
         })
     }
 

@@ -12,7 +12,7 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::Value;
 use vramshare_dev::{Cluster, ClusterSpec, Namespace, NodeSpec, TestPod};
 use vramshare_shared::{
-    ledger::{Card, GpuNode, GpuNodeSpec},
+    api::{Card, GpuNode, GpuNodeSpec},
     usage::NodeUsage,
 };
 

@@ -14,7 +14,7 @@ use vramshare_dev::{
 };
 
 use super::Site;
-use crate::daily::blocks;
+use crate::daily::{blocks, page};
 
 fn file(name: &str) -> PathBuf {
     checkout::root().join("deploy/monitoring").join(name)
@@ -47,10 +47,10 @@ async fn promtool_shows_each_alert_quiet_and_then_firing() -> Result<()> {
 
 #[test]
 fn each_alert_links_to_its_own_remedy() -> Result<()> {
-    let (rules, page) = (read("alerts.yaml")?, fs::read_to_string(checkout::root().join("docs/alerts.md"))?);
+    let (rules, page) = (read("alerts.yaml")?, page("operating.md")?);
     for rule in items(&rules["groups"]).flat_map(|group| items(&group["rules"])) {
         let name = rule["alert"].as_str().context("a rule is no alert")?;
-        assert_eq!(rule["annotations"]["runbook_url"], format!("docs/alerts.md#{}", name.to_lowercase()));
+        assert_eq!(rule["annotations"]["runbook_url"], format!("docs/operating.md#{}", name.to_lowercase()));
         assert!(page.contains(&format!("\n### {name}\n")), "{name} has no section");
     }
     Ok(())
@@ -134,7 +134,7 @@ async fn prometheus_has_data_for_every_dashboard_query_and_every_metric_that_an_
         let query = query.replace("$namespace", &site.namespace.name).replace("$node", "a");
         has_data(&query.replace("$__rate_interval", "5m")).await?;
     }
-    for query in blocks("operators.md", "promql")?.concat().lines() {
+    for query in blocks(&page("operating.md")?, "promql").concat().lines() {
         has_data(&format!("{query} > 0")).await?;
     }
     for variable in items(&dashboard["templating"]["list"]).filter_map(|variable| variable["query"].as_str())

@@ -6,7 +6,7 @@ use nvml_sim::{Fault, Process};
 use serde_json::{Map, Value, json};
 use tokio::process::Command;
 use vramshare_dev::{TestPod, host::cache, run};
-use vramshare_shared::ledger::GpuNode;
+use vramshare_shared::api::GpuNode;
 
 use super::{Site, assert_says, metric};
 

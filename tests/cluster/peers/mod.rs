@@ -25,7 +25,7 @@ async fn built_by_hand(project: &str, files: &[&str]) -> Result<Option<TempDir>>
         let files = files.join(", ");
         writeln!(
             stderr(),
-            "SKIPPED: {project} was not run. It needs $VRAMSHARE_DEV_PEERS/{project} with {files}; see docs/development.md"
+            "SKIPPED: {project} was not run. It needs $VRAMSHARE_DEV_PEERS/{project} with {files}; see tests/README.md"
         )?;
         return Ok(None);
     };

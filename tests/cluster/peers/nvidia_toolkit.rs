@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use vramshare_dev::{Cluster, DRIVER_ROOT, TestPod};
-use vramshare_shared::ledger::AgentState;
+use vramshare_shared::api::AgentState;
 
 use crate::install::handover::{FILES, gpu_cluster, seen, the_runtime_reads_each_way_of_naming_cards};
 use crate::install::support::cli::{diagnosis, vramshare};

@@ -1,4 +1,4 @@
-//! Every command on the pages for tenants and for operators, in order.
+//! Every command on the pages for tenants and for operators, in order. Monitoring needs the Prometheus Operator, and is left out.
 
 use std::{fs, os::unix::fs::symlink};
 
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use vramshare_dev::{ClusterSpec, PodExt, WORKLOAD_IMAGE, run};
 
 use crate::{
-    daily::blocks,
+    daily::{blocks, page},
     install::support::{cli::vramshare, deploy},
     operating::assert_says,
     sharing::sized,
@@ -23,7 +23,9 @@ async fn both_pages_can_be_followed_and_a_tenant_sees_only_its_own_pods() -> Res
         run(cluster.command("timeout").args(["180", "sh", "-ec", &script]).current_dir(&folder)).await
     };
     let as_tenant = async |script: &str| shell(&format!("KUBECONFIG=$PWD/tenant\n{script}")).await;
-    let (operators, tenants) = (blocks("operators.md", "sh")?, blocks("tenants.md", "sh")?);
+    let operating = page("operating.md")?;
+    let (daily_work, _) = operating.split_once("## Monitoring").context("the page has changed")?;
+    let (operators, tenants) = (blocks(daily_work, "sh"), blocks(&page("using.md")?, "sh"));
     let (onboarding, daily) = operators.split_first().context("the page has no commands")?;
 
     cluster.namespace().await?.run(&sized("private", 1).on_node("b")).await?;
@@ -58,6 +60,9 @@ async fn both_pages_can_be_followed_and_a_tenant_sees_only_its_own_pods() -> Res
     );
     let too_large = as_tenant("sed s/4Gi/9Gi/ web.yaml | kubectl apply --dry-run=server -f - 2>&1").await?;
     assert_says(&too_large, "allows one pod 8 GiB");
+    let critical = r#"--overrides='{"spec": {"priorityClassName": "system-node-critical"}}'"#;
+    let refused = as_tenant(&format!("! kubectl run p --image=IMAGE {critical} 2>&1")).await?;
+    assert_says(&refused, "forbidden-priorities");
 
     let are_gone = async || {
         ensure!(cluster.reservations().await?.len() == 3 && team.pods().await?.len() == 2, "some are left");

@@ -8,8 +8,10 @@ use crate::sharing::{check_cards, many, sized, wait_for_clean_ledgers};
 #[tokio::test]
 #[ignore = "slow tier"]
 async fn a_pod_deleted_between_bind_and_start_holds_up_nobody() -> Result<()> {
-    // With this setting no bind is checked, and so none waits for the kubelet.
-    let cluster = ClusterSpec::standard().set("placement=strict").start().await?;
+    let cluster = ClusterSpec::standard().start().await?;
+    // As when the hook fails open: no bind is checked, and so none waits for the kubelet.
+    let patch = r#"{"webhooks": [{"name": "bindings.vramshare.io", "$patch": "delete"}]}"#;
+    cluster.kubectl(&["patch", "mutatingwebhookconfiguration", "vramshare", "--patch", patch]).await?;
     let namespace = cluster.namespace().await?;
     // A paused kubelet gets all twenty pods, and then the deletion, when it wakes.
     let machine = cluster.node("a").machine;

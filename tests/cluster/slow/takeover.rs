@@ -8,7 +8,7 @@ use kube::api::{Patch, PatchParams};
 use nvml_sim::Process;
 use serde_json::json;
 use vramshare_dev::{Cluster, ClusterSpec, Component, Namespace, NodeSpec, PodExt, TestPod, run};
-use vramshare_shared::ledger::{AgentState, GpuNode};
+use vramshare_shared::api::{AgentState, GpuNode};
 
 use crate::install::support::cli::{recovery, vramshare};
 use crate::install::support::plugin::StandIn;

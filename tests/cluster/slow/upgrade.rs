@@ -1,4 +1,4 @@
-//! From each release to this checkout and back, while pods run, wait, come and go.
+//! From each release to this checkout, and back to the last one, while pods run, wait, come and go.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -9,21 +9,27 @@ use serde_json::{Value, json};
 use vramshare_dev::host::build::RELEASES;
 use vramshare_dev::{Cluster, ClusterSpec, Namespace, NodeSpec, PodExt, SYSTEM_NAMESPACE, TestPod};
 
+use crate::cap;
 use crate::install::support::kubectl;
 use crate::sharing::{check_cards, ledger, sized, wait_for_clean_ledgers, waits};
 use crate::stuck_nodes::small_container_keeps_its_share;
 
 const NODES: [&str; 3] = ["a", "b", "one"];
+const CAPPED: &str = "capped";
 const WEBHOOK: &str = "deployment/vramshare-webhook";
 
 #[tokio::test]
 #[ignore = "slow tier"]
-async fn an_upgrade_and_a_rollback_under_load_restart_no_container_and_lose_no_booking_or_waiter()
+async fn an_upgrade_and_a_rollback_under_load_restart_no_container_lift_no_cap_and_lose_no_booking_or_waiter()
 -> Result<()> {
     for release in RELEASES {
         let nodes =
             NODES.map(|name| NodeSpec::new(name).cards(if name == "one" { 1 } else { 3 }, "Tesla T4", 16384));
-        let cluster = ClusterSpec::new(nodes).at(release).start().await?;
+        let (mut spec, is_last) = (ClusterSpec::new(nodes).at(release), RELEASES.last() == Some(&release));
+        if is_last {
+            spec = spec.set("enforcement.memoryCap=true,queue.claimAfter=0");
+        }
+        let cluster = spec.start().await?;
         let site = Site {
             kept: cluster.namespace().await?,
             load: cluster.namespace().await?,
@@ -31,11 +37,14 @@ async fn an_upgrade_and_a_rollback_under_load_restart_no_container_and_lose_no_b
             cycles: Default::default(),
         };
         site.fill().await?;
+        if is_last {
+            site.kept.run(&cap::pods::pod(CAPPED).gpu_mem("1Gi").on_node("a")).await?;
+        }
         tokio::select! {
             failure = site.cycle_pods(0) => failure?,
             failure = site.cycle_pods(1) => failure?,
             failure = site.cycle_pods(2) => failure?,
-            done = site.there_and_back() => done?,
+            done = site.there_and_back(is_last) => done?,
         }
         eprintln!(
             "{:?} pods came and went on {NODES:?}, and none failed",
@@ -81,7 +90,7 @@ impl Site {
         pod.annotation("vramshare.io/uuids", self.cluster.node(node).uuid(card))
     }
 
-    /// Card 0 of `a` and of `b` is held whole, and two pods wait for each.
+    /// Card 0 of `a` and of `b` is held whole, and two pods wait for each. Another waits for `one`.
     async fn fill(&self) -> Result<()> {
         let whole = |node| {
             self.on_card(
@@ -99,11 +108,14 @@ impl Site {
             TestPod::new("aliyun").aliyun(3).on_node("one"),
             sized("two-cards", 2).annotation("vramshare.io/cards", "2"),
             sized("with-init", 2).init_container("init").gpu_mem("3Gi").on_node("a"),
+            sized("open-running", 10).on_node("one"),
             grouped("member-1"),
             grouped("member-2"),
         ];
         self.kept.create_all(others).await?;
-        self.kept.wait_for_running(8).await?;
+        self.kept.wait_for_running(9).await?;
+        let open = self.kept.create(&sized("open-first", 10).on_node("one")).await?;
+        assert!(json!(open.spec).to_string().contains("invite-only"));
         for (name, node) in [("first-a", "a"), ("second-a", "a"), ("first-b", "b"), ("second-b", "b")] {
             self.kept.create(&self.on_card(sized(name, 10), node, 0)).await?;
         }
@@ -174,6 +186,12 @@ impl Site {
         for pod in self.kept.pods().await?.iter().filter(|pod| pod.node().is_none()) {
             self.kept.wait_for_pod(&pod.name_any(), "say why it waits", |pod| waits(pod, "10 GiB")).await?;
         }
+        if expected.contains_key(CAPPED) {
+            let takes = async |mib| {
+                cap::pods::take(&self.kept, CAPPED, "main", "sh -c", mib).await.map(|code| code == 0)
+            };
+            assert_eq!([takes(512).await?, takes(1100).await?], [true, false], "{stage}");
+        }
         assert_eq!(ledger(&self.cluster, "b").await?.spec.cordoned.len(), 1, "{stage}");
         eprintln!("Nothing is lost {stage}");
         Ok(())
@@ -200,7 +218,7 @@ impl Site {
             .map(drop)
     }
 
-    async fn there_and_back(&self) -> Result<()> {
+    async fn there_and_back(&self, is_last: bool) -> Result<()> {
         let (access, state) = (self.cluster.access(), self.state().await?);
         self.check("at the start", &[], &state).await?;
 
@@ -217,6 +235,12 @@ impl Site {
         self.check("after the upgrade", &NODES, &state).await?;
         assert!(ledger(&self.cluster, "a").await?.spec.reservations.iter().any(|held| held.exclusive));
         self.hand_over("whole-a", "first-a").await?;
+        // It has the open term, and has waited since before the upgrade.
+        self.hand_over("open-running", "open-first").await?;
+        if !is_last {
+            return Ok(());
+        }
+        self.kept.create(&sized("waits-with-no-open-term", 10).on_node("one")).await?;
         self.kept.run(&pair("admitted-by-the-new-webhook", "a")).await?;
         let state = self.state().await?;
 
@@ -230,6 +254,7 @@ impl Site {
         self.set_strategy("RollingUpdate").await?;
         access.wait_for_rollout("daemonset/vramshare-agent").await?;
         self.check("after the rollback", &[], &state).await?;
+        self.hand_over("open-first", "waits-with-no-open-term").await?;
         self.hand_over("first-a", "second-a").await.map(drop)
     }
 }

@@ -9,8 +9,9 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use crate::{INJECTED, queue};
-
+/// Where a container that has a card finds the simulated driver's folder.
+pub const INJECTED: &str = "/run/nvidia-sim";
+pub(crate) const QUEUE: &str = "queues";
 pub const TABLE: &str = "holdings";
 /// A table of the same kind, of the nanoseconds of work that each process has launched.
 pub const WORK: &str = "work";
@@ -28,8 +29,7 @@ pub fn writable(folder: &Path) -> PathBuf {
 
 /// Makes the files, so that a process of any user can write to them.
 pub fn create(folder: &Path) -> io::Result<()> {
-    for name in [TABLE, WORK, queue::FILE, EXHAUSTIONS].into_iter().filter(|name| !folder.join(name).exists())
-    {
+    for name in [TABLE, WORK, QUEUE, EXHAUSTIONS].into_iter().filter(|name| !folder.join(name).exists()) {
         File::create(folder.join(name))?.set_permissions(fs::Permissions::from_mode(0o666))?;
     }
     Ok(())

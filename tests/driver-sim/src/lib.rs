@@ -14,6 +14,6 @@ mod state;
 pub mod trap;
 
 pub use self::{
-    holdings::exhaustions,
-    state::{Card, Driver, Event, Fault, INJECTED, Link, Process, STATE_FILE, folder_of},
+    holdings::{INJECTED, exhaustions},
+    state::{Card, Driver, Event, Fault, Link, Process, STATE_FILE, folder_of},
 };

@@ -11,9 +11,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 use std::{io, ptr};
 
-use crate::holdings::{EMPTY, Record, Table, WORK, writable};
-
-pub(crate) const FILE: &str = "queues";
+use crate::holdings::{EMPTY, QUEUE, Record, Table, WORK, writable};
 
 /// By minor number: when the queue will be empty, and all the work that has ever been put on it.
 type Words = [[AtomicU64; 2]; EMPTY.len()];
@@ -42,7 +40,7 @@ pub fn wait_until(time: u64) {
 
 impl Queues {
     pub fn open(folder: &Path) -> io::Result<Self> {
-        let file = OpenOptions::new().read(true).write(true).open(writable(folder).join(FILE))?;
+        let file = OpenOptions::new().read(true).write(true).open(writable(folder).join(QUEUE))?;
         file.set_len(size_of::<Words>() as u64)?;
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: the file is long enough, the mapping is never undone, and any bytes are valid atomics.

@@ -6,13 +6,10 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{holdings, kernel};
+use crate::holdings::{self, INJECTED};
 
 /// The name of the file, beside the library, that holds a [`Driver`] as JSON.
 pub const STATE_FILE: &str = "nvml-sim.json";
-
-/// Where a container that has a card finds the simulated driver's folder.
-pub const INJECTED: &str = "/run/nvidia-sim";
 
 /// The folder of the driver's state, for one of its programs or libraries. NVIDIA's runtime mounts those one by one.
 pub fn folder_of(file: &Path) -> &Path {
@@ -132,19 +129,6 @@ impl Driver {
     /// Reads the state of the library in `folder`.
     pub fn load(folder: &Path) -> io::Result<Self> {
         Ok(serde_json::from_slice(&fs::read(folder.join(STATE_FILE))?)?)
-    }
-
-    /// As [`Self::load`], with the cards that this process can see, and what live processes hold of them.
-    pub fn load_with_cuda(folder: &Path) -> io::Result<Self> {
-        let mut driver = Self::load(folder)?.visible();
-        for (pid, record) in kernel::holdings(folder) {
-            let pid = pid + driver.pid_offset;
-            for card in &mut driver.cards {
-                let bytes = record.get(card.minor as usize).filter(|bytes| **bytes > 0);
-                card.processes.extend(bytes.map(|bytes| Process { bytes: *bytes, ..Process::new(pid, 0) }));
-            }
-        }
-        Ok(driver)
     }
 
     /// A container that has some of the cards' device files sees only those cards.

@@ -6,12 +6,12 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, anyhow};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, from_value, json};
+use vramshare_shared::Pool;
 use vramshare_shared::admission::{Admission, Proposal, Step};
 use vramshare_shared::api::PodRef;
 use vramshare_shared::cluster::{Cluster, Edit, Outcome, PodFacts};
 use vramshare_shared::names::{POOL_TAINT, resource};
 use vramshare_shared::plan::{Action, Planner};
-use vramshare_shared::pools::Pool;
 use vramshare_shared::synthetic::SyntheticNode;
 use vramshare_shared::{Mib, Settings, SignedDuration, Timestamp};
 

@@ -12,10 +12,9 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use vramshare_shared::admission::{self, Decision};
+use vramshare_shared::api::{Amount, Request};
 use vramshare_shared::cluster::{Cluster, PodFacts, Resources};
-use vramshare_shared::ledger::fits;
-use vramshare_shared::placement::Placement;
-use vramshare_shared::request::{Amount, Request};
+use vramshare_shared::ledger::Placement;
 use vramshare_shared::{Mib, Settings, synthetic};
 
 use super::load::Kind;
@@ -86,7 +85,8 @@ fn strewn(nodes: usize, random: &mut StdRng) -> Result<Cluster> {
         let node = cluster.node(&fleet::synthetic(number % nodes).name).context("a node is missing")?;
         let (Some(sharing), Some(spec)) = (&pod.sharing, node.spec()) else { bail!("a ledger is missing") };
         let Request { amount, cards, .. } = sharing.request;
-        let fitting: Vec<_> = (0..node.rooms.len()).filter(|&at| fits(amount, node.rooms[at])).collect();
+        let fitting: Vec<_> =
+            (0..node.rooms.len()).filter(|&at| node.rooms[at].fits(&Request::of(amount))).collect();
         let chosen: Vec<_> = fitting.sample(random, cards.into()).copied().collect();
         if chosen.len() == usize::from(cards) {
             let placement = Placement { node: node.name.clone(), cards: spec.shares(&chosen, amount) };

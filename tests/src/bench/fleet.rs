@@ -6,7 +6,7 @@ use kube::api::PostParams;
 use kube::{Api, ResourceExt};
 use serde_json::json;
 use vramshare_shared::Mib;
-use vramshare_shared::ledger::GpuNode;
+use vramshare_shared::api::GpuNode;
 use vramshare_shared::names::{PREFIX, resource};
 use vramshare_shared::synthetic::SyntheticNode;
 

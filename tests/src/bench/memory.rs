@@ -10,9 +10,9 @@ use kube::ResourceExt;
 use kube::api::PostParams;
 use kube::core::PartialObjectMeta;
 use serde_json::json;
+use vramshare_shared::api::Amount;
 use vramshare_shared::api::ticket::{self, Ticket};
-use vramshare_shared::ledger::{PodRef, Reservation};
-use vramshare_shared::request::Amount;
+use vramshare_shared::api::{PodRef, Reservation};
 use vramshare_shared::{Mib, Unit, api::annotations};
 
 use super::fleet::{self, CARDS};
@@ -80,7 +80,7 @@ impl Model {
         let admit = async || {
             let mut pod = namespace.api::<Pod>().create(&dry_run, &pod).await?;
             let ticket = pod.spec.as_ref().and_then(Ticket::of).context("the pod has no ticket")?;
-            let node = ticket.steering.pin.context("the pod has no node")?;
+            let node = ticket.terms.pin.context("the pod has no node")?;
             pod.metadata = kube::api::ObjectMeta { labels: pod.metadata.labels, ..Default::default() };
             pod.spec.get_or_insert_default().node_name = Some(node.clone());
             Ok(Self { json: serde_json::to_string(&pod)?, id: ticket.id, node })

@@ -1,4 +1,4 @@
-//! The benchmarks behind `docs/performance.md`.
+//! The benchmarks behind `docs/evidence.md`.
 //!
 //! Speeds are ratios against plain Kubernetes, measured in the same run, so that they carry over between machines.
 //! Each group of rows gets a fresh cluster, and so does its baseline, which never has vramshare installed.
@@ -110,7 +110,7 @@ pub async fn run(options: &Options) -> Report {
     let mut report = Report::new(options);
     let any = |rows: &[Row]| rows.iter().any(|row| options.wants(*row));
     if options.rows.is_empty() && options.trace.is_none() {
-        eprintln!("Leaving out the packing row: it needs --trace (see docs/performance.md)");
+        eprintln!("Leaving out the packing row: it needs --trace (see docs/evidence.md)");
     } else if any(&[Row::Packing]) {
         report.add("packing", packing::run(options).await);
     }

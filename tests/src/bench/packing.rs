@@ -17,8 +17,7 @@ struct Simulated {
 }
 
 pub async fn run(options: &Options) -> Result<Vec<Figure>> {
-    let trace =
-        options.trace.as_ref().context("it needs --trace; docs/performance.md says where to get one")?;
+    let trace = options.trace.as_ref().context("it needs --trace; docs/evidence.md says where to get one")?;
     let (program, seeds) = (checkout::build(true).await?.join("kubectl-vramshare"), options.scaled(10));
     let simulate = async |policy: &str, cpu_pods: &str| {
         let mut command = Command::new(&program);

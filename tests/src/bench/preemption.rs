@@ -15,11 +15,11 @@ use kube::runtime::watcher::{self, Event};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
+use vramshare_shared::api::{Amount, Request};
 use vramshare_shared::cluster::{self, PodFacts, Resources};
+use vramshare_shared::ledger::Placement;
 use vramshare_shared::names::CONDITION;
-use vramshare_shared::placement::Placement;
 use vramshare_shared::queue::{Preemptor, Victims, Waiters};
-use vramshare_shared::request::{Amount, Request};
 use vramshare_shared::{Mib, synthetic};
 
 use super::fleet::{self, CARD_GIB, CARDS};

@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use super::card::Card;
 use super::journal::ContainerRun;
 use super::observer::order_of;
-use super::order::{Ending, Kind, Need, Order};
+use super::order::{Ending, Hindrance, Kind, Need, Order};
 use crate::PodExt;
 
 pub struct Evidence<'a> {
@@ -108,6 +108,13 @@ impl Evidence<'_> {
             let name = pod.name_any();
             match (pod.phase(), pod.node()) {
                 _ if pod.metadata.deletion_timestamp.is_some() => found.push(format!("{name} does not end")),
+                ("Pending", None) if order.hindrance == Some(Hindrance::NeverTried) => {
+                    let reason = pod.condition("vramshare.io/Reserved").and_then(|it| it.reason.as_deref());
+                    found.extend(
+                        (reason != Some("NotTried"))
+                            .then(|| format!("{name} is never tried, and says {reason:?}")),
+                    );
+                }
                 ("Pending", None) => waiting.entry(order.number).or_default().push(pod),
                 ("Pending", Some(node)) => {
                     found.push(format!("{name} is bound to {node} but does not start"))

@@ -37,6 +37,7 @@ impl Scene {
             rank: Rank::Usual,
             has_budget: false,
             role: Role::Greedy,
+            hindrance: None,
         });
         let name = format!("pod{number}");
         let metadata = json!({"name": name, "uid": name, "labels": {ORDER_LABEL: number.to_string()}});

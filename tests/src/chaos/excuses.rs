@@ -1,7 +1,7 @@
 //! Which findings lie in Kubernetes, and not in vramshare.
 //!
 //! An excuse needs a cause: one injected fault, on the pod's node and just before the finding. It also has a budget
-//! for each fault, so that a cause cannot cover a flood. `docs/failures.md` describes each.
+//! for each fault, so that a cause cannot cover a flood. `docs/troubleshooting.md` describes each.
 
 use std::collections::BTreeMap;
 

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::journal;
-use super::order::{Kind, ORDER_LABEL, Order, Rank, Size, Spelling};
+use super::order::{Hindrance, Kind, ORDER_LABEL, Order, Rank, Size, Spelling};
 use crate::TestPod;
 
 impl Order {
@@ -22,6 +22,11 @@ impl Order {
             };
             pod = self.resources(journal::keep(pod, self, name), size);
         }
+        pod = match self.hindrance {
+            Some(Hindrance::NeverTried) => pod.spec(json!({"schedulerName": "misspelt"})),
+            Some(Hindrance::Notebook) => pod.spec(json!({"restartPolicy": "OnFailure"})),
+            Some(Hindrance::TooLarge) | None => pod,
+        };
         if let Some(node) = &self.need.node {
             pod = pod.on_node(node);
         }

@@ -2,14 +2,16 @@
 //!
 //! A run has three parts. First workloads come and go while components are killed. Then all is repaired and
 //! left alone, which shows stuck pods. Then all is deleted, which shows leaks. The verdict uses none of the
-//! product's code, and looks at the ledger only for leaks.
+//! product's code, and looks at the ledger only for holds and leaks.
 
 mod card;
 mod check;
 mod churn;
 mod excuses;
 mod faults;
+mod hindering;
 mod hoarding;
+mod holds;
 mod journal;
 mod manifest;
 mod observer;
@@ -26,7 +28,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use futures::future::try_join3;
+use futures::future::try_join4;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use kube::api::ListParams;
@@ -38,6 +40,7 @@ use self::card::{A10, Card, T4};
 use self::check::Evidence;
 use self::excuses::Excuses;
 use self::hoarding::Hoard;
+use self::holds::Holds;
 use self::journal::Journals;
 use self::observer::Observer;
 use self::order::Order;
@@ -89,6 +92,7 @@ struct Run {
     orders: RefCell<Vec<Order>>,
     observer: Observer,
     hoards: RefCell<Vec<Hoard>>,
+    holds: RefCell<Holds>,
     /// Every request is valid and fits the empty cluster, so there should be none.
     denials: RefCell<Vec<String>>,
     faults: RefCell<Vec<faults::Injected>>,
@@ -116,6 +120,7 @@ async fn start(spec: ClusterSpec, seed: u64, length: Duration, pause: Option<Dur
         namespace: cluster.open_namespace("chaos", true).await?,
         other_namespace: cluster.open_namespace("chaos-other", false).await?,
         hoards: RefCell::default(),
+        holds: RefCell::default(),
         cards: cluster.nodes().iter().flat_map(|node| Card::all_of(&node.spec)).collect(),
         departed: RefCell::default(),
         cluster,
@@ -129,6 +134,7 @@ async fn start(spec: ClusterSpec, seed: u64, length: Duration, pause: Option<Dur
     run.namespace.apply(queueing::OBJECTS).await?;
     tokio::select! {
         never = run.observer.watch(run.namespace.api()) => match never {},
+        never = run.watch_holds() => match never {},
         report = run.conduct(seed, length) => report,
     }
 }
@@ -137,17 +143,19 @@ impl Run {
     async fn conduct(&self, seed: u64, length: Duration) -> Result<Report> {
         // A generator each, so that the sequence of one does not depend on the timing of the other.
         let [orders, faults, hoards] = [seed, !seed, seed.rotate_left(32) ^ 1].map(StdRng::seed_from_u64);
+        self.place_hindrances().await?;
         step(format!("Churning for {} s", length.as_secs()), async {
             tokio::select! {
                 never = self.churn(orders) => match never {},
                 never = self.show_progress() => match never {},
-                done = try_join3(self.inject_faults(faults, length), self.replace_nodes(length), self.hoard(hoards, length)) => done,
+                done = try_join4(self.inject_faults(faults, length), self.hinder(length), self.replace_nodes(length), self.hoard(hoards, length)) => done,
             }
         })
         .await?;
         let stuck = step("Letting the cluster settle", self.stuck_pods()).await?;
         let leaks = step("Deleting all workloads", self.leaks()).await?;
 
+        let moves_in_vain = step("Rebalancing under a lowered quota", self.moves_in_vain()).await?;
         let innocent_victims = self.innocent_victims().await?;
         let Journals { runs, shares_filled, mut overuses, exhaustions } = self.journals()?;
         let hoards = self.hoards.take();
@@ -180,7 +188,9 @@ impl Run {
                 .collect(),
             failed: self.observer.failures().iter().map(|failed| excuses.failed_pod(failed)).collect(),
             evictions: evidence.evictions(),
-            wrong_evictions: [evidence.wrong_evictions(), innocent_victims].concat(),
+            wrong_evictions: [evidence.wrong_evictions(), innocent_victims, moves_in_vain].concat(),
+            late_holds: self.holds.borrow().late(),
+            wrong_holds: self.holds.borrow().findings(),
             most_overtaken: evidence.most_overtaken(),
             denials: report::count(self.denials.take()),
             stuck,

@@ -86,6 +86,10 @@ impl Observer {
         of_order.filter(wanted).map(ResourceExt::name_any).collect()
     }
 
+    pub fn find(&self, is_meant: impl Fn(&Pod) -> bool) -> Option<Pod> {
+        self.0.borrow().live.values().find(|pod| is_meant(pod)).cloned()
+    }
+
     pub fn has_evicted(&self, order: usize) -> bool {
         self.0.borrow().evicted.contains(&order)
     }

@@ -27,6 +27,18 @@ pub struct Order {
     /// Whether a disruption budget forbids the eviction of its pods.
     pub has_budget: bool,
     pub role: Role,
+    pub hindrance: Option<Hindrance>,
+}
+
+/// What makes a pod stay for the whole run, and so get in the way of others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hindrance {
+    /// It names a scheduler that does not exist.
+    NeverTried,
+    /// It runs, is restarted only if it fails, and never ends.
+    Notebook,
+    /// It waits for a card that has a notebook, and does not fit beside that.
+    TooLarge,
 }
 
 /// What its containers do with their memory.
@@ -215,6 +227,7 @@ impl Order {
             rank,
             has_budget,
             role: Role::Greedy,
+            hindrance: None,
         }
     }
 
@@ -232,6 +245,7 @@ impl Order {
             rank: Rank::Patient,
             has_budget: false,
             role,
+            hindrance: None,
         }
     }
 

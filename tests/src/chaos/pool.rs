@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep_until};
 use super::card::Card;
 use super::journal::Journals;
 use super::relists::{self, Relist};
-use super::{Run, quiet_node};
+use super::{Run, SETTLING, quiet_node};
 use crate::wait::until;
 use crate::{NodeSpec, PodExt};
 
@@ -19,7 +19,7 @@ const STAY: Duration = Duration::from_secs(20);
 const MOST_NODES: u32 = 60;
 const TAINT: &str = "ToBeDeletedByClusterAutoscaler:NoSchedule";
 
-/// Its cards are small, so that larger pods keep the open term, which a pod that a pool could hold does not get.
+/// Its cards are small, so that only some of the waiting pods ask for a node.
 pub fn node(number: usize) -> NodeSpec {
     quiet_node(&format!("small-{number}"), &[("Tesla M4", 4096); 2]).in_pool("small")
 }
@@ -39,7 +39,11 @@ impl Run {
         let end = Instant::now() + length;
         loop {
             let spec = node(self.departed.borrow().count);
-            let (name, node) = (&spec.name, self.cluster.add_node(spec.clone()).await?);
+            let (name, node) = (&spec.name, self.cluster.add_unready_node(spec.clone()).await?);
+            // After outages the controller that takes its first taint off can be minutes behind.
+            self.cluster
+                .wait_within("the node to be ready", SETTLING, async || self.cluster.check_node(name).await)
+                .await?;
             node.favour_container_starts().await?;
             sleep_until(end.min(Instant::now() + STAY.max(length / MOST_NODES))).await;
             self.taint(name, TAINT).await?;

@@ -8,7 +8,7 @@ use kube::ResourceExt;
 
 use super::check::Evidence;
 use super::observer::{bound_at, evicted_at, order_of};
-use super::order::{Kind, Order, Rank, Role};
+use super::order::{Hindrance, Kind, Order, Rank, Role};
 use crate::PodExt;
 
 pub const CLAIM_AFTER: SignedDuration = SignedDuration::from_secs(10);
@@ -57,6 +57,7 @@ impl Evidence<'_> {
                 let (from, until) = wait_of(pod);
                 other.rank.priority() > order.rank.priority()
                     && other.rank != Rank::Patient
+                    && other.hindrance != Some(Hindrance::NeverTried)
                     && from <= at + SLACK
                     && at - SLACK <= until
                     && self.cards.iter().any(|card| {
@@ -94,6 +95,11 @@ impl Evidence<'_> {
             };
             (bound.iter().filter(passed).count(), pod.name_any())
         };
-        self.ordered().map(overtakers).max().unwrap_or_default()
+        // These could not run whatever the others did.
+        self.ordered()
+            .filter(|(_, order)| order.hindrance.is_none())
+            .map(overtakers)
+            .max()
+            .unwrap_or_default()
     }
 }

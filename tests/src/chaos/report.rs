@@ -33,6 +33,9 @@ pub struct Report {
     pub failed: Vec<Finding>,
     pub evictions: usize,
     pub wrong_evictions: Vec<String>,
+    /// The holds on unused memory that lasted long enough to need a reason, and those that had none or no deadline.
+    pub late_holds: usize,
+    pub wrong_holds: Vec<String>,
     /// How many younger pods were bound before one that had waited long, and its name.
     pub most_overtaken: (usize, String),
     /// How often the webhook denied a valid pod, by its message.
@@ -70,6 +73,7 @@ impl Report {
                 &self.overuses,
                 &self.wrong_shares,
                 &self.wrong_evictions,
+                &self.wrong_holds,
                 &self.stuck,
                 &self.leaks,
             ]
@@ -154,6 +158,8 @@ impl fmt::Display for Report {
             ("  of a budget of", (self.failure_budget(), Vec::new())),
             ("pods preempted", (self.evictions, Vec::new())),
             ("wrong evictions", list(&self.wrong_evictions)),
+            ("holds past 10 s", (self.late_holds, Vec::new())),
+            ("wrong holds", list(&self.wrong_holds)),
             ("most overtakers", (self.most_overtaken.0, vec![self.most_overtaken.1.clone()])),
             ("  of a limit of", (MOST_OVERTAKERS, Vec::new())),
             ("denied creates", tally(&self.denials)),

@@ -80,6 +80,6 @@ mod tests {
     #[test]
     fn the_manual_has_the_table_of_the_kept_results() {
         let table = table(include_str!("../../hardware/results.txt")).unwrap();
-        assert!(include_str!("../../../docs/hardware.md").contains(&table), "it should have:\n{table}");
+        assert!(include_str!("../../README.md").contains(&table), "it should have:\n{table}");
     }
 }

@@ -37,3 +37,8 @@ pub async fn step<T>(what: impl Display, work: impl Future<Output = Result<T>>) 
     eprintln!("  done in {:.1} s", start.elapsed().as_secs_f64());
     Ok(result)
 }
+
+pub(crate) fn tail(text: &str, lines: usize) -> String {
+    let all: Vec<_> = text.lines().collect();
+    all[all.len().saturating_sub(lines)..].join("\n")
+}

@@ -152,7 +152,7 @@ impl ControlPlane {
         })
         .await
         .with_context(|| {
-            let log = |name| crate::diagnostics::tail(&self.machine.service_log(name), 15);
+            let log = |name| crate::host::process::tail(&self.machine.service_log(name), 15);
             format!("etcd said:\n{}\nthe API server said:\n{}", log(ETCD), log(API_SERVER))
         })
     }

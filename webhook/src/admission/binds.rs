@@ -6,9 +6,9 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use vramshare_shared::{
-    admission::{deny_binding, deny_crowding},
     cluster::Cluster,
     request::Denial,
+    steering::{deny_binding, deny_crowding},
 };
 
 /// A bind that has not shown by then has failed.

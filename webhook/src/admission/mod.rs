@@ -15,7 +15,7 @@ use vramshare_shared::{
     Settings,
     admission::{
         Admission, Admitted, Proposal, Step, admit_without_share, deny_if_sharing, keep_decision,
-        warn_of_new_request,
+        warn_of_new_request, warn_of_preemption,
     },
     api::ticket,
     cluster::{Cluster, Edit, Outcome},
@@ -171,21 +171,29 @@ impl Reviewer {
 
     /// Says at `kubectl apply` what a workload's controller would otherwise bury in its events.
     pub fn preview(&self, review: &Review) -> Verdict {
+        let is_rollout = review.operation == "UPDATE";
+        let has_new_pods = template(&review.object) != template(&review.old_object);
         let warnings = |object| {
             let mut proposal = Proposal::read(object, &review.namespace, &self.settings)?;
             self.cache.read(|cluster| {
                 proposal.vet(cluster, &self.settings);
                 proposal.vet_workload(cluster, &review.object, &self.settings);
-                proposal.warnings(cluster, &self.settings)
+                let mut warnings = proposal.warnings(cluster, &self.settings)?;
+                let pod = proposal.facts("").filter(|_| has_new_pods).map(|pod| cluster.with_priority(pod));
+                let (workload, now) = (&review.object, Timestamp::now());
+                warnings.extend(pod.and_then(|pod| {
+                    warn_of_preemption(cluster, &self.settings, workload, &pod, is_rollout, now)
+                }));
+                Ok(warnings)
             })
         };
-        let warnings = template(review).map_or(Ok(Vec::new()), warnings);
+        let warnings = template(&review.object).map_or(Ok(Vec::new()), warnings);
         Verdict::warn(warnings.unwrap_or_else(|denial| vec![will_be_denied(&denial)]))
     }
 
     pub fn preview_guard(&self, review: &Review) -> Verdict {
-        let denial =
-            template(review).and_then(|object| deny_if_sharing(object, &review.namespace, &self.settings));
+        let denial = template(&review.object)
+            .and_then(|object| deny_if_sharing(object, &review.namespace, &self.settings));
         Verdict::warn(denial.iter().map(will_be_denied).collect())
     }
 }
@@ -194,9 +202,9 @@ fn will_be_denied(denial: &Denial) -> String {
     format!("this workload's pods will be denied: {denial}")
 }
 
-fn template(review: &Review) -> Option<Value> {
+fn template(workload: &Value) -> Option<Value> {
     let paths = ["/spec/template", "/spec/jobTemplate/spec/template"];
-    let template = paths.into_iter().find_map(|path| review.object.pointer(path))?;
+    let template = paths.into_iter().find_map(|path| workload.pointer(path))?;
     Some(json!({"metadata": template.get("metadata").unwrap_or(&json!({})), "spec": template.get("spec")?}))
 }
 

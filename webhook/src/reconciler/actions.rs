@@ -17,8 +17,8 @@ use tracing::info;
 use vramshare_runtime::events::{Events, Subject};
 use vramshare_shared::{
     Settings,
-    api::{Decoded, GpuNode, annotations},
-    cluster::{Condition, Edit, NodeFacts, Outcome, PodFacts, Presence},
+    api::{Condition, Decoded, GpuNode, annotations},
+    cluster::{Edit, NodeFacts, Outcome, PodFacts, Presence},
     names::{self, label},
     plan::{Action, Notice, PodPatch, Verification},
 };
@@ -133,16 +133,19 @@ impl Performer {
     }
 
     /// Likewise for a pod's annotations, which needs no right to change its images.
-    async fn patch_pod(&self, PodPatch { pod, mirror, condition, notice }: PodPatch) -> anyhow::Result<()> {
+    async fn patch_pod(
+        &self,
+        PodPatch { pod, annotations, condition, notice }: PodPatch,
+    ) -> anyhow::Result<()> {
         let mut of_condition = json!({"metadata": {"uid": pod.uid}});
         if let Some(new) = &condition {
             of_condition["status"]["conditions"] = json!([condition_entry(&pod, new)]);
         }
         let mut whole = of_condition.clone();
-        if let Some(wanted) = &mirror {
+        if let Some(wanted) = &annotations {
             whole["metadata"]["annotations"] = annotations::patch(wanted);
             whole["metadata"]["labels"][label::RESERVATION] = json!(pod.id());
-            // If it has been bound since, its agent may have written truer ones.
+            // If it has been bound since, it may have other cards.
             if pod.node.is_none() {
                 whole["metadata"]["resourceVersion"] = pod.version.to_string().into();
             }
@@ -154,7 +157,7 @@ impl Performer {
         let mut written = send(whole).await;
         // The pod's own annotations may leave no room for ours.
         let is_invalid = matches!(&written, Err(kube::Error::Api(status)) if status.is_invalid());
-        if is_invalid && mirror.is_some() && condition.is_some() {
+        if is_invalid && annotations.is_some() && condition.is_some() {
             written = send(of_condition).await;
         }
         let Some(written) = unless_stale(written)? else { return self.refresh_pod(&pod).await };
@@ -180,11 +183,10 @@ impl Performer {
 }
 
 fn condition_entry(pod: &PodFacts, new: &Condition) -> Value {
-    let status = if new.reserved { "True" } else { "False" };
+    let status = if new.is_reserved() { "True" } else { "False" };
     let mut entry =
         json!({"type": names::CONDITION, "status": status, "reason": new.reason, "message": new.message});
-    let old = pod.sharing.as_ref().and_then(|sharing| sharing.condition.as_ref());
-    if old.is_none_or(|old| old.reserved != new.reserved) {
+    if pod.condition().is_none_or(|old| old.is_reserved() != new.is_reserved()) {
         entry["lastTransitionTime"] = json!(Time(Timestamp::now()));
     }
     entry

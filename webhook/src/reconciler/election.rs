@@ -3,7 +3,7 @@
 //! The Lease only saves work. Two leaders at once do no lasting harm, since every write that matters is a
 //! compare-and-swap and every pass starts from what is there.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
@@ -11,8 +11,6 @@ use kube::{Api, Client, ResourceExt, api::PostParams};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{info, warn};
 use vramshare_shared::{Settings, api::Decoded, names::annotation};
-
-use crate::cache::Cache;
 
 const TERM: Duration = Duration::from_secs(10);
 /// A leader that has not renewed for this long stops, before another can start.
@@ -22,8 +20,6 @@ const RETRY_PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Election {
     api: Api<Decoded<Lease>>,
-    /// The Lease carries its last outage to the replicas that start later.
-    cache: Arc<Cache>,
     name: String,
     identity: String,
     /// As JSON. The Lease shows the leader's, so that the CLI decides as the webhook does.
@@ -35,18 +31,10 @@ pub struct Election {
 type Observed = (Option<String>, Instant);
 
 impl Election {
-    pub fn new(
-        client: Client,
-        cache: Arc<Cache>,
-        namespace: &str,
-        name: &str,
-        identity: &str,
-        settings: &Settings,
-    ) -> Self {
+    pub fn new(client: Client, namespace: &str, name: &str, identity: &str, settings: &Settings) -> Self {
         let (name, identity) = (name.to_owned(), identity.to_owned());
         Self {
             api: Api::namespaced(client, namespace),
-            cache,
             name,
             identity,
             settings: serde_json::json!(settings).to_string(),
@@ -126,9 +114,6 @@ impl Election {
         if lease.metadata.resource_version != observed.0 {
             *observed = (lease.metadata.resource_version.clone(), Instant::now());
         }
-        if let Some(Ok(back)) = lease.annotations().get(annotation::KUBELETS_BACK).map(|time| time.parse()) {
-            self.cache.inherit_outage(back);
-        }
         let (spec, now) = (lease.spec.get_or_insert_default(), Some(MicroTime(Timestamp::now())));
         match spec.holder_identity.as_deref() {
             Some(holder) if holder == self.identity => {}
@@ -143,9 +128,6 @@ impl Election {
         spec.renew_time = now;
         spec.lease_duration_seconds = Some(TERM.as_secs() as i32);
         lease.annotations_mut().insert(annotation::SETTINGS.into(), self.settings.clone());
-        if let Some(back) = self.cache.outage().kubelets_back() {
-            lease.annotations_mut().insert(annotation::KUBELETS_BACK.into(), back.to_string());
-        }
         match lease.metadata.name.replace(self.name.clone()) {
             Some(_) => self.api.replace(&self.name, &PostParams::default(), &lease.into()).await?,
             None => self.api.create(&PostParams::default(), &lease.into()).await?,
@@ -156,7 +138,7 @@ impl Election {
 
 #[cfg(test)]
 mod tests {
-    use std::future::pending;
+    use std::{future::pending, sync::Arc};
 
     use parking_lot::Mutex;
     use serde_json::json;
@@ -181,8 +163,8 @@ mod tests {
                 (200, json!({"metadata": {"name": "lease", "resourceVersion": "1"}}))
             }
         });
-        let settings = Settings { strict: true, ..Default::default() };
-        let election = Election::new(client, Arc::default(), "ns", "lease", "me", &settings);
+        let settings = Settings { preemption: true, ..Default::default() };
+        let election = Election::new(client, "ns", "lease", "me", &settings);
 
         // The sender is dropped with the work.
         let (working, stopped) = oneshot::channel::<()>();
@@ -202,26 +184,6 @@ mod tests {
         assert_eq!(at.elapsed(), RENEW_DEADLINE);
         assert!(RENEW_DEADLINE < TERM);
         let published = lease["metadata"]["annotations"][annotation::SETTINGS].as_str().unwrap();
-        assert!(serde_json::from_str::<Settings>(published).unwrap().strict);
-    }
-
-    #[tokio::test]
-    async fn a_replica_that_starts_after_an_outage_learns_of_it_from_the_lease() {
-        let stored = Arc::new(Mutex::new(json!({"metadata": {"name": "lease", "resourceVersion": "1"}})));
-        let client = client(move |line, body| {
-            if line.starts_with("PUT") {
-                *stored.lock() = body;
-            }
-            std::future::ready((200, stored.lock().clone()))
-        });
-        let [old, new] = ["old", "new"].map(|name| {
-            Election::new(client.clone(), Arc::default(), "ns", "lease", name, &Settings::default())
-        });
-        let back = Timestamp::now() + Duration::from_secs(50);
-        old.cache.inherit_outage(back);
-        for (election, leads) in [(&old, true), (&new, false)] {
-            assert_eq!(election.try_hold(&mut (None, Instant::now())).await, Some(leads));
-        }
-        assert_eq!(new.cache.outage().kubelets_back(), Some(back));
+        assert!(serde_json::from_str::<Settings>(published).unwrap().preemption);
     }
 }

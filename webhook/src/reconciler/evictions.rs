@@ -13,7 +13,7 @@ use kube::{
 use tracing::info;
 use vramshare_shared::{
     api::Decoded,
-    cluster::{Budgets, PodFacts},
+    cluster::{Cluster, PodFacts},
     plan::{Notice, Preempt, eviction_stands, preemption_stands},
 };
 
@@ -43,9 +43,10 @@ impl Performer {
     /// Half of the victims would free no room, so none is evicted until the API server would take them all.
     pub async fn preempt(&self, Preempt { waiter, victims, notice }: Preempt) -> Result<()> {
         if victims.len() > 1 {
-            let budgets =
-                self.live_budgets(victims.iter().map(|pod| pod.namespace.as_str()).collect()).await?;
-            if let Some(protection) = budgets.protection(victims.iter().map(|pod| &**pod), [].into_iter()) {
+            let live = self.live_budgets(victims.iter().map(|pod| pod.namespace.as_str()).collect()).await?;
+            if let Some(protection) =
+                live.budgets().protection(victims.iter().map(|pod| &**pod), [].into_iter())
+            {
                 bail!("{protection}");
             }
             for pods in victims.chunks(SIDE_BY_SIDE) {
@@ -77,14 +78,14 @@ impl Performer {
     }
 
     /// Dry runs do not add up against a budget, and the watch may not have brought the last eviction's cost.
-    async fn live_budgets(&self, namespaces: BTreeSet<&str>) -> Result<Budgets> {
-        let mut budgets = Budgets::default();
+    async fn live_budgets(&self, namespaces: BTreeSet<&str>) -> Result<Cluster> {
+        let mut index = Cluster::default();
         for namespace in namespaces {
             let api = Api::<Decoded<PodDisruptionBudget>>::namespaced(self.client.clone(), namespace);
             let listed = api.list(&ListParams::default()).await?;
-            budgets.extend(listed.iter().map(|read| &read.object));
+            listed.iter().for_each(|read| index.apply(&read.object));
         }
-        Ok(budgets)
+        Ok(index)
     }
 
     /// False if the pod has gone by itself.

@@ -40,7 +40,7 @@ impl Lane {
         match action {
             // An invitation waits for this one.
             Action::PatchPod(patch)
-                if patch.pod.node.is_none() && patch.mirror.iter().flatten().next().is_some() =>
+                if patch.pod.node.is_none() && patch.annotations.iter().flatten().next().is_some() =>
             {
                 Self::Steering
             }

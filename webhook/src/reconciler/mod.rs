@@ -68,20 +68,10 @@ impl Reconciler {
         metrics.leader.set(1);
         let _leading = Leading(metrics);
         let (mut planner, mut lanes) = (Planner::default(), Lanes::new(self.performer.clone()));
-        let mut was_holding = false;
         for number in 1u64.. {
             // Before the snapshot, which then has what these actions wrote.
             lanes.collect_finished();
-            if cache.take_interruption() {
-                planner.note_outage();
-            }
-            planner.outage = cache.outage();
-            let is_holding = planner.outage.holds_invitations(Timestamp::now());
-            match (std::mem::replace(&mut was_holding, is_holding), is_holding) {
-                (false, true) => info!("holding reserved pods until the kubelets are back from an outage"),
-                (true, false) => info!("no longer holding reserved pods"),
-                _ => {}
-            }
+            planner.set_outage(cache.outage());
             let (mut snapshot, performer) = (cache.update_quietly(Cluster::snapshot), self.performer.clone());
             // On a thread of its own, so that a long pass holds up neither reviews nor probes.
             let pass = spawn_blocking(move || {

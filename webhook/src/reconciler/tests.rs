@@ -5,8 +5,8 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib,
-    api::{GpuNode, PodRef, Reservation, Violation, ViolationKind},
-    cluster::{Condition, PodFacts},
+    api::{Condition, ConditionReason, GpuNode, PodRef, Reservation, Violation, ViolationKind},
+    cluster::PodFacts,
     enforcement::Enforcement,
     plan::{Notice, PodPatch},
 };
@@ -67,11 +67,10 @@ fn evict(name: &str) -> Action {
 }
 
 fn patch(name: &str, has_annotations: bool, has_condition: bool) -> Action {
-    let condition =
-        has_condition.then(|| Condition { reserved: false, reason: "NoRoom".into(), message: "m".into() });
+    let condition = has_condition.then(|| Condition::new(ConditionReason::NoRoom, "m"));
     Action::PatchPod(PodPatch {
         pod: pod(name),
-        mirror: has_annotations.then(Default::default),
+        annotations: has_annotations.then(Default::default),
         condition,
         notice: None,
     })

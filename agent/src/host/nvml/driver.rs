@@ -15,7 +15,7 @@ use nvml_wrapper::{
     error::NvmlError,
     struct_wrappers::device::ProcessUtilizationSample,
 };
-use vramshare_shared::{Mib, ledger::Card};
+use vramshare_shared::{Mib, api::Card};
 
 use super::faults::fault;
 use crate::state::Utilization;

@@ -7,16 +7,23 @@ use nvml_wrapper::{
     structs::device::FieldId,
     sys_exports::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION,
 };
-use vramshare_shared::api::Card;
+use vramshare_shared::api::{Fault, FaultReason};
 
-/// Failures come before settings, since only a failure evicts the card's pods.
-pub fn fault(device: &Device<'_>) -> Option<String> {
-    let mig = || device.mig_mode().is_ok_and(|mode| mode.current != 0).then_some(Card::IN_MIG_MODE);
+/// Failures come before settings, since only a failure evicts the card's pods. A webhook of 789b355 knows a setting by its
+/// words, so those must stay for as long as a rollback can lead there.
+pub fn fault(device: &Device<'_>) -> Option<Fault> {
+    let mig = || {
+        device
+            .mig_mode()
+            .is_ok_and(|mode| mode.current != 0)
+            .then(|| Fault::new(FaultReason::MigMode, "MIG mode is on"))
+    };
     let ecc = || {
         let count = device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile).ok()?;
         (count > 0).then_some("uncorrectable ECC errors; reset the card")
     };
-    recovery_action(device).or_else(ecc).or_else(mig).or_else(|| compute_mode(device)).map(String::from)
+    let failure = recovery_action(device).or_else(ecc).map(|words| Fault::new(FaultReason::Unhealthy, words));
+    failure.or_else(mig).or_else(|| compute_mode(device))
 }
 
 /// Drivers say from 565 on. Their other actions leave the card in use.
@@ -38,10 +45,12 @@ fn recovery_action(device: &Device<'_>) -> Option<&'static str> {
 }
 
 /// In any other mode than the default, a second pod would get no CUDA context.
-fn compute_mode(device: &Device<'_>) -> Option<&'static str> {
-    match device.compute_mode().ok()? {
-        ComputeMode::Default => None,
-        ComputeMode::Prohibited => Some(Card::IN_PROHIBITED_MODE),
-        ComputeMode::ExclusiveProcess | ComputeMode::ExclusiveThread => Some(Card::IN_EXCLUSIVE_MODE),
-    }
+fn compute_mode(device: &Device<'_>) -> Option<Fault> {
+    let mode = match device.compute_mode().ok()? {
+        ComputeMode::Default => return None,
+        ComputeMode::Prohibited => "prohibited",
+        ComputeMode::ExclusiveProcess | ComputeMode::ExclusiveThread => "exclusive-process",
+    };
+    let words = format!("the compute mode is {mode}; set it back with nvidia-smi -c DEFAULT");
+    Some(Fault::new(FaultReason::ComputeMode, words))
 }

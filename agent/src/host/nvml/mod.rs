@@ -14,6 +14,7 @@ use std::{
 
 use jiff::Timestamp;
 use tokio::sync::watch;
+use vramshare_shared::api::{Fault, FaultReason};
 
 pub use self::{driver::driver_library, xids::XidOptions};
 use self::{
@@ -21,7 +22,7 @@ use self::{
     ops::{NvmlOp, NvmlOps},
     xids::Xids,
 };
-use crate::state::{FatalXid, LOST, Reading, Sighting, Survey};
+use crate::state::{FatalXid, Reading, Sighting, Survey, lost};
 
 const PERIOD: Duration = Duration::from_secs(2);
 /// NVML finds cards only when it starts, so it is restarted this often while one is missing.
@@ -64,7 +65,7 @@ pub async fn survey(
     };
     loop {
         for sighting in surveyor.cards.values_mut() {
-            (sighting.reading, sighting.card.fault) = (None, Some(LOST.into()));
+            (sighting.reading, sighting.card.fault) = (None, Some(lost()));
         }
         let driver_error = surveyor.look().await.err();
         let mut cards: Vec<_> = surveyor.cards.values().cloned().collect();
@@ -110,7 +111,8 @@ impl Surveyor {
             let reading = Reading { at: Timestamp::now(), used, processes, utilization };
             self.xids.follow(&driver, &card.uuid);
             if card.failure().is_none() {
-                card.fault = self.xids.fault(&card.uuid).or(card.fault);
+                let xid = self.xids.fault(&card.uuid).map(|xid| Fault::new(FaultReason::Unhealthy, xid));
+                card.fault = xid.or(card.fault);
             }
             let links = self.cards.remove(&card.uuid).map(|known| known.links).unwrap_or_default();
             present.push(card.uuid.clone());

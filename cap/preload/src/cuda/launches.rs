@@ -4,7 +4,7 @@ use core::{ffi::c_uint, ptr};
 
 use vramshare_turns::Kernel;
 
-use super::driver::{self, Handle, LaunchConfig, Pointers};
+use crate::driver::{self, Handle, LaunchConfig, Pointers};
 use crate::turns::launch;
 
 const LEGACY_STREAM: Handle = ptr::without_provenance_mut(1);

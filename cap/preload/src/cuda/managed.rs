@@ -5,7 +5,7 @@ use core::ffi::{c_int, c_uint, c_void};
 
 use vramshare_cap::{Memory, Refused};
 
-use super::driver::{self, Handle, INVALID_VALUE, OUT_OF_MEMORY, SUCCESS, current_card};
+use crate::driver::{self, Handle, INVALID_VALUE, OUT_OF_MEMORY, SUCCESS, current_card};
 use crate::process;
 
 const IS_MANAGED: c_int = 8;

@@ -5,13 +5,13 @@
 
 #![expect(non_snake_case, reason = "these are CUDA's names")]
 
-pub mod driver;
 mod launches;
 mod managed;
 
 use core::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
-use self::{driver::SUCCESS, launches::*, managed::*};
+use self::{launches::*, managed::*};
+use crate::driver::{self, SUCCESS};
 
 macro_rules! hooked {
     ($($name:ident),*) => {

@@ -16,7 +16,7 @@ use vramshare_turns::{Kernel, Pacer, ROWS, Row, Verdict};
 
 use super::{events::Events, seat::Seat};
 use crate::{
-    cuda::driver::{Handle, current_card},
+    driver::{Handle, current_card},
     system,
 };
 

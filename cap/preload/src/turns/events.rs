@@ -4,7 +4,7 @@ use core::{ffi::c_int, ptr};
 
 use vramshare_turns::{MARKS, Nanos, Timers};
 
-use crate::cuda::driver::{self, Handle, NOT_READY, SUCCESS};
+use crate::driver::{self, Handle, NOT_READY, SUCCESS};
 
 const RELAXED: c_int = 2;
 

@@ -16,7 +16,7 @@ use vramshare_turns::{Kernel, Verdict, file};
 
 use self::events::RelaxedCapture;
 use crate::{
-    cuda::driver::{self, Handle, SUCCESS},
+    driver::{self, Handle, SUCCESS},
     files, system,
 };
 

@@ -16,7 +16,7 @@ use self::memory::{Block, Holder};
 use self::unified::Mapping;
 use crate::abi::{status, uvm};
 use crate::holdings::{Record, TABLE, Table};
-use crate::{Card, Driver};
+use crate::{Card, Driver, Process};
 
 /// `Err` has the driver's status.
 pub type Outcome<T = ()> = Result<T, u32>;
@@ -163,5 +163,20 @@ impl Kernel {
     /// The driver's first number, such as 570.
     pub fn release(&self) -> u32 {
         self.driver.release()
+    }
+}
+
+impl Driver {
+    /// As [`Self::load`], with the cards that this process can see, and what live processes hold of them.
+    pub fn load_with_cuda(folder: &Path) -> std::io::Result<Self> {
+        let mut driver = Self::load(folder)?.visible();
+        for (pid, record) in holdings(folder) {
+            let pid = pid + driver.pid_offset;
+            for card in &mut driver.cards {
+                let bytes = record.get(card.minor as usize).filter(|bytes| **bytes > 0);
+                card.processes.extend(bytes.map(|bytes| Process { bytes: *bytes, ..Process::new(pid, 0) }));
+            }
+        }
+        Ok(driver)
     }
 }
