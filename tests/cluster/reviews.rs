@@ -110,7 +110,7 @@ async fn fields_newer_than_our_types_survive_the_patch() -> Result<()> {
 
     let pod = Replica::all(&cluster).await?[0].mutate("default", pod.json().clone(), true).await?;
     let terms = "affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms";
-    let places = ["", "/containers/0", &format!("/{terms}/2"), "/containers/0/env/0/valueFrom"];
+    let places = ["", "/containers/0", &format!("/{terms}/1"), "/containers/0/env/0/valueFrom"];
     assert_eq!(
         places.map(|place| pod.pointer(&format!("/spec{place}/future")).cloned()),
         [1, 2, 3, 4].map(|n| Some(json!(n)))

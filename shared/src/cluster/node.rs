@@ -9,8 +9,7 @@ use super::{
     constraints::Labels,
     holdings::Holdings,
     movable::is_kept,
-    pod::{PodFacts, version},
-    pods::Presence,
+    pod::{PodFacts, Presence, version},
     resources::Resources,
 };
 use crate::{

@@ -23,6 +23,16 @@ use crate::{
     text::digest,
 };
 
+/// What is known of the pod that a reservation is for.
+#[derive(Clone, Copy, Debug)]
+pub enum Presence<'a> {
+    /// It is still being created, or its create failed.
+    Unseen,
+    Present(&'a Arc<PodFacts>),
+    /// It has finished or been deleted.
+    Departed,
+}
+
 /// Resource versions of one kind are increasing integers. They let the answer to a write enter the index at once,
 /// without the watch then setting it back.
 pub fn version(meta: &ObjectMeta) -> u64 {

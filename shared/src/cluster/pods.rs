@@ -7,18 +7,8 @@ use std::{
     sync::Arc,
 };
 
-use super::{End, Mix, PodFacts, QueueKey};
+use super::{End, Mix, PodFacts, Presence, QueueKey};
 use crate::{Mib, names::PLACEHOLDERS};
-
-/// What is known of the pod that a reservation is for.
-#[derive(Clone, Copy, Debug)]
-pub enum Presence<'a> {
-    /// It is still being created, or its create failed.
-    Unseen,
-    Present(&'a Arc<PodFacts>),
-    /// It has finished or been deleted.
-    Departed,
-}
 
 type Queue = BTreeMap<QueueKey, Arc<PodFacts>>;
 
