@@ -18,9 +18,24 @@ use crate::{
 /// The API server notes there what a LimitRange has filled in.
 const LIMIT_RANGER: &str = "kubernetes.io/limit-ranger";
 
-pub(super) fn of_pod(pod: &Pod, asked: &Asked) -> Vec<String> {
+pub(super) fn of_pod(pod: &Pod, asked: &Asked, settings: &Settings) -> Vec<String> {
     let Some(spec) = &pod.spec else { return Vec::new() };
-    [of_init_container(spec, asked), of_limit_range(pod)].into_iter().flatten().collect()
+    [of_scheduler(spec, settings), of_init_container(spec, asked), of_limit_range(pod)]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+/// Nothing lists a cluster's schedulers, so only a name that is close to a known one can be doubted.
+fn of_scheduler(spec: &PodSpec, settings: &Settings) -> Option<String> {
+    let known = ["default-scheduler"].into_iter().chain(settings.scheduler.as_deref());
+    let known: Vec<_> = known.chain(settings.legacy_schedulers.iter().map(String::as_str)).collect();
+    let name = spec.scheduler_name.as_deref().filter(|name| !name.is_empty() && !known.contains(name))?;
+    Some(format!(
+        "unless a scheduler named {} runs, the pod never starts and evicts nobody; did you mean {}?",
+        quote(name),
+        request::nearest(name, &known)?
+    ))
 }
 
 pub(super) fn of_limit_range(pod: &Pod) -> Option<String> {

@@ -54,6 +54,16 @@ pub(super) fn check_quotas(
     Ok(())
 }
 
+/// The quota would refuse the pod after us, with its memory reserved.
+pub(super) fn check_class(cluster: &Cluster, namespace: &str, spec: &PodSpec) -> Result<(), Denial> {
+    let class = spec.priority_class_name.as_deref().unwrap_or_default();
+    cluster.quotas().forbidding_class(namespace, class).map_or(Ok(()), |quota| {
+        Err(Denial(format!(
+            "the quota {quota} allows no pods of the PriorityClass {class}; name another class"
+        )))
+    })
+}
+
 /// Keeps a LimitRange's `max` for it, and leaves it the limit of 0 without which it would refuse the pod.
 pub(super) fn check_ranges(
     cluster: &Cluster,

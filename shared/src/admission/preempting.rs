@@ -13,26 +13,31 @@ use crate::{
 
 const MOST_NAMES: usize = 3;
 
-/// `pod` is the workload's, with its priority. `is_rollout` says that it replaces pods that run.
+/// `pod` is the workload's, with its priority. `before` is the workload as it was, which is null if it is new.
 pub fn warn_of_preemption(
     cluster: &Cluster,
     settings: &Settings,
-    workload: &Value,
+    [before, workload]: [&Value; 2],
     pod: &PodFacts,
-    is_rollout: bool,
     now: Timestamp,
 ) -> Option<String> {
+    let victims = |pods| name_victims(&would_evict(cluster, settings, pod, pods, now), &pod.namespace);
+    let added = replicas(workload).saturating_sub(replicas(before));
+    if let Some(victims) = victims(added) {
+        return Some(format!("its new pods do not fit, and would evict {victims}"));
+    }
+    let is_rollout = !before.is_null() && before["spec"]["template"] != workload["spec"]["template"];
+    let victims =
+        is_rollout.then(|| victims(added.saturating_add(surge(workload, replicas(workload)))))??;
+    Some(format!(
+        "a rollout starts new pods before it ends old ones, and they would evict {victims}; to avoid that, set \
+         maxSurge: 0 and maxUnavailable: 1 in strategy.rollingUpdate"
+    ))
+}
+
+fn replicas(workload: &Value) -> u64 {
     let spec = workload.pointer("/spec/jobTemplate/spec").unwrap_or(&workload["spec"]);
-    let replicas = spec["replicas"].as_u64().or(spec["parallelism"].as_u64()).unwrap_or(1);
-    let pods = if is_rollout { surge(workload, replicas) } else { replicas };
-    let victims = name_victims(&would_evict(cluster, settings, pod, pods, now), &pod.namespace)?;
-    Some(match is_rollout {
-        true => format!(
-            "a rollout starts new pods before it ends old ones, and they would evict {victims}; to avoid that, set \
-             maxSurge: 0 and maxUnavailable: 1 in strategy.rollingUpdate"
-        ),
-        false => format!("its pods do not fit, and would evict {victims}"),
-    })
+    spec["replicas"].as_u64().or(spec["parallelism"].as_u64()).unwrap_or(u64::from(!workload.is_null()))
 }
 
 /// How many pods a rollout starts beside the old ones.

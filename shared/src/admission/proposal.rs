@@ -76,7 +76,7 @@ impl Proposal {
                     .warnings
                     .push(format!("the pod copies one that has {request}, and does not ask for the same"));
             }
-            asked.warnings.extend(cautions::of_pod(&pod, asked));
+            asked.warnings.extend(cautions::of_pod(&pod, asked, settings));
         }
         Ok(Self { object, pod, asked, earlier })
     }
@@ -97,6 +97,7 @@ impl Proposal {
         resolve_percentages(cluster, pod, asked, settings);
         enforcement::vet(cluster, pod, asked, settings)?;
         asked.warnings.extend(undoing::warn(pod, asked, settings));
+        limits::check_class(cluster, namespace, spec)?;
         limits::check_quotas(cluster, namespace, asked, settings)?;
         limits::check_ranges(cluster, namespace, spec, asked)?;
         let warning = vet(cluster, asked, settings)?;

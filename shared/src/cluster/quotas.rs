@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::{
-    api::core::v1::{LimitRange, ResourceQuota},
+    api::core::v1::{LimitRange, ResourceQuota, ResourceQuotaSpec},
     apimachinery::pkg::api::resource::Quantity,
 };
 
@@ -39,8 +39,30 @@ pub struct Quota {
     used: QuotaUse,
     /// The first key for pods of which more is used than it allows, as after it was lowered.
     exceeded: Option<String>,
-    /// The PriorityClasses that its scope names, unless it allows no pods of them.
-    classes: Vec<String>,
+    classes: Classes,
+}
+
+/// What a quota's scope says of PriorityClasses.
+#[derive(Clone, Debug)]
+enum Classes {
+    /// It allows some pods of these, which is how Kubernetes grants a class whose use is limited.
+    Granted(Vec<String>),
+    /// It allows no pod of these, and has no other scope.
+    Forbidden(Vec<String>),
+}
+
+impl Classes {
+    fn of(spec: &ResourceQuotaSpec) -> Self {
+        let scopes = || spec.scope_selector.iter().flat_map(|it| &it.match_expressions).flatten();
+        let by_class = scopes().filter(|it| it.scope_name == "PriorityClass" && it.operator == "In");
+        let named = by_class.flat_map(|scope| scope.values.iter().flatten().cloned()).collect();
+        let allows_pods = ["pods", "count/pods"].iter().all(|key| amount(&spec.hard, key) != Some(0));
+        match scopes().count() + spec.scopes.iter().flatten().count() {
+            _ if allows_pods => Self::Granted(named),
+            1 if !Vec::is_empty(&named) => Self::Forbidden(named),
+            _ => Self::Granted(Vec::new()),
+        }
+    }
 }
 
 /// What a LimitRange says of extended resources.
@@ -97,13 +119,9 @@ impl From<&ResourceQuota> for Quota {
         let is_for_pods = |key: &String| is_other(key) || COUNTED.concat().contains(&key.as_str());
         let mut keys = spec.hard.iter().flat_map(BTreeMap::keys);
         let exceeded = keys.find(|key| is_for_pods(key) && amount(&used, key) > amount(&spec.hard, key));
-        let forbids = ["pods", "count/pods"].iter().any(|key| amount(&spec.hard, key) == Some(0));
-        let scopes =
-            spec.scope_selector.iter().filter(|_| !forbids).flat_map(|it| &it.match_expressions).flatten();
-        let classes = scopes.filter(|it| it.scope_name == "PriorityClass" && it.operator == "In");
         Self {
             exceeded: exceeded.cloned(),
-            classes: classes.flat_map(|scope| scope.values.iter().flatten().cloned()).collect(),
+            classes: Classes::of(&spec),
             has_others: spec.hard.iter().flat_map(BTreeMap::keys).any(is_other),
             keys: spec
                 .hard
@@ -160,7 +178,9 @@ impl Quotas {
 
     /// The names of the quotas and LimitRanges that may refuse or change a pod in ways that are not foreseen here.
     pub fn unforeseen(&self, namespace: &str) -> impl Iterator<Item = String> {
-        let quotas = self.of(namespace).filter(|(_, quota)| quota.is_scoped || quota.has_others);
+        let quotas = self.of(namespace).filter(|(_, quota)| {
+            (quota.is_scoped || quota.has_others) && !matches!(quota.classes, Classes::Forbidden(_))
+        });
         let ranges =
             namespaced::entries(&self.limit_ranges, namespace).map(|(name, _)| format!("LimitRange {name}"));
         quotas.map(|(name, _)| format!("quota {name}")).chain(ranges)
@@ -193,9 +213,16 @@ impl Quotas {
         })
     }
 
-    /// Whether a quota names the PriorityClass, which is how Kubernetes grants a class whose use is limited.
     pub fn grant_class(&self, namespace: &str, class: &str) -> bool {
-        self.of(namespace).any(|(_, quota)| quota.classes.iter().any(|named| named == class))
+        self.of(namespace).any(
+            |(_, it)| matches!(&it.classes, Classes::Granted(all) if all.iter().any(|named| named == class)),
+        )
+    }
+
+    /// The quota that allows no pod of the PriorityClass.
+    pub fn forbidding_class(&self, namespace: &str, class: &str) -> Option<&String> {
+        let forbids = |it: &Quota| matches!(&it.classes, Classes::Forbidden(all) if all.iter().any(|named| named == class));
+        self.of(namespace).find(|(_, quota)| forbids(quota)).map(|(name, _)| name)
     }
 }
 

@@ -85,7 +85,7 @@ impl fmt::Display for Obstacle {
             Self::NotTried => f.write_str("no scheduler has found it unschedulable"),
             Self::ResourceClaims => f.write_str("it has resource claims, so it might not run even then"),
             Self::SystemClass => f.write_str(
-                "outside kube-system, a system PriorityClass evicts nobody unless a quota of the namespace names it",
+                "outside kube-system, a system PriorityClass evicts nobody unless a quota of the namespace allows it",
             ),
             Self::Refused => f.write_str("it has lately lost a reservation (see its events)"),
             Self::NobodyLower => f.write_str("pods of lower priority do not hold enough"),

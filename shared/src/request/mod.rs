@@ -19,6 +19,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::values::nearest;
 pub use self::{hami::RESOURCES as HAMI_RESOURCES, native::warn_of_refinement, unread::warn_of_workload};
 use crate::{
     Unit,

@@ -332,7 +332,7 @@ fn a_system_class_preempts_only_in_kube_system_or_where_a_quota_names_it() {
         site.wait("urgent", gib(8), json!({"metadata": {"namespace": namespace}, "spec": spec}));
         assert_eq!(site.preempt(), victims);
         assert_eq!(
-            site.told["urgent"].ends_with("unless a quota of the namespace names it"),
+            site.told["urgent"].ends_with("unless a quota of the namespace allows it"),
             victims.is_empty()
         );
     }
@@ -378,10 +378,16 @@ fn the_author_of_a_pod_or_a_rollout_is_told_who_would_be_evicted() {
     let template = manifest(&limits, json!({"spec": {"priorityClassName": "high"}}));
     let pod = Proposal::read(template, "ns", &site.settings).unwrap().facts("").unwrap();
     let pod = site.cluster.with_priority(pod);
-    let warning = |strategy: Value| {
-        let workload = json!({"kind": "Deployment", "spec": {"replicas": 4, "strategy": strategy}});
-        warn_of_preemption(&site.cluster, &site.settings, &workload, &pod, true, at(9))
+    let before = json!({"kind": "Deployment", "spec": {"replicas": 4, "template": 1}});
+    let after = |spec: Value| {
+        let workload = json!({"kind": "Deployment", "spec": spec});
+        warn_of_preemption(&site.cluster, &site.settings, [&before, &workload], &pod, at(9))
     };
+    assert_eq!(
+        [3, 4, 5].map(|replicas| after(json!({"replicas": replicas, "template": 1}))),
+        [None, None, Some(format!("its new pods do not fit, and would evict {victims}"))]
+    );
+    let warning = |strategy: Value| after(json!({"replicas": 4, "template": 2, "strategy": strategy}));
     let said = warning(json!({})).unwrap();
     assert!(said.contains(&format!("would evict {victims}; to avoid that, set maxSurge: 0")), "{said}");
     assert!(
@@ -421,4 +427,21 @@ fn a_pods_condition_names_no_budget_of_another_namespace() {
         "{:?}",
         site.told
     );
+}
+
+#[test]
+fn a_pod_of_a_class_that_a_quota_forbids_is_denied_and_a_misspelt_scheduler_is_doubted() {
+    let mut site = Site::new(&[("a", &[16])]);
+    let scope = json!({"scopeName": "PriorityClass", "operator": "In", "values": ["production"]});
+    let spec = json!({"hard": {"pods": "0"}, "scopeSelector": {"matchExpressions": [scope]}});
+    site.cluster
+        .apply(&object::<ResourceQuota>(json!({"metadata": {"namespace": "ns", "name": "q"}, "spec": spec})));
+    let pod = |spec: Value| manifest(&[json!({"vramshare.io/gpu-mem": "1Gi"})], json!({"spec": spec}));
+    let denial = site.denial(pod(json!({"priorityClassName": "production"})));
+    assert!(denial.starts_with("the quota ns/q allows no pods of the PriorityClass production"), "{denial}");
+    assert_eq!(site.cluster.quotas().unforeseen("ns").count(), 0);
+
+    assert_eq!(site.warnings(pod(json!({"priorityClassName": "batch", "schedulerName": "volcano"}))), "");
+    let warning = site.warnings(pod(json!({"schedulerName": "defualt-scheduler"})));
+    assert!(warning.ends_with("evicts nobody; did you mean default-scheduler?"), "{warning}");
 }

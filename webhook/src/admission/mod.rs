@@ -171,19 +171,17 @@ impl Reviewer {
 
     /// Says at `kubectl apply` what a workload's controller would otherwise bury in its events.
     pub fn preview(&self, review: &Review) -> Verdict {
-        let is_rollout = review.operation == "UPDATE";
-        let has_new_pods = template(&review.object) != template(&review.old_object);
         let warnings = |object| {
             let mut proposal = Proposal::read(object, &review.namespace, &self.settings)?;
             self.cache.read(|cluster| {
                 proposal.vet(cluster, &self.settings);
                 proposal.vet_workload(cluster, &review.object, &self.settings);
                 let mut warnings = proposal.warnings(cluster, &self.settings)?;
-                let pod = proposal.facts("").filter(|_| has_new_pods).map(|pod| cluster.with_priority(pod));
-                let (workload, now) = (&review.object, Timestamp::now());
-                warnings.extend(pod.and_then(|pod| {
-                    warn_of_preemption(cluster, &self.settings, workload, &pod, is_rollout, now)
-                }));
+                let pod = proposal.facts("").map(|pod| cluster.with_priority(pod));
+                let (change, now) = ([&review.old_object, &review.object], Timestamp::now());
+                warnings.extend(
+                    pod.and_then(|pod| warn_of_preemption(cluster, &self.settings, change, &pod, now)),
+                );
                 Ok(warnings)
             })
         };
