@@ -108,7 +108,9 @@ async fn a_node_that_fails_its_proof_says_why_everywhere_and_gets_no_pod_that_re
         driver.version = "580.95.05".into();
         driver.faults.insert("cuInit".into(), Fault::Error(802));
     })?;
-    wait_for_agent(&cluster, "old", "try the new driver", says("cuInit failed with CUDA error 802")).await?;
+    // A retry that began under the old version can meet the fault too.
+    let why = "driver 580.95.05, so pods run uncapped: cuInit failed with CUDA error 802";
+    wait_for_agent(&cluster, "old", "try the new driver", says(why)).await?;
     let break_with = |function: &str, fault| {
         cluster.node("old").edit_driver(|driver| driver.faults = [(function.into(), fault)].into())
     };
