@@ -134,8 +134,11 @@ impl Day<'_> {
         }
         let admitted = admission.answer(&self.settings)?;
         self.pods.insert(id.clone(), LivePod { workload, object: admitted.object, bound_at: None });
-        self.patch(&id, json!({}))?;
-        admitted.booking.and_then(|booking| booking.node).map_or(Ok(()), |node| self.bind(&id, &node))
+        let tried = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
+        match admitted.booking.and_then(|booking| booking.node) {
+            Some(node) => self.bind(&id, &node),
+            None => self.patch(&id, json!({"status": {"conditions": [tried]}})),
+        }
     }
 
     fn patch(&mut self, id: &str, patch: Value) -> Result<()> {
