@@ -10,7 +10,7 @@ use super::{
 use crate::{
     Settings,
     api::affinity::append,
-    containers::{all_containers, asks_for_devices, is_privileged, resource_of},
+    containers::{all_containers, asks_for_devices, is_privileged, is_sidecar, resource_of},
     names::env,
     request::{HAMI_RESOURCES, may_have_another_sharer},
     text::quote,
@@ -26,12 +26,19 @@ pub fn admit_without_share(object: &mut Value, settings: &Settings) -> Vec<Strin
     let has_changed = zero_hami_resources(object, &pod, settings);
     let pod = if has_changed { read(object).unwrap_or(pod) } else { pod };
     let Some(spec) = &pod.spec else { return Vec::new() };
-    if all_containers(spec).any(is_privileged) || asks_for_devices(spec) || may_have_another_sharer(&pod) {
+    // A privileged init container often only sets up the network, as JupyterHub's and Istio's do.
+    let lasting = spec.init_containers.iter().flatten().filter(|init| is_sidecar(init));
+    if lasting.chain(&spec.containers).any(is_privileged)
+        || asks_for_devices(spec)
+        || may_have_another_sharer(&pod)
+    {
         return Vec::new();
     }
 
     let mut warnings = Vec::new();
-    for (container, typed) in containers(object).zip(all_containers(spec)) {
+    for (container, typed) in
+        containers(object).zip(all_containers(spec)).filter(|(_, it)| !is_privileged(it))
+    {
         let own = typed.env.iter().flatten().rfind(|variable| variable.name == env::VISIBLE_DEVICES);
         // `none` asks for the driver's libraries and no card.
         match own.map(|variable| variable.value.as_deref()) {

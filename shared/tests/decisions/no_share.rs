@@ -88,6 +88,17 @@ fn every_container_is_told_to_see_no_card_and_one_that_asked_for_them_is_warned(
 }
 
 #[test]
+fn a_privileged_init_container_shows_the_other_containers_no_card() {
+    let init = json!([{"name": "network", "securityContext": {"privileged": true}}]);
+    let mut object = manifest(&[json!({})], json!({"spec": {"initContainers": init}}));
+    admit_without_share(&mut object, &Settings::default());
+    assert_eq!(
+        (&object["spec"]["containers"][0]["env"], &object["spec"]["initContainers"]),
+        (&hidden(), &init)
+    );
+}
+
+#[test]
 fn privileged_pods_and_those_that_another_plugin_may_serve_are_left_alone() {
     let mut privileged = manifest(&[json!({}), json!({})], json!({}));
     privileged["spec"]["containers"][1]["securityContext"] = json!({"privileged": true});
