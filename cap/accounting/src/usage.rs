@@ -9,6 +9,8 @@
 use alloc::{boxed::Box, vec::Vec};
 use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
+use crate::grant::Ask;
+
 /// A pod has at most this many cards.
 pub const CARDS: usize = 32;
 /// How many processes of a pod can hold GPU memory at once.
@@ -23,6 +25,11 @@ const LAST_REFUSED: usize = 1;
 const SLOTS_USED: usize = 2;
 /// The number of the container that was last refused, plus 1. The first release of the library leaves it 0.
 const LAST_CONTAINER: usize = 3;
+/// The latest [`Ask`], and the latest for which a process has waited in vain.
+const ASK: usize = 4;
+const GIVEN_UP: usize = 5;
+/// The most bytes that the pod has held of any one card.
+const PEAK: usize = 6;
 const HEADER: usize = 8;
 /// The owner's container, then the cards.
 const SLOT: usize = 1 + CARDS;
@@ -55,7 +62,7 @@ impl Refusals {
 pub struct Snapshot<'a>(pub &'a [u8]);
 
 impl Snapshot<'_> {
-    /// How much of the file [`Self::bytes_in_use`] and [`Self::refusals`] need.
+    /// How much of the file all but [`Self::holders`] need.
     pub const HEADER_BYTES: usize = 8 * HEADER;
 
     /// How much of the file has ever been written.
@@ -65,6 +72,14 @@ impl Snapshot<'_> {
 
     pub fn refusals(self) -> Refusals {
         Refusals::read(|at| self.word(at))
+    }
+
+    pub fn ask(self) -> Ask {
+        Ask(self.word(ASK))
+    }
+
+    pub fn peak(self) -> u64 {
+        self.word(PEAK)
     }
 
     /// The slots that hold some of a card, each with its bytes. Their processes may have ended.
@@ -115,6 +130,28 @@ impl Usage {
         self.0[LAST_CONTAINER].store(container.wrapping_add(1), SeqCst);
         self.0[LAST_REFUSED].store(bytes, SeqCst);
         self.0[REFUSALS].fetch_add(1, SeqCst);
+    }
+
+    pub(crate) fn note_peak(self, bytes: u64) {
+        if bytes > self.0[PEAK].load(SeqCst) {
+            self.0[PEAK].fetch_max(bytes, SeqCst);
+        }
+    }
+
+    pub fn ask(self) -> Ask {
+        Ask(self.0[ASK].load(SeqCst))
+    }
+
+    pub(crate) fn replace_ask(self, old: Ask, new: Ask) -> bool {
+        self.0[ASK].compare_exchange(old.0, new.0, SeqCst, SeqCst).is_ok()
+    }
+
+    pub(crate) fn given_up(self) -> Ask {
+        Ask(self.0[GIVEN_UP].load(SeqCst))
+    }
+
+    pub(crate) fn give_up(self, ask: Ask) {
+        self.0[GIVEN_UP].store(ask.0, SeqCst);
     }
 
     pub(crate) fn claim(self, container: u64, locks: &mut impl SlotLocks) -> Option<usize> {

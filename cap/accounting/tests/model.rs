@@ -183,7 +183,7 @@ impl Pod {
     fn spawn(&mut self, container: u64, locks: &Locks) -> Process {
         self.serial += 1;
         Process {
-            account: Account::new(limits(container, OVERHEAD), self.usage),
+            account: Account::new(limits(container, OVERHEAD), self.usage, None),
             objects: Objects::default(),
             locks: Locks { process: self.serial, ..locks.clone() },
             model: Model { container, ..Default::default() },
@@ -303,7 +303,7 @@ proptest! {
         asked in any::<u64>(),
     ) {
         let (usage, mut locks) = (Usage::private(), Locks::default());
-        let mut account = Account::new(limits(0, OVERHEAD), usage);
+        let mut account = Account::new(limits(0, OVERHEAD), usage, None);
         let _first = account.take(Uuid(0), 1, &mut locks);
         words.into_iter().for_each(|(at, word)| usage.0[at].store(word, Ordering::SeqCst));
         prop_assert_eq!(account.take(Uuid(0), asked, &mut locks).is_ok() && asked > CONTAINER_LIMIT, false);
@@ -325,7 +325,7 @@ fn of_processes_that_race_for_the_last_bytes_exactly_one_wins() {
     let (usage, locks, barrier) = (Usage::private(), Locks::default(), Barrier::new(3));
     let race = |process| {
         let (mut account, mut locks) =
-            (Account::new(limits(0, 0), usage), Locks { process, ..locks.clone() });
+            (Account::new(limits(0, 0), usage, None), Locks { process, ..locks.clone() });
         let round = |_| {
             barrier.wait();
             let taken = account.take(Uuid(0), 60, &mut locks);
@@ -345,7 +345,9 @@ fn of_processes_that_race_for_the_last_bytes_exactly_one_wins() {
 fn a_neighbours_card_and_a_process_past_the_last_slot_are_refused() {
     let (usage, locks) = (Usage::private(), Locks::default());
     let take = |process, card| {
-        Account::new(limits(0, 0), usage).take(Uuid(card), 0, &mut Locks { process, ..locks.clone() }).is_ok()
+        Account::new(limits(0, 0), usage, None)
+            .take(Uuid(card), 0, &mut Locks { process, ..locks.clone() })
+            .is_ok()
     };
     assert!(!take(0, 2));
     assert_eq!((0..=SLOTS).filter(|process| take(*process, 0)).count(), SLOTS);
@@ -354,7 +356,7 @@ fn a_neighbours_card_and_a_process_past_the_last_slot_are_refused() {
 #[test]
 fn an_allowance_pays_for_a_part_of_the_first_process_and_is_never_shown() {
     let (usage, mut locks) = (Usage::private(), Locks::default());
-    let mut account = Account::new(Limits { allowance: 5, ..limits(3, OVERHEAD) }, usage);
+    let mut account = Account::new(Limits { allowance: 5, ..limits(3, OVERHEAD) }, usage, None);
     assert_eq!(
         account.view(Uuid(0), &mut locks),
         Some(View { total: CONTAINER_LIMIT, free: CONTAINER_LIMIT })

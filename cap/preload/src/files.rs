@@ -1,4 +1,4 @@
-//! The files that lie beside the library, and the memory cap's two among them.
+//! The files that lie beside the library, and the memory cap's among them.
 
 use alloc::{boxed::Box, vec};
 use core::{
@@ -7,7 +7,7 @@ use core::{
 };
 
 use arrayvec::ArrayString;
-use vramshare_cap::{Account, Limits, SlotLocks, Usage, file, usage};
+use vramshare_cap::{Account, Grant, Limits, SlotLocks, Usage, file, grant, usage};
 
 use crate::{
     loader,
@@ -44,11 +44,11 @@ pub fn open() -> Option<(Account, Locks)> {
     let mut text = vec![0; 4096];
     let limits = Path::beside(file::LIMITS)?.open(libc::O_RDONLY)?.read(&mut text)?;
     let limits = Limits::parse(str::from_utf8(limits).ok()?)?;
-    let path = Path::beside(file::USAGE)?;
+    let (path, grant) = (Path::beside(file::USAGE)?, map_grant());
     // A process that cannot reach the table is still held to the limits, though by itself.
     Some(match map(&path) {
-        Some(usage) => (Account::new(limits, usage), Locks(Some(Box::new(path)))),
-        None => (Account::new(limits, Usage::private()), Locks(None)),
+        Some(usage) => (Account::new(limits, usage, grant), Locks(Some(Box::new(path)))),
+        None => (Account::new(limits, Usage::private(), grant), Locks(None)),
     })
 }
 
@@ -57,6 +57,14 @@ fn map(path: &Path) -> Option<Usage> {
     let address = file.map(usage::BYTES, libc::PROT_READ | libc::PROT_WRITE)?.keep();
     // SAFETY: the mapping is aligned, long enough and never undone, and any bytes are valid atomics.
     Some(Usage(unsafe { address.cast().as_ref() }))
+}
+
+fn map_grant() -> Option<Grant<'static>> {
+    let file =
+        Path::beside(file::GRANT)?.open(libc::O_RDONLY).filter(|file| file.size() >= Some(grant::BYTES))?;
+    let address = file.map(grant::BYTES, libc::PROT_READ)?.keep();
+    // SAFETY: as for the table. The library only loads from it, which on x86-64 and arm64 writes nothing.
+    Some(Grant(unsafe { address.cast().as_ref() }))
 }
 
 /// The table's path, unless it is private. Byte N's lock stands for slot N.

@@ -15,6 +15,7 @@ extern crate alloc;
 #[cfg(panic = "unwind")]
 extern crate std;
 
+mod bell;
 mod call;
 mod cuda;
 mod descriptors;

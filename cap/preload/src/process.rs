@@ -13,6 +13,7 @@ use core::{
 use vramshare_cap::{Account, Handle, Memory, Objects, Refused, Uuid, View};
 
 use crate::{
+    bell::Bell,
     files::{self, Locks},
     heap::HEAP,
     system::{self, BlockedSignals, Errno},
@@ -57,6 +58,19 @@ static OWNER: AtomicI64 = AtomicI64::new(0);
 /// False in a child that has not yet called the driver.
 pub fn is_owner() -> bool {
     OWNER.load(Relaxed) == system::pid()
+}
+
+/// As [`with`], for work that takes memory. It is done again after each loan, and the lock is free in between.
+pub fn borrowing<T>(
+    mut work: impl FnMut(&mut Process) -> Option<Result<T, Refused>>,
+) -> Option<Result<T, Refused>> {
+    let mut bell = None;
+    loop {
+        match with(&mut work)?? {
+            Err(Refused { need: Some(need) }) if need.borrow(bell.get_or_insert_with(Bell::new)) => {}
+            result => return Some(result),
+        }
+    }
 }
 
 /// `None` where there are no limits.

@@ -97,6 +97,11 @@ impl File {
         syscall!(SYS_pwrite64, self.0, bytes.as_ptr(), bytes.len(), offset);
     }
 
+    /// Writes to a pipe.
+    pub fn send(&self, bytes: &[u8]) {
+        syscall!(SYS_write, self.0, bytes.as_ptr(), bytes.len());
+    }
+
     pub fn map(&self, length: usize, protection: c_int) -> Option<Mapping> {
         map(length, protection, libc::MAP_SHARED, self.0).map(|address| Mapping { address, length })
     }

@@ -54,11 +54,12 @@ in_stream_order!(cuMemAllocFromPoolAsync_ptsz, cuMemFreeAsync_ptsz);
 
 /// `None` where there is no cap, or no context.
 fn take(bytes: usize) -> Result<Option<Memory>, Refused> {
-    let card = current_card();
-    let take = || card.and_then(|card| process::with(|process| process.take(card, bytes as u64)));
+    let Some(card) = current_card() else { return Ok(None) };
     // A program that is linked to libcuda can free behind our back.
-    match take() {
-        Some(Err(Refused)) if forget_freed() => take(),
+    match process::with(|process| process.take(card, bytes as u64)) {
+        Some(Err(Refused { need })) if forget_freed() || need.is_some() => {
+            process::borrowing(|process| Some(process.take(card, bytes as u64)))
+        }
         taken => taken,
     }
     .transpose()

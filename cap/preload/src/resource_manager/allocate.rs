@@ -2,7 +2,7 @@
 
 use core::ffi::{c_int, c_void};
 
-use vramshare_cap::{Handle, Refused};
+use vramshare_cap::Handle;
 
 use super::{
     abi::{Alloc, AllocMemory, AllocWithRights, Heap, HeapRest, NewObject},
@@ -88,23 +88,24 @@ pub fn charge<T: Creation>(call: Call, params: Params<T>, bytes: impl Fn() -> u6
         Some(0)
     };
     let NewObject { client, parent, .. } = params.read().object();
-    let taken = process::with(|process| {
+    let taken = process::borrowing(|process| {
         Some(process.take(process.card_to_charge(Handle { client, object: parent })?, bytes()))
-    })??;
-    let Ok(mut memory) = taken else { return refuse() };
+    })?;
+    let Ok(memory) = taken else { return refuse() };
 
     let (result, answer) = call.ask(params);
     let given = answer.map(|answer| (Handle { client, object: answer.object().object }, bytes()));
-    let settled = process::with(move |process| {
-        if let Some((handle, bytes)) = given {
-            process.settle(&mut memory, bytes)?;
-            process.objects.add(handle, parent, Some(memory));
-        }
-        Ok(())
+    let mut memory = Some(memory);
+    let refused = given.filter(|&(handle, bytes)| {
+        let settled = process::borrowing(|process| {
+            let settled = process.settle(memory.as_mut()?, bytes);
+            Some(settled.map(|()| process.objects.add(handle, parent, memory.take())))
+        });
+        matches!(settled, Some(Err(_)))
     });
-    if let (Some(Err(Refused)), Some((handle, _))) = (settled, given) {
-        ask::free(call.descriptor, handle, parent);
-        return refuse();
+    refused.inspect(|(handle, _)| ask::free(call.descriptor, *handle, parent));
+    if memory.is_some() {
+        process::with(move |_| drop(memory));
     }
-    Some(result)
+    if refused.is_some() { refuse() } else { Some(result) }
 }
