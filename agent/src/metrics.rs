@@ -47,11 +47,19 @@ pub fn render(node: &str, state: &SharedState, counters: &Counters) -> String {
     let used = gauge("card_used_bytes", "Memory in use on the card; absent without a fresh reading");
     let outside = gauge("card_outside_bytes", "Memory held by processes outside any sharing pod");
     let short = gauge("card_short_bytes", "Memory that running pods have booked, and that others hold");
+    let lent = gauge("card_lent_bytes", "Unbooked memory that pods have been lent");
     let healthy = gauge("card_healthy", "0 while the card is withdrawn for a fault");
     let cordoned = gauge("card_cordoned", "1 while an operator has closed the card to new pods");
     let pod_booked = gauge("pod_booked_bytes", "Memory that a started pod holds on a card");
     let pod_used =
         gauge("pod_used_bytes", "Memory that a pod uses on a card; absent without a fresh reading");
+    let pod_limit = gauge(
+        "pod_limit_bytes",
+        "How much of a card a pod may hold with its loan; absent if it may not borrow",
+    );
+    let pod_loan =
+        gauge("pod_loan_bytes", "Memory that a pod has been lent on a card; absent if it may not borrow");
+    let pod_peak = gauge("pod_peak_bytes", "The most that a pod has used of any one of its cards");
     let violation = gauge("pod_violation", "1 while a pod is named for using a card beyond a booking");
     let proved = gauge(
         "memory_cap_proved",
@@ -90,9 +98,19 @@ pub fn render(node: &str, state: &SharedState, counters: &Counters) -> String {
         gib_hours.clone(),
     );
 
+    let borrowed_hours = Family::<Labels, Counter<f64, AtomicU64>>::default();
+    registry.register(
+        "borrowed_gib_hours",
+        "GiB that a namespace's pods have used of their loans on this node, times hours",
+        borrowed_hours.clone(),
+    );
+
     state.read(|state| {
-        for (namespace, total) in state.gib_hours.totals() {
-            gib_hours.get_or_create(&labels([("node", node), ("namespace", namespace)])).inc_by(total);
+        for (family, hours) in [(&gib_hours, &state.gib_hours), (&borrowed_hours, &state.borrowed_gib_hours)]
+        {
+            for (namespace, total) in hours.totals() {
+                family.get_or_create(&labels([("node", node), ("namespace", namespace)])).inc_by(total);
+            }
         }
         if proof::is_wanted(state) && (proof::standing(state).is_some() || cap::problem(state).is_some()) {
             proved(&labels([("node", node)]), cap::feature(state).is_some().into());
@@ -116,6 +134,7 @@ pub fn render(node: &str, state: &SharedState, counters: &Counters) -> String {
             booked(&of_card, spec.booked(card).bytes());
             booked_compute(&of_card, spec.booked_compute(card).percent());
             short(&of_card, card.short_mib.bytes());
+            lent(&of_card, spec.started().map(|held| held.loan(&card.uuid).bytes()).sum());
             healthy(&of_card, card.fault.is_none().into());
             cordoned(&of_card, spec.cordoned.contains(&card.uuid).into());
             let reading = usage.cards.get(&card.uuid);
@@ -132,6 +151,11 @@ pub fn render(node: &str, state: &SharedState, counters: &Counters) -> String {
                 let own = users.and_then(|users| users.iter().find(|user| user.uid == pod.uid));
                 if let Some(size) = held.cards.get(&card.uuid) {
                     pod_booked(&of_pod, size.bytes());
+                    usage.peaks.get(&pod.uid).inspect(|peak| pod_peak(&of_pod, peak.bytes()));
+                    if held.stretch.limit_mib.is_some() || !held.loans.is_empty() {
+                        pod_limit(&of_pod, held.limit_on(card).bytes());
+                        pod_loan(&of_pod, held.loan(&card.uuid).bytes());
+                    }
                     held.compute.guarantee.inspect(|part| guarantee(&of_pod, part.percent()));
                     held.compute.limit.inspect(|part| limit(&of_pod, part.percent()));
                 }

@@ -15,7 +15,7 @@ use vramshare_runtime::events::Events;
 
 use crate::{
     allocate::Allocator,
-    cap::MemoryCap,
+    cap::{MemoryCap, lender},
     device_plugin,
     host::{lock_file, nvml, record_file::RecordFile},
     http,
@@ -72,6 +72,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let xids = record.read(|record| record.xids.clone());
     tasks.spawn(nvml::survey(options.driver_root.clone(), options.xids.clone(), xids, survey));
     tasks.spawn(usage::attribute(options.clone(), state.clone(), record, cap.files(), surveys));
+    let (files, lent) = (cap.files(), state.clone());
+    tasks.spawn_blocking(move || lender::run(files, lent));
     tasks.spawn(ledger.clone().keep());
     tasks.spawn(cap.clone().keep_proved());
     tasks.spawn(cap.keep_files());

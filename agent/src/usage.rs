@@ -41,14 +41,27 @@ pub async fn attribute(
             let asks =
                 |uid: &str| shared.read(|state| state.pods.get(uid).is_some_and(|pod| pod.asks_for_devices));
             let decides = cards.values().flat_map(|usage| &usage.others).any(|pod| asks(&pod.uid));
-            (survey, cards, decides.then(|| checkpoint::given_by_others(&folder).ok()).flatten())
+            let capped: Vec<_> = shared.read(|state| state.cap.pods.keys().cloned().collect());
+            let peaks = capped
+                .into_iter()
+                .filter_map(|uid| Some((files.peak(&uid)?, uid)))
+                .map(|(peak, uid)| (uid, peak));
+            (
+                survey,
+                cards,
+                peaks.collect(),
+                decides.then(|| checkpoint::given_by_others(&folder).ok()).flatten(),
+            )
         });
-        let Ok((survey, cards, given_by_others)) = look.await else { return };
+        let Ok((survey, cards, peaks, given_by_others)) = look.await else { return };
 
         state.update(|state| {
             let started = state.ledger.iter().flat_map(|ledger| ledger.spec.started()).collect_vec();
             state.usage.record(cards, &started);
-            state.gib_hours.count(&started, jiff::Timestamp::now());
+            state.usage.note_peaks(&started, &peaks);
+            let now = jiff::Timestamp::now();
+            state.gib_hours.count(&started, Reservation::total, now);
+            state.borrowed_gib_hours.count(&started, |held| state.usage.borrowed(held), now);
             (state.survey, state.given_by_others) = (Some(survey), given_by_others);
             (state.record_problem, state.device_problem) = (record_problem, device_problem);
         });
@@ -72,6 +85,7 @@ fn read_cards(survey: &Survey, state: &SharedState, files: &CapFiles) -> BTreeMa
             state.spec().iter().flat_map(|spec| spec.started()).cloned().collect();
         (known_pods(state), started, proof::standing(state).is_some_and(|proof| proof.costs.foreign_pids))
     });
+    let grants = state.read(|state| state.grants.clone().unwrap_or_default());
     // Before the processes are looked up, so that one which ends in between counts as unseen, and not as uncapped.
     let capped: HashMap<_, _> = started
         .iter()
@@ -100,6 +114,10 @@ fn read_cards(survey: &Survey, state: &SharedState, files: &CapFiles) -> BTreeMa
         let mut usage = card_usage(sighting.reading.as_ref()?, uuid, &holders, owner);
         for pod in usage.pods.iter_mut().flatten() {
             let live = capped.get(&*pod.uid).and_then(|by_card| by_card.get(uuid));
+            // The ledger is a write behind the grant, and the grant is ahead of the reading.
+            let granted = grants.get(&pod.uid).and_then(|it| it.cards.get(uuid)).copied().unwrap_or_default();
+            let held = holders.iter().find(|held| held.uid() == Some(&pod.uid));
+            pod.loan_mib = held.map_or(Mib::ZERO, |held| (granted - held.on(uuid)).max(held.loan(uuid)));
             pod.capped_processes = live.map_or(0, |count| pod.processes.min(*count));
         }
         Some((uuid.clone(), usage))

@@ -14,6 +14,7 @@ mod migration;
 mod objects;
 mod output;
 mod rebalance;
+mod resize;
 mod simulate;
 mod terminal;
 mod view;
@@ -40,6 +41,8 @@ enum Command {
     Top(view::top::Args),
     /// Say where a pod would go, or why it waits and what would make it fit
     Explain(explain::Args),
+    /// Change a running pod's share, with no restart
+    Resize(resize::Args),
     /// Close one card to new pods; its pods keep running
     Cordon(cordon::Args),
     /// Open a cordoned card again
@@ -67,6 +70,7 @@ async fn main() -> ExitCode {
         Command::Status(args) => view::status::run(args, &connection).await,
         Command::Top(args) => view::top::run(args, &connection).await,
         Command::Explain(args) => explain::run(args, &connection).await,
+        Command::Resize(args) => resize::run(args, &connection).await,
         Command::Cordon(args) => cordon::cordon(args, &connection).await,
         Command::Uncordon(args) => cordon::uncordon(args, &connection).await,
         Command::Drain(args) => drain::run(args, &connection).await,

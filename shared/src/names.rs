@@ -23,6 +23,10 @@ pub mod label {
     pub const MEMORY_CAP: &str = "vramshare.io/memory-cap";
     /// On a namespace: the most GPU memory that one pod may book, such as `8Gi`.
     pub const MAX_GPU_MEM: &str = "vramshare.io/max-gpu-mem";
+    /// On a namespace: the limit of the new pods that name none.
+    pub const DEFAULT_LIMIT: &str = "vramshare.io/default-gpu-mem-limit";
+    /// On a namespace: `false` forbids its pods to borrow.
+    pub const BORROWING: &str = "vramshare.io/borrowing";
     /// On a pod: its reservation id.
     pub const RESERVATION: &str = "vramshare.io/reservation";
     /// On a node, these too run the agent: Aliyun's label and KubeShare's.
@@ -58,6 +62,10 @@ pub mod label {
 pub mod annotation {
     // Written by users, on pods.
     pub const FRACTION: &str = "vramshare.io/fraction";
+    /// How far the pod may borrow. Like the next, it is a size on each card, and can change while the pod runs.
+    pub const LIMIT: &str = "vramshare.io/gpu-mem-limit";
+    /// The size that the pod is to be resized to.
+    pub const REQUEST: &str = "vramshare.io/gpu-mem-request";
     pub const COMPUTE: &str = "vramshare.io/compute";
     pub const COMPUTE_LIMIT: &str = "vramshare.io/compute-limit";
     pub const CARDS: &str = "vramshare.io/cards";
@@ -112,6 +120,8 @@ pub const PLACEHOLDERS: &str = "vramshare-placeholders";
 
 /// The pod condition that says why a pod is waiting.
 pub const CONDITION: &str = "vramshare.io/Reserved";
+/// The one that says what has become of a new size or limit.
+pub const RESIZED: &str = "vramshare.io/Resized";
 
 /// The value of a node's `vramshare.io/node` label. A name may have 253 characters, a label value only 63.
 pub fn node_label_value(node: &str) -> String {

@@ -113,6 +113,7 @@ pub fn pod(id: &str, resources: Resources, request: Option<Request>) -> PodFacts
             condition: None,
             unbound: Some(Box::default()),
             movable: None,
+            stretching: None,
         })
     });
     PodFacts { uid: id.to_owned(), resources, sharing, ..Default::default() }

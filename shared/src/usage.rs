@@ -21,12 +21,16 @@ pub struct NodeUsage {
     /// By UID, for each capped pod: how many allocations it has been refused.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub capped: BTreeMap<String, u64>,
+    /// By UID: the most that each pod has used of any one card.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub peaks: BTreeMap<String, Mib>,
 }
 
 impl NodeUsage {
     /// Joins the answers about two sets of pods.
     pub fn add(&mut self, more: Self) {
         self.capped.extend(more.capped);
+        self.peaks.extend(more.peaks);
         for (uuid, mut card) in more.cards {
             if let Some(known) = self.cards.remove(&uuid) {
                 card.pods.iter_mut().for_each(|pods| pods.extend(known.pods.iter().flatten().cloned()));
@@ -85,6 +89,9 @@ pub struct PodUsage {
     pub uid: String,
     /// `None` where the driver gives no figure for a process.
     pub used_mib: Option<Mib>,
+    /// What it had been lent at the time of the reading.
+    #[serde(default, skip_serializing_if = "Mib::is_zero")]
+    pub loan_mib: Mib,
     /// How many of its processes use the card, and how many of those the memory cap holds.
     #[serde(default)]
     pub processes: u32,
@@ -114,6 +121,7 @@ impl OwnShares {
         };
         let usage = usage.map(|mut usage| {
             usage.capped.retain(|uid, _| is_own(uid));
+            usage.peaks.retain(|uid, _| is_own(uid));
             usage.cards.retain(|uuid, _| is_used(uuid));
             for card in usage.cards.values_mut() {
                 card.pods.iter_mut().for_each(|pods| pods.retain(|pod| is_own(&pod.uid)));
@@ -123,8 +131,14 @@ impl OwnShares {
             usage
         });
         let cards = spec.cards.iter().filter(|card| is_used(&card.uuid));
-        let cards =
-            cards.map(|card| Card { outside_mib: Mib::ZERO, short_mib: Mib::ZERO, ..card.clone() }).collect();
+        let cards = cards
+            .map(|card| Card {
+                outside_mib: Mib::ZERO,
+                short_mib: Mib::ZERO,
+                lendable_mib: Mib::ZERO,
+                ..card.clone()
+            })
+            .collect();
         Self { ledger: GpuNode::new(node, GpuNodeSpec { cards, reservations, ..Default::default() }), usage }
     }
 }

@@ -26,6 +26,7 @@ pub struct Metrics {
     pub moves: Counter,
     pub evictions: Counter,
     pub failed_card_evictions: Counter,
+    pub borrower_evictions: Counter,
     pub emptying_evictions: Counter,
     pub preemptions: Counter,
     pub leader: Gauge,
@@ -73,6 +74,12 @@ impl Metrics {
                 r,
                 "failed_card_evictions",
                 "Pods evicted from cards that have failed",
+                Counter::default(),
+            ),
+            borrower_evictions: register(
+                r,
+                "borrower_evictions",
+                "Pods evicted to take a loan back",
                 Counter::default(),
             ),
             emptying_evictions: register(

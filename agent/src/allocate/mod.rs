@@ -17,7 +17,7 @@ use vramshare_shared::{api::Reservation, plan::Notice, steering::arrival::Gate};
 pub use self::guard::{AllocateCalls, AllocateGuard};
 use crate::{
     cap::MemoryCap,
-    decide::{container, handover, start, variables},
+    decide::{container, handover, loans, start, variables},
     host::{device_files, record_file::RecordFile},
     ledger_writer::LedgerWriter,
     metrics::Counters,
@@ -102,6 +102,11 @@ impl Allocator {
             held.map_err(|cause| anyhow!("the pod needs {} of node {node}, but: {cause}", arrival.request))?;
         let answered = self.record.read(|record| record.answers_to(&pod.uid).count(served));
         self.wait_until_let_in(pod, &held, answered == 0, deadline).await;
+        // An invitation waits for this, so only a pod that came without one finds its memory lent.
+        let is_back = |state: &State| pod.is_admitted || loans::are_back(state, &held);
+        timeout_at(deadline, self.state.until(is_back)).await.ok().with_context(|| {
+            format!("other pods on node {node} have borrowed the pod's memory, and still hold it; create the pod again")
+        })?;
 
         let cards = self.state.read(|state| start::cards_of(state, &held));
         let cards = cards
@@ -111,7 +116,7 @@ impl Allocator {
         let share = container::share_of(pod, container).unwrap_or(arrival.request.amount);
         let enforced = self.cap.prepare(pod, &held, &cards, &container.name, share).await?;
         let (unit, for_jax) = (options.aliyun_unit, !container.sets_jax_fraction);
-        let variables = variables::of_share(&held, &cards, share, unit, for_jax, enforced.is_capped);
+        let variables = variables::of_share(&held, &cards, share, unit, for_jax, &enforced);
         info!(
             reservation = held.id,
             namespace = pod.namespace,

@@ -1,6 +1,7 @@
 //! The library that holds containers to their shares: proving its memory cap, giving it to containers, and keeping their
 //! files.
 
+pub mod lender;
 mod probe;
 mod upkeep;
 
@@ -96,14 +97,19 @@ impl MemoryCap {
             return Ok(Enforced::default());
         }
         let (files, uid) = (self.files.clone(), pod.uid.clone());
-        let contents = Contents { name: container.into(), limits, turns };
+        // The driver's own limit cannot change.
+        let can_stretch = variables.as_ref().is_some_and(Vec::is_empty);
+        let grant = can_stretch.then(|| cap::grant(held, cards));
+        let contents = Contents { name: container.into(), limits, grant, turns };
         let _turn = self.writing.lock().await;
         let mounts = spawn_blocking(move || files.prepare_container(&uid, contents)).await?;
         if is_capped && mounts.is_ok() {
             self.state.update(|state| _ = state.cap.pods.entry(pod.uid.clone()).or_default());
         }
         match mounts.context("the library's files cannot be written to the node's folder agent.stateDir") {
-            Ok(mounts) => Ok(Enforced { is_capped, mounts, variables: variables.unwrap_or_default() }),
+            Ok(mounts) => {
+                Ok(Enforced { is_capped, can_stretch, mounts, variables: variables.unwrap_or_default() })
+            }
             Err(error) => {
                 takes_turns.then(|| unshared(&error));
                 is_capped.then(|| uncapped(error)).transpose().map(|_| Enforced::default())

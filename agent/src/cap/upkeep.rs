@@ -79,7 +79,10 @@ impl MemoryCap {
             };
             let container = refusals.last_container.and_then(|number| self.files.container(uid, number));
             let subject = Subject::pod(&pod.namespace, &pod.name, uid, pod.id());
-            tokio::spawn(self.events.publish(subject, cap::refusal_notice(&pod, *refusals, container)));
+            let held = self.state.read(|state| state.spec()?.started_by(uid).cloned());
+            tokio::spawn(
+                self.events.publish(subject, cap::refusal_notice(&pod, held.as_ref(), *refusals, container)),
+            );
             told.insert(uid.clone(), (refusals.count, Instant::now()));
         }
     }
@@ -95,11 +98,14 @@ impl MemoryCap {
                 let (wants, held) = (pod.wants.as_ref()?, spec.started_by(uid)?);
                 let share = wants.shares.get(&name).copied().unwrap_or(wants.request.amount);
                 let costs = proof::standing(state).map(|proof| proof.costs).unwrap_or_default();
-                let limits = cap::limits(spec, held, &start::cards_of(state, held)?, share, costs);
+                let cards = start::cards_of(state, held)?;
+                let limits = cap::limits(spec, held, &cards, share, costs);
                 let turns = Self::turns(state, pod, held).and_then(Result::ok);
                 let (limits, turns) =
                     (limits.filter(|_| damage.is_capped), turns.filter(|_| damage.takes_turns));
-                Some(Contents { name, limits, turns })
+                let grant =
+                    (limits.is_some() && !self.options.driver_limit).then(|| cap::grant(held, &cards));
+                Some(Contents { name, limits, grant, turns })
             });
             let contents = contents.context("the pod's reservation is not known")?;
             self.files.write_container(uid, damage.container, contents)?;

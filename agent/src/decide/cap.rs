@@ -5,7 +5,7 @@ use vramshare_cap::{CardLimit, Limits, Uuid, usage::Refusals};
 use vramshare_probe::report::Costs;
 use vramshare_shared::{
     Mib,
-    api::{Amount, Card, GpuNodeSpec, Reservation, Uncapped, feature},
+    api::{Amount, Card, GpuNodeSpec, Reservation, Stretch, Uncapped, feature},
     names::env,
     plan::Notice,
     text::{count, quote},
@@ -88,7 +88,7 @@ pub fn share_on(held: &Reservation, card: &Card, share: Amount) -> Mib {
     share.on(card.capacity_mib).min(held.on(&card.uuid))
 }
 
-/// The container's number is left to its folder.
+/// The container's number is left to its folder. The containers of a pod that has been resized hold its share in common.
 pub fn limits(
     spec: &GpuNodeSpec,
     held: &Reservation,
@@ -97,6 +97,7 @@ pub fn limits(
     costs: Costs,
 ) -> Option<Limits> {
     let limit = |(uuid, pod): (&String, &Mib)| {
+        let share = if held.stretch.resize_mib.is_some() { Amount::Whole } else { share };
         let container = share_on(held, cards.iter().find(|card| card.uuid == *uuid)?, share).bytes();
         Some(CardLimit { uuid: Uuid::parse(uuid)?, container, pod: pod.bytes() })
     };
@@ -113,6 +114,12 @@ pub fn limits(
     })
 }
 
+/// The pod's size and limit on each card, in bytes.
+pub fn grant(held: &Reservation, cards: &[Card]) -> Vec<[u64; 2]> {
+    let limit = |uuid: &String| cards.iter().find(|card| card.uuid == *uuid).map(|card| held.limit_on(card));
+    held.cards.iter().map(|(uuid, size)| [*size, limit(uuid).unwrap_or(*size)].map(Mib::bytes)).collect()
+}
+
 /// What has NVIDIA's toolkit set the driver's own limit. It would fail the container under cgroup v1.
 ///
 /// The request is 0, where the toolkit would take it to be the limit. From Linux 6.14 a request is added to every parent
@@ -127,8 +134,20 @@ pub fn driver_variables(limits: &Limits, proof: &Proof, has_cgroup_v2: bool) -> 
 }
 
 /// `container` is the name and the share of the one that was last refused, if its library says.
-pub fn refusal_notice(pod: &LocalPod, refusals: Refusals, container: Option<(String, Mib)>) -> Notice {
+pub fn refusal_notice(
+    pod: &LocalPod,
+    held: Option<&Reservation>,
+    refusals: Refusals,
+    container: Option<(String, Mib)>,
+) -> Notice {
+    let Stretch { resize_mib, limit_mib, .. } = held.map(|held| held.stretch).unwrap_or_default();
+    let size = held.and_then(|held| held.cards.values().copied().min()).unwrap_or_default();
     let share = match container {
+        _ if limit_mib > Some(size) => format!(
+            "the pod may borrow up to {} where memory is free, and its share is {size}",
+            limit_mib.unwrap_or_default()
+        ),
+        _ if resize_mib.is_some() => format!("the pod's share is {size}"),
         Some((name, share)) => format!("the share of container {} is {share}", quote(&name)),
         None => {
             format!(
@@ -201,6 +220,10 @@ mod tests {
         };
         assert_eq!(in_gib(gib(3).amount), [(1, 3, 8), (2, 3, 12)]);
         assert_eq!(in_gib(Amount::Whole), [(1, 8, 8), (2, 12, 12)]);
+        held.stretch.resize_mib = Some(Mib::gib(8));
+        let resized =
+            limits(&GpuNodeSpec::default(), &held, &cards, gib(3).amount, Costs::default()).unwrap();
+        assert!(resized.cards.iter().all(|card| card.container == card.pod));
     }
 
     #[test]

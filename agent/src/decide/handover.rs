@@ -18,6 +18,8 @@ pub const CONTROL_FILES: [&str; 3] = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-too
 #[derive(Default)]
 pub struct Enforced {
     pub is_capped: bool,
+    /// Whether the container can borrow and be resized.
+    pub can_stretch: bool,
     pub mounts: Vec<Mount>,
     pub variables: Vec<(String, String)>,
 }

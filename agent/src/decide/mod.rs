@@ -11,6 +11,7 @@ pub mod container;
 pub mod devices;
 pub mod handover;
 pub mod identify;
+pub mod loans;
 pub mod overuse;
 pub mod proof;
 pub mod release;

@@ -11,7 +11,7 @@ use vramshare_shared::{
     usage::{CardUsage, PodUsage},
 };
 
-use crate::state::{LocalPod, Standing, State, beyond_bookings, excess};
+use crate::state::{LocalPod, Standing, State, beyond_bookings, excess, loan_in_use};
 
 /// A shortfall goes into the ledger, so it is rounded up to a step.
 const STEP_MIB: u64 = 64;
@@ -118,7 +118,9 @@ fn shortfall(spec: &GpuNodeSpec, card: &Card, usage: &CardUsage, state: &State) 
     let [owed, spare] =
         [running, ending].map(|all| all.iter().map(|held| untaken(held, card, usage)).sum::<Mib>());
     let booked: Mib = started.iter().map(|held| held.on(&card.uuid)).sum();
-    let taken = usage.outside_mib + beyond_bookings(&card.uuid, usage, &started);
+    let borrowed: Mib =
+        started.iter().map(|held| loan_in_use(held, &card.uuid, usage).min(held.loan(&card.uuid))).sum();
+    let taken = usage.outside_mib + borrowed + beyond_bookings(&card.uuid, usage, &started);
     (taken - card.headroom_mib - (card.capacity_mib + spare - booked)).min(owed)
 }
 

@@ -42,6 +42,7 @@ impl Node {
             name: name.into(),
             uid: name.into(),
             used_mib: Some(Mib::new(mib)),
+            loan_mib: Mib::ZERO,
             processes: 1,
             capped_processes: (name == "capped").into(),
         });

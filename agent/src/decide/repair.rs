@@ -13,7 +13,7 @@ use vramshare_shared::{
     text::quote,
 };
 
-use super::{cap, compute, overuse, proof};
+use super::{cap, compute, loans, overuse, proof};
 use crate::state::{LocalPod, PluginState, Record, State, Wants, lost};
 
 pub struct Knowledge<'a> {
@@ -47,6 +47,7 @@ impl Knowledge<'_> {
             }
             held.uncapped = cap::uncapped(self.state, held, self.now);
         }
+        loans::note(spec, self.state, self.now);
         overuse::note(spec, self.state, self.grace, self.now);
         spec.agent = Agent { unknown: std::mem::take(&mut spec.agent.unknown), ..self.agent(spec) };
     }
@@ -61,6 +62,7 @@ impl Knowledge<'_> {
             card.outside_mib = self.state.usage.outside(&card.uuid);
             if let Some(stored) = spec.card(&card.uuid) {
                 (card.short_mib, card.unknown) = (stored.short_mib, stored.unknown.clone());
+                card.lendable_mib = stored.lendable_mib;
             }
         }
         // A card stays in the ledger for as long as a pod holds it.

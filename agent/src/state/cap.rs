@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use vramshare_cap::usage::Refusals;
 use vramshare_probe::report::Costs;
-use vramshare_shared::{Mib, memory_cap::MemoryCap};
+use vramshare_shared::{Mib, api::Shares, memory_cap::MemoryCap};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cap {
@@ -37,6 +37,17 @@ impl Cap {
     pub fn is_on_with(&self, label: Option<&String>) -> bool {
         MemoryCap::of(label.map(String::as_str), self.is_on) != Ok(MemoryCap::Off)
     }
+}
+
+/// What a pod's grant says.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Granted {
+    /// The most that it can be holding of each card.
+    pub cards: Shares,
+    /// The part of that which is never taken back.
+    pub sizes: Shares,
+    /// Whether one of its cards has less unbooked memory than is borrowed and in use.
+    pub is_recalled: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

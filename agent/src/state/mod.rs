@@ -26,13 +26,13 @@ pub use self::local_pod::Arrived;
 #[cfg(test)]
 pub use self::local_pod::ContainerState;
 pub use self::{
-    cap::{Cap, Proof},
+    cap::{Cap, Granted, Proof},
     card_choice::CardChoice,
     local_pod::{GpuContainer, LocalPod, Served, Wants},
     pods::{Pods, Standing},
     record::{Answers, FatalXid, Record},
     survey::{Reading, Sighting, Survey, Utilization, lost},
-    usage::{Usage, beyond_bookings, excess},
+    usage::{Usage, beyond_bookings, excess, loan_in_use},
 };
 
 #[derive(Default)]
@@ -50,9 +50,12 @@ pub struct State {
     pub survey: Option<Survey>,
     pub usage: Usage,
     pub cap: Cap,
+    /// By UID, for the pods that have one. `None` until the lender has looked.
+    pub grants: Option<BTreeMap<String, Granted>>,
     pub compute: ComputeShares,
     pub plugin: PluginState,
     pub gib_hours: gib_hours::GibHours,
+    pub borrowed_gib_hours: gib_hours::GibHours,
     /// What another device plugin is doing to our cards.
     pub clash: Option<String>,
     /// Whether one serves `nvidia.com/gpu`, on any card.
@@ -163,9 +166,14 @@ impl SharedState {
         self.0.send_modify(update);
     }
 
+    /// `update` returns whether to wake those that wait.
+    pub fn update_if(&self, update: impl FnOnce(&mut State) -> bool) {
+        self.0.send_if_modified(update);
+    }
+
     /// Sets one field, and wakes nobody if it has that value already.
     pub fn set<T: PartialEq>(&self, field: impl FnOnce(&mut State) -> &mut T, value: T) {
-        self.0.send_if_modified(|state| {
+        self.update_if(|state| {
             let field = field(state);
             let is_new = *field != value;
             *field = value;

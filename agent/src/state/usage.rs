@@ -26,6 +26,8 @@ pub struct Usage {
     beyond_since: HashMap<(String, String), Timestamp>,
     /// By card and pod UID: the first and the last of the readings that have shown no work, with only short gaps.
     idle: HashMap<(String, String), [Timestamp; 2]>,
+    /// By pod UID: the most that it has used of any one card.
+    peaks: BTreeMap<String, Mib>,
 }
 
 impl Usage {
@@ -61,6 +63,23 @@ impl Usage {
         self.beyond_since = beyond_since;
     }
 
+    /// Call it after [`Self::record`]. `counted` is the cap's own figure, which also has what lay between the readings.
+    pub fn note_peaks(&mut self, started: &[&Reservation], counted: &BTreeMap<String, Mib>) {
+        let peak = |uid: &str| {
+            let read = self.cards.values().filter_map(|usage| usage.user(uid)?.used_mib);
+            Some((
+                uid.to_owned(),
+                read.chain(counted.get(uid).copied()).chain(self.peaks.get(uid).copied()).max()?,
+            ))
+        };
+        self.peaks = started.iter().filter_map(|held| peak(held.uid()?)).collect();
+    }
+
+    /// What a pod uses of its loans, on all its cards.
+    pub fn borrowed(&self, held: &Reservation) -> Mib {
+        self.cards.iter().map(|(uuid, usage)| loan_in_use(held, uuid, usage)).sum()
+    }
+
     /// A card's latest reading and the one before, if they are fresh. What only one shows may be a process that has just
     /// begun or ended.
     pub fn last_two(&self, uuid: &str, now: Timestamp) -> Option<[&CardUsage; 2]> {
@@ -79,6 +98,7 @@ impl Usage {
         let fresh = self.cards.iter().filter(|(_, usage)| now.duration_since(usage.read_at) < FRESH);
         NodeUsage {
             cards: fresh.map(|(uuid, usage)| (uuid.clone(), usage.clone())).collect(),
+            peaks: self.peaks.clone(),
             ..Default::default()
         }
     }
@@ -97,10 +117,15 @@ impl Usage {
     }
 }
 
-/// What a pod uses beyond a booking. NVML's figure for a capped process may pass the cap's own count by a little.
+/// What a pod uses beyond a booking and its loan. NVML's figure for a capped process may pass the cap's own count by a little.
 pub fn excess(pod: &PodUsage, booked: Mib) -> Mib {
-    let beyond = pod.used_mib.unwrap_or_default() - booked;
+    let beyond = pod.used_mib.unwrap_or_default() - booked - pod.loan_mib;
     if beyond.bytes() > TOLERANCE * u64::from(pod.capped_processes) { beyond } else { Mib::ZERO }
+}
+
+pub fn loan_in_use(held: &Reservation, uuid: &str, usage: &CardUsage) -> Mib {
+    let pod = held.uid().and_then(|uid| usage.user(uid));
+    pod.map_or(Mib::ZERO, |pod| (pod.used_mib.unwrap_or_default() - held.on(uuid)).min(pod.loan_mib))
 }
 
 fn booked(started: &[&Reservation], uid: &str, uuid: &str) -> Mib {

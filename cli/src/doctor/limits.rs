@@ -23,18 +23,20 @@ pub async fn check(cluster: &Cluster, settings: &Settings) -> Result<Vec<Finding
     let of_namespace = |(name, labels): (&String, &Labels)| {
         let has_opted_in = labels.get(label::ENABLED).is_some_and(|value| value == "true");
         let limits = if has_opted_in { of_limits(&index, name, settings) } else { Vec::new() };
-        of_labels(name, labels).into_iter().chain(limits)
+        of_labels(&index, name, labels).into_iter().chain(limits)
     };
     Ok(index.namespaces().flat_map(of_namespace).collect())
 }
 
-fn of_labels(namespace: &str, labels: &Labels) -> Vec<Finding> {
+fn of_labels(index: &Index, namespace: &str, labels: &Labels) -> Vec<Finding> {
     let judge = |(key, value): (&String, &String)| {
         let (is_read, values) = match key.as_str() {
             label::ENABLED => (["true", "false"].contains(&value.as_str()), "true"),
             label::ENFORCEMENT => (value.parse::<Enforcement>().is_ok(), "protect|evict|warn"),
             label::MEMORY_CAP => (MemoryCap::of(Some(value), false).is_ok(), "true|false|required"),
             label::MAX_GPU_MEM => (max_gpu_mem(labels).is_ok(), "8Gi"),
+            label::DEFAULT_LIMIT => (index.default_limit(namespace).is_ok(), "12Gi"),
+            label::BORROWING => (index.allows_borrowing(namespace).is_ok(), "true|false"),
             _ => return None,
         };
         let cause =

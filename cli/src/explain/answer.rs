@@ -22,6 +22,9 @@ pub struct Answer {
     pub replaces: usize,
     /// One for each pod that has a place.
     pub places: Vec<Place>,
+    /// Whether some of those places have been lent to other pods.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub recalls_loans: bool,
     /// The nodes that refuse it, grouped by cause. In each group the node closest to fitting is first.
     pub refusals: Vec<Vec<NodeRefusal>>,
     /// For a pod that does not fit now.

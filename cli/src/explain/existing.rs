@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use vramshare_shared::{
     Timestamp,
     admission::warn_of_spelling,
-    api::ConditionReason,
+    api::{ConditionReason, Resize},
     cluster::{Attempt, PodFacts},
     placement::Picker,
     queue::Waiters,
@@ -64,6 +64,16 @@ pub fn explain(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
         );
     }
 
+    let wish = Some(facts.wish()).filter(|wish| *wish != Default::default());
+    answer.request = answer.request.take().map(|first| match wish {
+        Some(wish) if wish.size.is_some() => format!("{wish}, and at first asked for {first}"),
+        Some(wish) => format!("{first}, with {wish}"),
+        None => first,
+    });
+    let resize = facts.stretching().and_then(|it| it.condition.as_ref());
+    answer
+        .warnings
+        .extend(resize.map(|it| it.message.clone()).filter(|said| !said.ends_with(Resize::IN_FORCE)));
     if facts.has_unreadable_ticket {
         answer
             .warnings

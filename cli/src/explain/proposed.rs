@@ -7,7 +7,7 @@ use itertools::Itertools;
 use kube::ResourceExt;
 use serde_json::json;
 use vramshare_shared::{
-    Settings, Timestamp,
+    Mib, Settings, Timestamp,
     admission::{self, Proposal},
     cluster::{Cluster as Index, Edit, Labels, PodFacts, QuotaUse},
     names::label,
@@ -203,6 +203,10 @@ impl Trial {
 
     fn note_place(&mut self, workload: &Admitted, (node, edit): &(String, Edit)) {
         if let Edit::Reserve { reservation, .. } = edit {
+            // The index holds the place already.
+            let no_more = reservation.cards.keys().map(|uuid| (uuid.clone(), Mib::ZERO)).collect();
+            self.answers[workload.position].recalls_loans |=
+                self.what_if.cluster().node(node).is_some_and(|it| it.has_lent(&no_more));
             self.answers[workload.position].places.push(Place::of(
                 self.what_if.cluster(),
                 node,
@@ -230,6 +234,11 @@ impl Trial {
             placed if placed < wanted => (
                 Verdict::Waits,
                 format!("Of {}, {} would wait. The rest fit:", count(wanted, "pod"), wanted - placed),
+            ),
+            _ if answer.recalls_loans => (
+                Verdict::Waits,
+                "It needs memory that other pods have borrowed, and would evict those that still use it:"
+                    .to_owned(),
             ),
             1 => (Verdict::Fits, "It fits:".to_owned()),
             placed => (Verdict::Fits, format!("All {placed} pods fit:")),

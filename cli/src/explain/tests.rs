@@ -225,3 +225,21 @@ fn a_kind_is_told_from_a_namespace() {
         ]
     );
 }
+
+#[test]
+fn a_pod_that_fits_only_where_others_have_borrowed_is_said_to_evict_them() {
+    let verdict = |size| {
+        let mut world = world(1);
+        let mut ledger = world.index.node("n0").unwrap().ledger.clone().unwrap();
+        ledger.spec.cards.truncate(1);
+        ledger.spec.cards[0].lendable_mib = Mib::gib(10);
+        ledger.spec.agent.features.insert("loans".into());
+        let loan = json!({"id": "b", "namespace": "ml", "at": "2027-01-01T00:00:00.000000Z", "pod": {"name": "b", "uid": "b"},
+            "cards": {"n0-0": 2048}, "loans": {"n0-0": 7168}});
+        ledger.spec.reservations.push(from_value(loan).unwrap());
+        world.index.apply_ledger(ledger);
+        let answer = answers(world, &[workload("Deployment", 1, json!({resource::GPU_MEM: size}))]).remove(0);
+        (answer.verdict, answer.summary.contains("would evict"))
+    };
+    assert_eq!(["7Gi", "8Gi"].map(verdict), [(Verdict::Fits, false), (Verdict::Waits, true)]);
+}

@@ -33,6 +33,8 @@ pub struct CardView {
     pub capacity_mib: Mib,
     pub booked_mib: Mib,
     pub free_mib: Mib,
+    /// The part of the free memory that pods have borrowed.
+    pub lent_mib: Mib,
     pub outside_mib: Mib,
     /// How much of what its running pods have booked is held by others.
     pub short_mib: Mib,
@@ -99,6 +101,11 @@ pub struct Holder {
     pub reservation: String,
     pub booked_mib: Mib,
     pub used_mib: Option<Mib>,
+    /// The most that it has used of any one of its cards.
+    pub peak_mib: Option<Mib>,
+    /// `None` unless it may borrow.
+    pub limit_mib: Option<Mib>,
+    pub loan_mib: Mib,
     /// How many allocations the memory cap has refused it, on all its cards. `None` unless it is known to be capped.
     pub refused_allocations: Option<u64>,
     /// Why it is not capped, if it should be.
@@ -124,6 +131,7 @@ pub enum State {
     #[default]
     Reserved,
     Started,
+    Borrowing,
     OverShare,
     WrongCard,
 }
@@ -148,6 +156,7 @@ impl NodeView {
                 capacity_mib: card.capacity_mib,
                 booked_mib: spec.booked(card),
                 free_mib: room.free,
+                lent_mib: spec.borrowed(card),
                 outside_mib: card.outside_mib,
                 short_mib: card.short_mib,
                 used_mib: reading.map(|reading| reading.used_mib),
@@ -219,11 +228,15 @@ impl Holder {
         let used_mib = users.and_then(|_| own.map_or(Some(Mib::ZERO), |own| own.used_mib));
         let reported =
             held.violation.as_ref().filter(|found| found.card == card.uuid).map(|found| found.kind);
+        let lent = own.map_or(Mib::ZERO, |own| own.loan_mib);
         let state = match held.cards.get(&card.uuid) {
             None if own.is_some() || reported == Some(ViolationKind::WrongCard) => State::WrongCard,
             None => return None,
             Some(_) if !held.is_started() => State::Reserved,
-            Some(share) if used_mib.map_or(reported.is_some(), |used| used > *share) => State::OverShare,
+            Some(share) if used_mib.map_or(reported.is_some(), |used| used > *share + lent) => {
+                State::OverShare
+            }
+            Some(share) if used_mib > Some(*share) => State::Borrowing,
             Some(_) => State::Started,
         };
         let activity = reading.and_then(|reading| reading.activity.get(held.uid()?));
@@ -233,6 +246,9 @@ impl Holder {
             reservation: held.id.clone(),
             booked_mib: held.on(&card.uuid),
             used_mib,
+            peak_mib: usage.and_then(|usage| usage.peaks.get(held.uid()?).copied()),
+            limit_mib: (!held.reach(card).is_zero()).then(|| held.limit_on(card)),
+            loan_mib: held.loan(&card.uuid),
             refused_allocations: usage.and_then(|usage| usage.capped.get(held.uid()?).copied()),
             uncapped: held.uncapped,
             compute: held.compute,

@@ -311,6 +311,7 @@ fn describe(pod: &Holder) -> String {
     let remark = match pod.state {
         State::OverShare => ": over its share",
         State::WrongCard => ": not its card",
+        State::Borrowing => ": borrowing",
         State::Reserved | State::Started => "",
     };
     let compute = if pod.compute.is_none() { String::new() } else { format!(" with {}", pod.compute) };

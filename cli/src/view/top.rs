@@ -23,12 +23,15 @@ use crate::{
     output::{self, Page, age, bar, cell, percent_cell, state_cell},
 };
 
-const HEADER: [&str; 15] = [
+const HEADER: [&str; 18] = [
     "NAMESPACE",
     "POD",
     "CARD",
     ">BOOKED",
+    ">LIMIT",
+    ">LOAN",
     ">USED",
+    ">PEAK",
     "OF SHARE",
     "STATE",
     "CAP",
@@ -49,7 +52,7 @@ pub struct Args {
     /// The order of the pods
     #[arg(long, value_enum, default_value_t = Order::Name, value_name = "COLUMN")]
     sort_by: Order,
-    /// Add the shares up, and show the quotas
+    /// Add the shares up, and show the quotas; for owners, also suggest a request
     #[arg(long, value_enum, value_name = "WHAT")]
     by: Option<Grouping>,
     /// Show only the pods with these labels, as in -l app=web
@@ -221,6 +224,8 @@ fn render(top: &Top, namespace: Option<&str>, idle: Option<SignedDuration>, page
         "CAP" => any(|pod| pod.refused_allocations.is_some() || pod.uncapped.is_some()),
         ">CARD BUSY" => idle.is_none() && top.pods.iter().any(|row| row.card_utilization_percent.is_some()),
         ">BUSY" => idle.is_none() && any(|pod| pod.utilization_percent.is_some()),
+        ">LIMIT" | ">LOAN" => any(|pod| pod.limit_mib.is_some() || !pod.loan_mib.is_zero()),
+        ">PEAK" => any(|pod| pod.peak_mib.is_some()),
         ">COMPUTE" => any(|pod| !pod.compute.is_none()),
         ">IDLE" => page.is_wide || idle.is_some(),
         ">AGE" => any(|pod| pod.age_seconds.is_some()),
@@ -250,7 +255,7 @@ fn render(top: &Top, namespace: Option<&str>, idle: Option<SignedDuration>, page
 }
 
 impl Row {
-    fn cells(&self, is_wide: bool, longest_name: usize) -> [Cell; 15] {
+    fn cells(&self, is_wide: bool, longest_name: usize) -> [Cell; 18] {
         let Self { pod, node, card, uuid, .. } = self;
         // Clouds name nodes by their full DNS names, of which the first part tells them apart.
         let is_address = node.split('.').all(|part| part.parse::<u8>().is_ok());
@@ -260,7 +265,10 @@ impl Row {
             cell(elide(pod.name(), longest_name)),
             cell(format!("{node}/{card}")),
             cell(pod.booked_mib),
+            pod.limit_mib.map_or(cell("-"), cell),
+            if pod.loan_mib.is_zero() { cell("-") } else { cell(pod.loan_mib) },
             pod.used_mib.map_or(cell("-"), cell),
+            pod.peak_mib.map_or(cell("-"), cell),
             cell(pod.used_mib.map_or("-".to_owned(), |used| bar(used, pod.booked_mib))),
             match pod.state {
                 _ if self.card_failure.is_some() => state_cell("CardFailed", false),

@@ -119,6 +119,13 @@ spec:
                       format: int64
                       minimum: 0.0
                       type: integer
+                    lendableMib:
+                      description: |-
+                        The most that the agent has lent, or may lend before it writes again. A pod that needs some of it waits until the
+                        agent has lowered this.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
                     links:
                       description: |-
                         How well it is connected to each card of this list, in order and with spaces between: 1 to 6 over PCIe,
@@ -312,8 +319,30 @@ spec:
                     exclusive:
                       description: Whether the pod holds its cards alone, whatever their capacity becomes.
                       type: boolean
+                    fixed:
+                      description: >-
+                        The pod has asked to borrow or to be resized, and its containers started with
+                        no means to.
+                      type: boolean
                     id:
                       type: string
+                    idle:
+                      description: "While it is recalled: the pod has had no work for a minute."
+                      type: boolean
+                    limitMib:
+                      description: How much of each card the pod may hold, with what it borrows.
+                      format: int64
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    loans:
+                      additionalProperties:
+                        description: An amount of memory in mebibytes.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      description: The MiB that the pod has been lent beyond its size, by card UUID.
+                      type: object
                     memoryMib:
                       description: "Until it starts: the pod's request for the node's own memory."
                       format: int64
@@ -343,6 +372,22 @@ spec:
                     priority:
                       description: The pod's priority.
                       format: int64
+                      type: integer
+                    protected:
+                      description: The pod cannot be evicted, so what it has already borrowed counts as booked.
+                      type: boolean
+                    recalled:
+                      description: >-
+                        The pod uses all of a loan, and the card has less unbooked memory than it has
+                        lent.
+                      type: boolean
+                    resizeMib:
+                      description: >-
+                        The size on each card that the pod is resized to. Until the agent has put it in
+                        force, the larger size is booked.
+                      format: int64
+                      minimum: 0.0
+                      nullable: true
                       type: integer
                     uncapped:
                       description: "Set while a pod that is to be capped is not: StartedWithout, FilesLost or Bypassed."

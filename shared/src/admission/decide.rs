@@ -25,6 +25,8 @@ const MAX_OVERDUE_PER_OWNER: usize = 2;
 const MAX_OVERDUE_PER_NAMESPACE: usize = 4;
 const MAX_UNSEEN_PER_NAMESPACE: usize = 256;
 
+const USE_A_SELECTOR: &str = "use a nodeSelector in place of nodeName, and the pod will wait until it fits";
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Decision {
     Reserve(Placement),
@@ -32,6 +34,8 @@ pub enum Decision {
     Wait(Box<Refusal>),
     /// The reconciler is to place it.
     Defer,
+    /// The same, and its best place has been lent to other pods.
+    Recall,
 }
 
 /// Decides for a proposed pod that has passed [`vet`](super::vet()). See [`Picker::pick`] for `scatter`.
@@ -55,9 +59,11 @@ pub fn decide(
         let placement = picker.pick(settings.policy, None).ok_or_else(|| {
             let refusal = picker.refusal().for_tenant(&pod.namespace);
             let cause = refusal.nodes.first().map_or("no such node".into(), |(_, reason)| reason.to_string());
-            let fix = "use a nodeSelector in place of nodeName, and the pod will wait until it fits";
-            deny(format!("and needs {} there, but: {cause}", sharing.request), fix)
+            deny(format!("and needs {} there, but: {cause}", sharing.request), USE_A_SELECTOR)
         })?;
+        if cluster.node(node).is_some_and(|it| it.has_lent(&placement.cards)) {
+            return Err(deny("but other pods have borrowed the memory that it needs".into(), USE_A_SELECTOR));
+        }
         if is_over_cap(cluster, pod, now) {
             let cause = "but earlier creates in this namespace failed after admission and still hold memory";
             return Err(deny(cause.into(), "remove their cause (often a quota) and try again in a minute"));
@@ -77,6 +83,15 @@ pub fn decide(
     }
     Ok(match picker.pick(settings.policy, scatter) {
         None => Decision::Wait(Box::new(picker.refusal().for_tenant(&pod.namespace))),
+        // Only an invitation can wait until the loans are back.
+        Some(placement) if cluster.node(&placement.node).is_some_and(|it| it.has_lent(&placement.cards)) => {
+            Decision::Recall
+        }
+        Some(placement)
+            if cluster.node(&placement.node).is_some_and(|it| it.may_have_lent(&placement.cards)) =>
+        {
+            Decision::Defer
+        }
         Some(placement) if jumps_the_queue(cluster, pod, &placement, now) => Decision::Defer,
         Some(placement) if quota_refusal(cluster, pod, &placement, unseen(cluster, pod)).is_some() => {
             Decision::Defer

@@ -118,3 +118,18 @@ pub(super) fn check_size(
         _ => Ok(()),
     }
 }
+
+/// Kubernetes' quota still counts a resized pod at its first size.
+pub(super) fn check_growth(
+    cluster: &Cluster,
+    namespace: &str,
+    charge: impl FnOnce() -> Mib,
+) -> Result<(), Denial> {
+    let grown = cluster.growth(namespace);
+    match (!grown.is_zero()).then(|| cluster.quota_refusal(namespace, charge())).flatten() {
+        Some(why) => Err(Denial(format!(
+            "the pod exceeds its quota: {why}, as running pods have grown by {grown}; ask for less, or shrink or end other pods"
+        ))),
+        None => Ok(()),
+    }
+}

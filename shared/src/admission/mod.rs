@@ -8,6 +8,7 @@
 //!
 //! Later, [`keep_decision`] sees to updates of the pod.
 
+mod borrowing;
 mod builds;
 mod cautions;
 mod charge;
@@ -28,6 +29,7 @@ mod updates;
 mod vet;
 
 pub use self::{
+    borrowing::vet_resize,
     cautions::warn_of_spelling,
     charge::{charge, charge_of},
     decide::{Decision, decide},

@@ -6,18 +6,18 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::Value;
 
 use super::{
-    cautions, charge_of, enforcement, limits, other_queues, rewrite,
-    strip::{containers, strip},
+    borrowing, cautions, charge_of, enforcement, limits, other_queues, rewrite,
+    strip::{containers, read, strip},
     undoing,
     vet::{fit_aliyun_units, resolve_percentages, vet},
 };
 use crate::{
     Settings,
     api::{Request, ticket::Ticket},
-    cluster::{Cluster, PodFacts},
+    cluster::{Cluster, PodFacts, Stretching},
     containers::{all_containers, resource_of},
     names::{annotation, label, resource},
-    request::{self, Asked, Denial, Spellings},
+    request::{self, Asked, Denial, Spellings, Wish},
     text::shorten,
 };
 
@@ -30,6 +30,8 @@ pub struct Proposal {
     pub(super) asked: Result<Option<Asked>, Denial>,
     /// The ticket that it came with.
     pub(super) earlier: Option<Ticket>,
+    /// Whether it had a request below its limit, which Kubernetes allows in no template.
+    was_folded: bool,
 }
 
 impl Proposal {
@@ -39,14 +41,27 @@ impl Proposal {
         let report = reports.into_iter().find(|key| object["metadata"]["annotations"].get(key).is_some());
         let is_charged = containers(&mut object)
             .any(|it| it["resources"]["limits"][resource::GPU_MEM].as_str().is_some_and(|size| size != "0"));
-        let (mut pod, earlier) = strip(&mut object)
-            .map_err(|error| Denial(format!("cannot read the pod: {}", shorten(&error.to_string(), 200))))?;
+        let unreadable = |error: serde_json::Error| {
+            Denial(format!("cannot read the pod: {}", shorten(&error.to_string(), 200)))
+        };
+        let (mut pod, earlier) = strip(&mut object).map_err(unreadable)?;
+        let folded = borrowing::fold_limit(&mut object, &pod);
+        if folded.is_some() {
+            pod = read(&mut object).map_err(unreadable)?;
+        }
         pod.metadata.namespace = Some(namespace.to_owned());
 
         let mut asked = settings.read(&pod).map_err(|Denial(cause)| match cautions::of_limit_range(&pod) {
             Some(range) => Denial(format!("{cause}. Note that {range}")),
             None => Denial(cause),
         });
+        let annotated = folded.and_then(|_| Wish::of(pod.metadata.annotations.as_ref()).ok()?.limit);
+        if annotated.is_some() && annotated != folded {
+            let (key, resource) = (annotation::LIMIT, resource::GPU_MEM);
+            asked = Err(Denial(format!(
+                "the annotation {key} differs from the limit of {resource}; keep one of the two"
+            )));
+        }
         // `kubectl debug --copy-to` drops the labels and annotations that asked.
         if let (Ok(asked @ None), Some(ticket), Some(spec), true) =
             (&mut asked, &earlier, &pod.spec, is_charged)
@@ -60,6 +75,8 @@ impl Proposal {
             });
         }
         if let Ok(Some(asked)) = &mut asked {
+            asked.limit = folded.or(asked.limit);
+            asked.written_limit = folded.or(earlier.as_ref().and_then(|ticket| ticket.written_limit));
             asked.warnings.extend(other_queues::warn_of_gang(&object, &asked.request));
             rewrite::tolerate(&mut object, &mut pod, settings);
             if let Some(key) = report.filter(|_| earlier.is_none()) {
@@ -78,7 +95,7 @@ impl Proposal {
             }
             asked.warnings.extend(cautions::of_pod(&pod, asked, settings));
         }
-        Ok(Self { object, pod, asked, earlier })
+        Ok(Self { object, pod, asked, earlier, was_folded: folded.is_some() })
     }
 
     /// Denies the request if no node could ever serve it, and adds what its namespace calls for.
@@ -102,11 +119,26 @@ impl Proposal {
         limits::check_ranges(cluster, namespace, spec, asked)?;
         let warning = vet(cluster, asked, settings)?;
         asked.warnings.extend(warning);
-        limits::check_size(cluster, namespace, || charge_of(cluster, &facts(pod, asked, ""), None, settings))
+        let charge = |asked: &Asked| charge_of(cluster, &facts(pod, asked, ""), None, settings);
+        limits::check_size(cluster, namespace, || charge(asked))?;
+        limits::check_growth(cluster, namespace, || charge(asked))?;
+        let has_limit =
+            asked.limit.is_some() || self.object["metadata"]["annotations"].get(annotation::LIMIT).is_some();
+        borrowing::vet(cluster, pod, asked)?;
+        asked.warnings.extend(has_limit.then(|| cluster.limit_for(&facts(pod, asked, "")).1).flatten());
+        Ok(())
     }
 
     /// Adds what there is to say of the workload whose template this is.
     pub fn vet_workload(&mut self, cluster: &Cluster, workload: &Value, settings: &Settings) {
+        if self.was_folded && workload["kind"] != "Pod" {
+            self.asked = Err(Denial(format!(
+                "Kubernetes wants a template's request and limit of {} to be equal; write the request under limits, and the \
+                 limit in the pod's annotation {}",
+                resource::GPU_MEM,
+                annotation::LIMIT
+            )));
+        }
         if let Ok(Some(asked)) = &mut self.asked {
             asked.warnings.extend(other_queues::warn_of_miscount(workload, &self.pod, &asked.request));
             asked.warnings.extend(request::warn_of_workload(workload).filter(|_| workload["kind"] != "Pod"));
@@ -150,7 +182,12 @@ fn facts(pod: &Pod, asked: &Asked, id: &str) -> PodFacts {
     {
         asked.consume(pod.to_mut());
     }
-    PodFacts::proposed(&pod, id, asked.request.clone())
+    let mut facts = PodFacts::proposed(&pod, id, asked.request.clone());
+    let wish = Wish { limit: asked.limit, ..facts.wish() };
+    if let Some(sharing) = facts.sharing.as_mut().filter(|_| asked.limit.is_some()) {
+        sharing.stretching = Some(Box::new(Stretching { wish: Ok(wish), condition: None }));
+    }
+    facts
 }
 
 /// For a namespace that has not opted in. Left alone, a sharing pod there would stay Pending, or run without a card,

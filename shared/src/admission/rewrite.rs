@@ -18,7 +18,7 @@ use crate::{
         ticket::{Replacement, Ticket, VERSION},
     },
     containers::all_containers,
-    names::{aliyun, env, label, resource},
+    names::{aliyun, annotation, env, label, resource},
     request::Asked,
     text::quote,
 };
@@ -76,7 +76,12 @@ pub(super) fn apply(
         object["spec"]["runtimeClassName"] = class.as_str().into();
     }
     object["metadata"]["labels"][label::RESERVATION] = decided.id.as_str().into();
-    let mut warnings = Vec::from_iter(annotate(object, pod, decided.annotations));
+    let mut annotations = decided.annotations;
+    let lacks_limit =
+        pod.metadata.annotations.as_ref().is_none_or(|all| !all.contains_key(annotation::LIMIT));
+    annotations
+        .extend(asked.limit.filter(|_| lacks_limit).map(|limit| (annotation::LIMIT, limit.quantity())));
+    let mut warnings = Vec::from_iter(annotate(object, pod, annotations));
 
     let is_scheduled = spec.node_name.as_deref().is_none_or(str::is_empty);
     let terms = Terms { pin: decided.node, invited: is_scheduled, open: false };
@@ -87,7 +92,7 @@ pub(super) fn apply(
     let min_domains = rules
         .filter_map(|(at, rule)| Some((at, rule.remove("minDomains")?.as_i64()?.try_into().ok()?)))
         .collect();
-    let Asked { request, shares, is_capped, .. } = asked;
+    let Asked { request, shares, is_capped, written_limit, .. } = asked;
     // The agent sets them where the node can follow them.
     if is_capped
         && containers(object).filter_map(|it| remove_variables(it, &env::DRIVER_LIMITS).then_some(())).count()
@@ -98,7 +103,16 @@ pub(super) fn apply(
             env::DRIVER_LIMITS.join(" and ")
         ));
     }
-    let ticket = Ticket { version: VERSION, id: decided.id, request, shares, terms, replaced, min_domains };
+    let ticket = Ticket {
+        version: VERSION,
+        id: decided.id,
+        request,
+        shares,
+        terms,
+        replaced,
+        min_domains,
+        written_limit,
+    };
     warnings.extend(set_variables(object, spec, &ticket, settings.spellings.aliyun_unit));
     warnings
 }

@@ -135,7 +135,7 @@ impl Admission {
         self.pod.take_if(|_| self.proposal.asked.is_err());
         if let (Some(pod), Ok(Some(asked))) = (&self.pod, &self.proposal.asked)
             // Vetting seldom changes the request, and the facts are best built before the index is locked.
-            && pod.sharing.as_ref().is_some_and(|sharing| sharing.request != asked.request)
+            && (pod.sharing.as_ref().is_some_and(|sharing| sharing.request != asked.request) || pod.wish().limit != asked.limit)
         {
             self.pod = pod.id().and_then(|id| self.proposal.facts(id)).map(Arc::new);
         }
@@ -216,6 +216,14 @@ impl Admission {
                 if let Ok(Some(asked)) = &mut self.proposal.asked {
                     asked.warnings.extend(warning);
                 }
+            }
+            Ok(Decision::Recall) => {
+                let warning = "the pod needs memory that other pods have borrowed, and will evict those that still use it";
+                self.proposal
+                    .asked
+                    .iter_mut()
+                    .flatten()
+                    .for_each(|asked| asked.warnings.push(warning.into()));
             }
             Ok(Decision::Defer) => {}
             Err(denial) => self.proposal.asked = Err(denial),

@@ -6,6 +6,7 @@
 use serde_json::{Value, json};
 
 use super::{
+    borrowing::fold_limit,
     no_share::zero_hami_resources,
     strip::{VARIABLES, containers, remove_variables, set_resource, spread_rules, strip},
 };
@@ -15,7 +16,8 @@ use crate::{
         affinity::{self, append},
         ticket::{Replacement, Ticket},
     },
-    names::env,
+    containers::charged,
+    names::{annotation, env},
     quantity,
 };
 
@@ -38,6 +40,9 @@ pub fn keep_decision(mut new: Value, mut old: Value, settings: &Settings) -> Opt
         keep_cards_hidden(&mut new, &mut old);
         return Some(new);
     };
+    if ticket.written_limit.is_some() && ticket.written_limit == pod.spec.as_ref().map(charged) {
+        fold_limit(&mut new, &pod);
+    }
     for container in containers(&mut new) {
         if let Some(stored) = containers(&mut old).find(|it| it["name"] == container["name"]) {
             keep_container(container, stored, &ticket);
@@ -67,8 +72,11 @@ pub fn warn_of_new_request(new: &Value, old: &Value, settings: &Settings) -> Opt
         Some((settings.read(&pod).map(|asked| asked.map(|it| it.request)), ticket))
     };
     let ((now, _), (before, ticket)) = read(new).zip(read(old))?;
-    let held = ticket.filter(|_| now != before)?.request;
-    Some(format!("a pod's share cannot change, so it keeps {held}; delete it and create it again"))
+    let request = ticket.filter(|_| now != before)?.request;
+    let is_resized = old["metadata"]["annotations"].get(annotation::REQUEST).is_some();
+    let held = if is_resized { "its share".into() } else { request.to_string() };
+    let fix = "change its size with `kubectl vramshare resize`, or delete it and create it again";
+    Some(format!("the pod keeps {held}; {}", now.map_or_else(|denial| denial.0, |_| fix.into())))
 }
 
 fn keep_container(container: &mut Value, stored: &Value, ticket: &Ticket) {

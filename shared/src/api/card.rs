@@ -35,6 +35,10 @@ pub struct Card {
     /// How much of the memory that its running pods have booked is held by others.
     #[serde(default, skip_serializing_if = "Mib::is_zero")]
     pub short_mib: Mib,
+    /// The most that the agent has lent, or may lend before it writes again. A pod that needs some of it waits until the
+    /// agent has lowered this.
+    #[serde(default, skip_serializing_if = "Mib::is_zero")]
+    pub lendable_mib: Mib,
     /// Why the card is withdrawn, if it is.
     #[serde(flatten)]
     pub fault: Option<Fault>,

@@ -16,6 +16,7 @@ mod links;
 mod request;
 mod reservation;
 mod selector;
+mod stretch;
 pub mod ticket;
 mod unknown;
 mod violation;
@@ -30,6 +31,7 @@ pub use self::{
     request::{Amount, Group, Policy, Request},
     reservation::{PodRef, Reservation, Shares, Stray},
     selector::{CardSelector, ModelPattern},
+    stretch::{Resize, ResizeReason, Stretch},
     unknown::{UnknownFields, UnknownValue},
     violation::{Uncapped, Violation, ViolationKind},
 };
@@ -42,6 +44,8 @@ pub mod feature {
     pub const TICKET_CHECKS: &str = "ticket-checks";
     /// It gives no other pod a card that is held alone.
     pub const EXCLUSIVE: &str = "exclusive";
+    /// It lends unbooked memory, and resizes running pods.
+    pub const LOANS: &str = "loans";
 
     /// It has proved the memory cap on the node's driver.
     pub const MEMORY_CAP: &str = "memory-cap";
@@ -49,5 +53,5 @@ pub mod feature {
     pub const COMPUTE_SHARES: &str = "compute-shares";
 
     /// Those that every agent of this release has.
-    pub const ALL: [&str; 3] = [UNKNOWN_FIELDS, TICKET_CHECKS, EXCLUSIVE];
+    pub const ALL: [&str; 4] = [UNKNOWN_FIELDS, TICKET_CHECKS, EXCLUSIVE, LOANS];
 }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     compute::Compute,
     request::{Amount, Request},
+    stretch::Stretch,
     unknown::UnknownFields,
     violation::{Uncapped, Violation},
 };
@@ -70,6 +71,20 @@ pub struct Reservation {
     #[schemars(with = "Option<String>")]
     pub uncapped: Option<Uncapped>,
     #[serde(flatten)]
+    pub stretch: Stretch,
+    /// The MiB that the pod has been lent beyond its size, by card UUID.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub loans: Shares,
+    /// The pod uses all of a loan, and the card has less unbooked memory than it has lent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub recalled: bool,
+    /// While it is recalled: the pod has had no work for a minute.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub idle: bool,
+    /// The pod has asked to borrow or to be resized, and its containers started with no means to.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fixed: bool,
+    #[serde(flatten)]
     #[schemars(skip)]
     pub unknown: UnknownFields,
 }
@@ -108,6 +123,11 @@ impl Reservation {
             unplanned: false,
             violation: None,
             uncapped: None,
+            stretch: Stretch::default(),
+            loans: Shares::new(),
+            recalled: false,
+            idle: false,
+            fixed: false,
             unknown: UnknownFields::default(),
         }
     }

@@ -45,6 +45,9 @@ pub struct Ticket {
     /// always find too few domains; the webhook moves the numbers here, and the picker applies them.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub min_domains: BTreeMap<usize, i32>,
+    /// For a pod that had its request under `requests`: what it had under `limits`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub written_limit: Option<Mib>,
 }
 
 /// `None` stands for no such resource.
@@ -65,7 +68,16 @@ impl Ticket {
     /// A ticket on which nothing has been decided yet.
     pub fn new(id: &str, request: Request) -> Self {
         let (shares, terms, replaced, min_domains) = Default::default();
-        Self { version: VERSION, id: id.to_owned(), request, shares, terms, replaced, min_domains }
+        Self {
+            version: VERSION,
+            id: id.to_owned(),
+            request,
+            shares,
+            terms,
+            replaced,
+            min_domains,
+            written_limit: None,
+        }
     }
 
     /// A pod's ticket. Of one that is not [readable](Self::is_readable), as after a rollback, it is as much as the

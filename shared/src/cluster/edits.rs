@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use super::{Cluster, PodFacts};
 use crate::{
     Mib,
-    api::{CardClaim, ClaimPause, GpuNode, Reservation},
+    api::{CardClaim, ClaimPause, GpuNode, Reservation, Stretch},
     ledger::Placement,
 };
 
@@ -28,6 +28,11 @@ pub enum Edit {
     },
     Drop {
         id: String,
+    },
+    /// Growth holds only where the pod's cards have room for it.
+    Stretch {
+        pod: Arc<PodFacts>,
+        stretch: Stretch,
     },
     /// Clears a pod's old violation. If it still holds, the agent writes it again with a fresh reading.
     Recheck {
@@ -46,6 +51,7 @@ impl Edit {
     pub fn id(&self) -> &str {
         match self {
             Self::Reserve { reservation, .. } => &reservation.id,
+            Self::Stretch { pod, .. } => pod.id().unwrap_or_default(),
             Self::Claim(claim) => &claim.id,
             Self::Recheck { uid } => uid,
             Self::Withdraw { id } | Self::Drop { id } | Self::Unclaim { id, .. } => id,
@@ -74,7 +80,11 @@ pub enum Outcome {
 impl Cluster {
     /// Holds a placement until [`Self::let_go`], and returns the edit that makes it last.
     pub fn hold(&mut self, pod: &Arc<PodFacts>, placement: &Placement, now: Timestamp) -> Edit {
+        let lends = |_: &Mib| {
+            self.node(&placement.node).and_then(|node| node.spec()).is_some_and(|spec| spec.lends())
+        };
         let mut reservation = Reservation {
+            stretch: Stretch { limit_mib: self.limit_for(pod).0.filter(lends), ..Default::default() },
             priority: pod.priority,
             owner: pod.owner.clone(),
             cpu_milli: pod.resources.cpu_milli,

@@ -21,6 +21,7 @@ mod priorities;
 mod quotas;
 mod resources;
 mod status;
+mod stretching;
 mod volumes;
 
 use std::{
@@ -39,8 +40,8 @@ pub use self::{
     kept::{Kept, key},
     mix::{Demand, Mix, RequestTotals},
     node::{NodeFacts, NodeState, PUBLISHED},
-    offers::Offer,
-    pod::{HostPort, PodFacts, Presence, QueueKey, Sharing, Unbound, version},
+    offers::{Lending, Offer},
+    pod::{HostPort, PodFacts, Presence, QueueKey, Sharing, Stretching, Unbound, version},
     pods::Pods,
     quotas::{Bound, Bounds, GPU_QUOTA, Quota, QuotaUse, Quotas, max_gpu_mem},
     resources::Resources,
@@ -72,6 +73,7 @@ pub struct Cluster {
     holders: CopyOnWrite<HashMap<Arc<str>, Arc<[String]>>>,
     claims: CopyOnWrite<ClaimIndex>,
     with_unseen: BTreeSet<String>,
+    with_growth: BTreeSet<String>,
     repelling: BTreeSet<String>,
     /// Nodes that have changed since the reconciler last looked.
     touched: BTreeSet<String>,
@@ -259,6 +261,7 @@ impl Cluster {
             false => nodes.remove(name),
         };
         mark(&mut self.with_unseen, !state.unseen.is_empty());
+        mark(&mut self.with_growth, state.growth().next().is_some());
         mark(&mut self.repelling, state.occupants().any(|pod| !pod.anti_affinity.is_empty()));
         mark(&mut self.touched, !state.is_unused());
         if state.is_unused() {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::NodeState;
-use crate::{api::Card, ledger::Room};
+use crate::{Mib, api::Card, ledger::Room};
 
 #[derive(Clone, Debug)]
 pub struct Offer {
@@ -16,10 +16,31 @@ pub struct Offer {
     pub rooms: SmallVec<[Room; 8]>,
     /// If so, some pods get less than its rooms.
     pub has_claims: bool,
+    /// For each card. It is empty unless some pod on the node may borrow, or has a loan.
+    pub lending: Box<[Lending]>,
     /// See [`NodeState::spare`].
     pub spare: [u64; 2],
     /// Its cards with only their models and links, in one copy for all nodes that are built alike.
     pub build: Arc<[Card]>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Lending {
+    pub borrowed: Mib,
+    /// The most that all of its pods may borrow.
+    pub reach: Mib,
+}
+
+impl Lending {
+    fn of(node: &NodeState) -> Box<[Self]> {
+        let borrowers =
+            node.reservations().filter(|held| held.stretch.limit_mib.is_some() || !held.loans.is_empty());
+        let on = |card: &Card| Self {
+            borrowed: borrowers.clone().map(|held| held.borrowed(&card.uuid)).sum(),
+            reach: borrowers.clone().map(|held| held.reach(card)).sum(),
+        };
+        borrowers.clone().next().and(node.spec()).iter().flat_map(|spec| &spec.cards).map(on).collect()
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -45,6 +66,7 @@ impl Offers {
                 node: node.name.clone(),
                 rooms: SmallVec::from_slice(&node.rooms),
                 has_claims: !spec.claims.is_empty(),
+                lending: Lending::of(node),
                 spare: node.spare(),
                 build: self.build_of(&spec.cards),
             });

@@ -17,9 +17,10 @@ use super::{
 };
 use crate::{
     Mib,
-    api::{Condition, Request, affinity::Terms, annotations, ticket::Ticket},
+    api::{Condition, Request, Resize, affinity::Terms, annotations, ticket::Ticket},
     containers::{all_containers, charged, is_sidecar},
     names::{self, label},
+    request::{Denial, Wish},
     text::digest,
 };
 
@@ -94,6 +95,14 @@ pub struct Sharing {
     pub unbound: Option<Box<Unbound>>,
     /// For a bound pod that may be evicted to free its cards: where its replacement can run.
     pub movable: Option<Arc<Constraints>>,
+    /// `None` unless it has, or has had, a limit or a new size.
+    pub stretching: Option<Box<Stretching>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Stretching {
+    pub wish: Result<Wish, Denial>,
+    pub condition: Option<Resize>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -210,8 +219,16 @@ impl PodFacts {
             }
             constraints
         };
-        let may_move =
-            facts.is_replica && facts.node.is_some() && terms.invited && !facts.has_unreadable_ticket;
+        let (wish, resize) =
+            (Wish::of(meta.annotations.as_ref()), condition(status, names::RESIZED).map(Resize::of));
+        let stretching = (wish != Ok(Wish::default()) || resize.is_some())
+            .then(|| Box::new(Stretching { wish, condition: resize }));
+        // The replacement of a pod that has been resized would have the old size.
+        let may_move = annotated(names::annotation::REQUEST).is_none()
+            && facts.is_replica
+            && facts.node.is_some()
+            && terms.invited
+            && !facts.has_unreadable_ticket;
         let movable = (may_move && is_movable(meta, spec, &request)).then(|| Arc::new(constraints()));
         let unbound = (proposed || facts.node.is_none()).then(|| {
             let constraints = constraints();
@@ -238,6 +255,7 @@ impl PodFacts {
             condition: condition(status, names::CONDITION).map(Condition::of),
             unbound,
             movable,
+            stretching,
         }));
         facts
     }
@@ -252,6 +270,15 @@ impl PodFacts {
 
     pub fn condition(&self) -> Option<&Condition> {
         self.sharing.as_ref()?.condition.as_ref()
+    }
+
+    pub fn stretching(&self) -> Option<&Stretching> {
+        self.sharing.as_ref()?.stretching.as_deref()
+    }
+
+    /// Annotations that cannot be read ask for nothing.
+    pub fn wish(&self) -> Wish {
+        self.stretching().and_then(|it| it.wish.as_ref().ok()).copied().unwrap_or_default()
     }
 
     /// Whether it is still being admitted.

@@ -163,6 +163,11 @@ impl Quota {
     pub fn gpu_mem(&self) -> Option<Mib> {
         self.hard[0].filter(|_| !self.is_scoped).map(Mib::from_bytes_down)
     }
+
+    /// What Kubernetes takes to be left of its GPU memory, whatever its scope.
+    pub fn gpu_mem_left(&self) -> Option<Mib> {
+        Some(Mib::from_bytes_down(self.hard[0]?.saturating_sub(self.used.0[0])))
+    }
 }
 
 impl Quotas {

@@ -6,6 +6,7 @@
 
 mod aliyun;
 mod fit;
+mod loans;
 mod offenders;
 mod release;
 mod room;

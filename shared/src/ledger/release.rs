@@ -53,9 +53,9 @@ impl GpuNodeSpec {
             match self.reservations.iter_mut().find(|held| held.id == started.id) {
                 Some(held) => {
                     // These are newer in the ledger than in the record.
-                    let (violation, uncapped) = (held.violation.take(), held.uncapped);
+                    let (violation, uncapped, stretch) = (held.violation.take(), held.uncapped, held.stretch);
                     let unknown = std::mem::take(&mut held.unknown);
-                    *held = Reservation { violation, uncapped, unknown, ..started.clone() };
+                    *held = Reservation { violation, uncapped, stretch, unknown, ..started.clone() };
                 }
                 None => self.reservations.push(started.clone()),
             }

@@ -19,7 +19,7 @@ impl GpuNodeSpec {
     }
 
     pub fn booked(&self, card: &Card) -> Mib {
-        self.reservations.iter().map(|reservation| reservation.on(&card.uuid)).sum()
+        self.reservations.iter().filter_map(|reservation| reservation.booked_on(&card.uuid)).sum()
     }
 
     /// Whether the pods that run on it have booked more than it can hand out. One that holds it alone has not.
@@ -99,14 +99,14 @@ impl Card {
 }
 
 /// What these reservations leave of a card, and what they book of its memory and of its time.
-fn unbooked<'a>(
+pub(super) fn unbooked<'a>(
     card: &Card,
     reservations: impl IntoIterator<Item = &'a Reservation>,
 ) -> (Mib, Mib, Fraction) {
     let (mut booked, mut compute, mut is_held_alone) = (Mib::ZERO, Fraction::ZERO, false);
     for held in reservations {
-        if let Some(size) = held.cards.get(&card.uuid) {
-            booked = booked + *size;
+        if let Some(size) = held.booked_on(&card.uuid) {
+            booked = booked + size;
             compute = compute + held.compute.booked();
             is_held_alone |= held.exclusive;
         }
@@ -175,7 +175,7 @@ impl Portion {
 impl Reservation {
     pub fn portion(&self, uuid: &str) -> Option<Portion> {
         Some(Portion {
-            size: *self.cards.get(uuid)?,
+            size: self.booked_on(uuid)?,
             compute: self.compute.booked(),
             exclusive: self.exclusive,
         })

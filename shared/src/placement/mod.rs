@@ -4,6 +4,7 @@
 //! right the first time. It need not know them all: where the scheduler refuses its choice, the reconciler moves
 //! the reservation.
 
+mod borrowers;
 mod cost;
 mod fragmentation;
 mod neighbours;
@@ -17,7 +18,7 @@ use std::borrow::Cow;
 use itertools::Itertools;
 use jiff::Timestamp;
 
-use self::{cost::Cost, neighbours::Neighbours, policy::Scorer, siblings::Siblings};
+use self::{borrowers::Squeeze, cost::Cost, neighbours::Neighbours, policy::Scorer, siblings::Siblings};
 pub use self::{
     policy::host_for,
     refusal::{Reason, Refusal},
@@ -30,9 +31,20 @@ use crate::{
     text::digest,
 };
 
-/// Lower is better: by what the pod prefers, then by whether an autoscaler could otherwise remove the node, then by
-/// the siblings on the node and on the cards, then by whether it is contested, then by the policy.
-type Rank = (i64, bool, [u32; 2], bool, Cost);
+/// Lower is better, and each field breaks the ties of those before it.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    takes_loans_back: bool,
+    /// The opposite of the pod's preference.
+    dislike: i64,
+    /// Whether an autoscaler could otherwise remove the node.
+    could_go: bool,
+    /// The siblings on the node and on the cards.
+    crowd: [u32; 2],
+    cramps_borrowers: bool,
+    is_contested: bool,
+    cost: Cost,
+}
 
 /// The search ends once this many nodes have had room, from the first that could take the pod, unless the best so far
 /// falls short in something other than its cost.
@@ -104,12 +116,18 @@ impl<'a> Picker<'a> {
             (self.request.selector.goes_by_model(), self.greatest_preference());
         let siblings = Siblings::of(self.cluster, self.pod, policy);
 
+        let (limit, ideal) =
+            (self.cluster.limit_for(self.pod).0, Rank { dislike: -most_preferred, ..Default::default() });
+        // A borrower that cannot have all of its limit anywhere goes where it can have most.
+        let mut cramped =
+            limit.map(|_| Scorer::new(if policy == Policy::Pack { policy } else { Policy::Spread }, self));
+
         let mut best: Option<(Rank, &NodeState, Vec<usize>)> = None;
         let mut with_room = 0;
         for offer in first.iter().chain(last) {
             if with_room >= ENOUGH_NODES
-                && let Some((rank @ (.., cost), ..)) = best
-                && rank == (-most_preferred, false, [0; 2], false, cost)
+                && let Some((rank @ Rank { cost, .. }, ..)) = best
+                && rank == (Rank { cost, ..ideal })
                 && !scorer.is_last_resort(cost)
             {
                 break;
@@ -121,17 +139,28 @@ impl<'a> Picker<'a> {
                 ..offer.clone()
             });
             let (rooms, build) = (unclaimed.as_ref().unwrap_or(offer), own_cards.unwrap_or(&offer.build));
-            let found = match siblings.on(&offer.node) {
+            let best_of = |rooms: &Offer, scorer: &mut Scorer<'a>| match siblings.on(&offer.node) {
                 None => scorer.best_cards(rooms, build).map(|best| ([0; 2], best)),
                 Some(crowd) => crowd.narrow(rooms).find_map(|(on_cards, rooms)| {
                     Some(([crowd.on_node, on_cards], scorer.best_cards(&rooms, build)?))
                 }),
             };
-            let Some((crowd, (cards, cost))) = found else { continue };
+            let found = if limit.is_none() && offer.lending.is_empty() {
+                best_of(rooms, &mut scorer).map(|best| (Squeeze::None, best))
+            } else {
+                Squeeze::ALL.into_iter().skip((policy == Policy::Pack).into()).find_map(|squeeze| {
+                    let scorer = cramped.as_mut().filter(|_| squeeze > Squeeze::None).unwrap_or(&mut scorer);
+                    Some((squeeze, best_of(&squeeze.narrow(rooms, self.request, limit), scorer)?))
+                })
+            };
+            let Some((squeeze, (crowd, (cards, cost)))) = found else { continue };
+            let cramps_borrowers = squeeze > Squeeze::None && policy != Policy::Pack;
+            let rank =
+                Rank { takes_loans_back: squeeze == Squeeze::Loans, crowd, cramps_borrowers, cost, ..ideal };
             with_room += usize::from(best.is_some());
             let wins = |rank: Rank| best.as_ref().is_none_or(|(other, ..)| rank < *other);
             // Few nodes get further, so the other rules cost little however many the pod has.
-            if !wins((-most_preferred, false, crowd, false, cost)) {
+            if !wins(rank) {
                 continue;
             }
             let Some((node, facts)) = node().and_then(|node| Some((node, node.facts.as_ref()?))) else {
@@ -139,7 +168,7 @@ impl<'a> Picker<'a> {
             };
             let is_contested = scatter.is_some() && self.cluster.is_contested(&node.name, self.now);
             let could_go = policy != Policy::Spread && facts.has_pool_taint() && node.is_vacant();
-            let rank = (-self.preference(node, facts), could_go, crowd, is_contested, cost);
+            let rank = Rank { dislike: -self.preference(node, facts), could_go, is_contested, ..rank };
             if wins(rank) && self.admits(node).is_ok() && self.has_space(node).is_ok() {
                 best = Some((rank, node, cards));
             }
@@ -148,7 +177,7 @@ impl<'a> Picker<'a> {
         Some(Placement { node: node.name.clone(), cards: node.spec()?.shares(&cards, self.request.amount) })
     }
 
-    /// The fullest cards that will do among the `allowed` ones of these nodes, whatever the pod prefers.
+    /// The fullest cards that will do among the `allowed` ones of these nodes, whatever the pod prefers. It takes no loan back.
     pub(crate) fn best_fit<'n>(
         &self,
         nodes: impl Iterator<Item = &'n NodeState>,
@@ -156,11 +185,14 @@ impl<'a> Picker<'a> {
     ) -> Option<(&'n NodeState, Vec<usize>)> {
         let places = nodes.filter_map(|node| {
             let mut rooms = self.cluster.rooms_for(node, self.pod).into_owned();
-            for (_, room) in rooms.iter_mut().enumerate().filter(|(at, _)| !allowed(node, *at)) {
-                (room.free, room.idle) = (Mib::ZERO, false);
+            let spec = node.spec()?;
+            for (at, (room, card)) in rooms.iter_mut().zip(&spec.cards).enumerate() {
+                room.free = room.free - spec.borrowed(card);
+                if !allowed(node, at) {
+                    (room.free, room.idle) = (Mib::ZERO, false);
+                }
             }
-            let cards =
-                choose_cards(&node.spec()?.cards, &rooms, self.request, |at| rooms[at].free.get() as i64)?;
+            let cards = choose_cards(&spec.cards, &rooms, self.request, |at| rooms[at].free.get() as i64)?;
             let free: [Mib; 2] =
                 [cards.iter().map(|&at| rooms[at].free).sum(), node.rooms.iter().map(|room| room.free).sum()];
             Some((free, node, cards))

@@ -22,6 +22,8 @@ impl Cluster {
         self.change_reservations(node, |state| later = std::mem::take(&mut state.tentative));
         later.retain(|held| edits.iter().all(|edit| edit.id() != held.id));
 
+        // The index does not show a growth until it is written, so it shares no write with other bookings. It is planned again.
+        let mut has_booking = edits.iter().any(|edit| matches!(edit, Edit::Reserve { .. }));
         let mut apply = |edit: &Edit| {
             if let Edit::Recheck { uid } = edit {
                 ledger.spec.forget_violation(uid);
@@ -36,6 +38,13 @@ impl Cluster {
                 (Edit::Reserve { pod, reservation }, None) => {
                     if !Picker::new(self, pod, now)
                         .is_some_and(|picker| picker.confirms(node, &reservation.cards))
+                    {
+                        return false;
+                    }
+                    // Its reserved term would let it in before the agent has taken the loans back.
+                    let is_pinned = pod.is_proposed() && pod.node.is_none();
+                    if is_pinned
+                        && self.node(node).is_some_and(|state| state.may_have_lent(&reservation.cards))
                     {
                         return false;
                     }
@@ -62,6 +71,25 @@ impl Cluster {
                     }
                 }
                 (Edit::Recheck { .. }, _) | (_, None) => {}
+                (Edit::Stretch { pod, stretch }, Some(at)) => {
+                    let held = &mut reservations[at];
+                    if let Some(size) = stretch.resize_mib.filter(|size| held.grows_to(*size)) {
+                        let fits = self
+                            .node(node)
+                            .is_some_and(|state| self.lack_of_room(state, pod, held, size).is_none());
+                        if !fits || std::mem::replace(&mut has_booking, true) {
+                            return false;
+                        }
+                    }
+                    if stretch.protected
+                        && !held.stretch.protected
+                        && !held.loans.is_empty()
+                        && (!before.could_book_loans(held) || std::mem::replace(&mut has_booking, true))
+                    {
+                        return false;
+                    }
+                    held.stretch = *stretch;
+                }
                 (_, Some(at)) if reservations[at].is_started() => return false,
                 (Edit::Withdraw { .. }, Some(at)) => {
                     reservations[at].withdrawn_at.get_or_insert(MicroTime(now));

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
-    api::{Condition, annotations::Annotations},
+    api::{Condition, Resize, annotations::Annotations},
     cluster::{Edit, PodFacts},
     pools::Placeholder,
 };
@@ -32,6 +32,10 @@ pub enum Action {
         resources: BTreeMap<&'static str, Option<String>>,
     },
     PatchPod(PodPatch),
+    ShowResize {
+        pod: Arc<PodFacts>,
+        condition: Resize,
+    },
     /// Tell a pod that its reservation is being taken back.
     Moving {
         pod: Arc<PodFacts>,
@@ -79,6 +83,8 @@ impl Notice {
     pub const FAILED_CARD: &str = "EvictedFromFailedCard";
     /// That of an eviction that frees a card or a node.
     pub const EMPTYING: &str = "EvictedToFreeCards";
+    /// That of an eviction that takes a loan back.
+    pub const BORROWING: &str = "EvictedForBorrowing";
 }
 
 #[derive(Clone, Debug)]

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::HashMap};
 use itertools::Itertools;
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Action, Notice, emptying::may_be_evicted};
+use super::{Action, Notice, emptying::may_be_evicted, recalling};
 use crate::{
     Mib, Settings,
     api::AgentState,
@@ -117,4 +117,5 @@ pub fn eviction_stands(cluster: &Cluster, settings: &Settings, now: Timestamp, p
         || (own.flat_map(|held| held.cards.keys()).any(has_failed)
             && leaves_a_failed_card(settings, node, pod))
         || evictions(cluster, settings, now, node).iter().any(is_of_it)
+        || recalling::evictions(cluster, node, |_| true, now).iter().any(is_of_it)
 }

@@ -12,7 +12,9 @@ mod emptying;
 mod eviction;
 mod nodes;
 mod pins;
+mod recalling;
 mod scale_up;
+mod stretching;
 mod waiting;
 
 use std::collections::BTreeSet;
@@ -26,7 +28,7 @@ pub use self::{
 };
 use self::{
     conditions::Explainer, emptying::Emptier, eviction::FailedCards, nodes::Situation, pins::Pins,
-    scale_up::ScaleUp, waiting::Queue,
+    scale_up::ScaleUp, stretching::Stretcher, waiting::Queue,
 };
 use crate::{
     Settings,
@@ -42,6 +44,7 @@ pub struct Planner {
     scale_up: ScaleUp,
     explainer: Explainer,
     emptier: Emptier,
+    stretcher: Stretcher,
     mover: Mover,
     failed_cards: FailedCards,
     /// Nodes to look at again even if they do not change. `None` until the first pass, which looks at all.
@@ -80,6 +83,7 @@ impl Planner {
         };
         nodes.extend(cluster.take_touched());
         nodes.extend(pins.lost.keys().cloned());
+        actions.extend(self.stretcher.plan(cluster, settings, &nodes, now));
         self.failed_cards.forget_those_that_are_well(cluster);
         nodes.retain(|name| {
             let Some(node) = cluster.node(name) else { return false };

@@ -11,6 +11,7 @@ use super::{
     Action, Notice, Verification, capacity,
     conditions::{annotations_to_write, show_reservation},
     eviction::evictions,
+    recalling,
 };
 use crate::{
     Settings,
@@ -45,6 +46,7 @@ pub(super) fn plan(
         [
             (Hold::Group, situation.short_groups.contains(&held.id)),
             (Hold::Outage, mover.outage.may_hide_labels(facts, now)),
+            (Hold::Loans, node.spec().is_some_and(|spec| spec.awaits_loans(held))),
             (Hold::Placeholders, is_new && situation.has_spare_placeholders),
             (Hold::Annotations, is_new && annotations_to_write(settings, node, pod, held).is_some()),
         ]
@@ -56,6 +58,17 @@ pub(super) fn plan(
 
     if node.ledger_problem.is_none() {
         actions.extend(evictions(cluster, settings, now, node));
+        // A pod that the scheduler keeps refusing here would cost a borrower at each try.
+        let is_next = |held: &Reservation| {
+            let pod = pods
+                .iter()
+                .find(|it| it.id == held.id && it.state == State::Held(Hold::Loans))
+                .and_then(|it| it.pod);
+            pod.is_some_and(|pod| {
+                mover.setbacks(pod).all(|(name, setback)| *name != node.name || setback.refusals < 2)
+            })
+        };
+        actions.extend(recalling::evictions(cluster, node, is_next, now));
         for &steered in &pods {
             match mover.step(cluster, node, steered, situation.others_wait, now) {
                 Some(step) => actions.extend(carry_out(node, steered, step)),
@@ -78,6 +91,7 @@ pub(super) fn waits_on_time(node: &NodeState) -> bool {
         || node.spec().is_some_and(|spec| {
             node.facts.as_ref().is_some_and(|facts| !facts.is_published)
                 || !spec.reservations.iter().all(Reservation::is_started)
+                || spec.started().any(|held| held.recalled)
                 || spec.offenders().next().is_some()
                 || spec.cards.iter().any(|card| card.failure().is_some())
         })

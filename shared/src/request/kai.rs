@@ -62,11 +62,7 @@ pub(super) fn read(source: Source<'_>) -> Result<Option<Reading>, Denial> {
             .warnings
             .push(format!("{FRACTION} is ignored beside the container's size, as under KAI"));
     }
-    if let Some((size, ceiling)) = size.zip(ceiling).filter(|(size, ceiling)| size < ceiling) {
-        reading.asked.warnings.push(format!(
-            "a share cannot grow to its limit of {ceiling}: {size} is booked, and is the limit too"
-        ));
-    }
+    reading.asked.limit = ceiling.filter(|_| size.is_some() && size < ceiling);
     Ok(Some(reading))
 }
 

@@ -13,6 +13,7 @@ mod nvidia;
 mod selector;
 mod unread;
 mod values;
+mod wish;
 
 use std::collections::BTreeMap;
 
@@ -20,9 +21,11 @@ use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::values::nearest;
-pub use self::{hami::RESOURCES as HAMI_RESOURCES, native::warn_of_refinement, unread::warn_of_workload};
+pub use self::{
+    hami::RESOURCES as HAMI_RESOURCES, native::warn_of_refinement, unread::warn_of_workload, wish::Wish,
+};
 use crate::{
-    Unit,
+    Mib, Unit,
     api::{Amount, Compute, Request, ticket::Ticket},
     containers::all_containers,
     names::resource::NVIDIA_GPU,
@@ -48,6 +51,10 @@ pub struct Denial(pub String);
 #[derive(Clone, Debug, PartialEq)]
 pub struct Asked {
     pub request: Request,
+    /// How far it may borrow. Vetting reads our own annotation, and adds the namespace's default.
+    pub limit: Option<Mib>,
+    /// See [`Ticket::written_limit`].
+    pub written_limit: Option<Mib>,
     /// Each GPU container's own share.
     pub shares: BTreeMap<String, Amount>,
     /// Whether the shares are sizes that add up to the request. Otherwise the containers hold it in common.
@@ -133,6 +140,8 @@ impl Reading {
         let request = Request::of(amount);
         let asked = Asked {
             request,
+            limit: None,
+            written_limit: None,
             shares,
             itemised,
             consumed: &[],
@@ -234,6 +243,7 @@ fn join(mut first: Reading, second: Reading) -> Result<Reading, Denial> {
     if let Some(field) = second.asked.compute_field {
         first.asked.add_compute(field, theirs.compute)?;
     }
+    first.asked.limit = first.asked.limit.or(second.asked.limit);
     first.asked.capped_by = first.asked.capped_by.or(second.asked.capped_by);
     first.asked.warnings.extend(second.asked.warnings);
     if first.asked.consumed.is_empty() {

@@ -14,8 +14,10 @@ use crate::{
     text::quote,
 };
 
-const KEYS: [&str; 12] = [
+const KEYS: [&str; 14] = [
     FRACTION,
+    LIMIT,
+    REQUEST,
     CARDS,
     CONTAINERS,
     MODELS,

@@ -44,7 +44,9 @@ pub fn labels(
             pod.and_then(|pod| pod.sharing.as_ref()).map(|it| &it.terms).filter(|terms| terms.invited);
         let invite = |value: &str| Some((label::invited(id), value.to_owned()));
         match state {
-            State::Waiting | State::Withdrawing if terms.is_some_and(|it| it.is_pinned_to(node)) => {
+            State::Waiting | State::Held(_) | State::Withdrawing
+                if terms.is_some_and(|it| it.is_pinned_to(node)) =>
+            {
                 Some((label::revoked(id), "true".into()))
             }
             State::Withdrawing => revoke_unseen(id, held?.at.0),

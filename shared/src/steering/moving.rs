@@ -13,7 +13,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{
     outage::Outage,
-    state::{State, Steered},
+    state::{Hold, State, Steered},
     timing::{
         BIND, BIND_UNDER_WAY, BIND_WITH_VOLUME, CREATE, CREATE_WHILE_OTHERS_WAIT, LATE, REFUSAL_PAUSE,
         SCHEDULER_RETRY, WATCH_LAG,
@@ -46,6 +46,7 @@ pub enum Cause {
     /// The scheduler applies a rule that the picker does not know.
     Refused,
     NotBound,
+    StillLent,
 }
 
 impl fmt::Display for Cause {
@@ -57,6 +58,9 @@ impl fmt::Display for Cause {
             Self::NotTried => f.write_str("no scheduler has tried the pod"),
             Self::Refused => f.write_str("the scheduler does not accept it"),
             Self::NotBound => f.write_str("the scheduler has not bound the pod in time"),
+            Self::StillLent => {
+                f.write_str("the pods that borrowed its memory have not given it back in time")
+            }
         }
     }
 }
@@ -120,7 +124,10 @@ impl Mover {
                 Some(Step::Withdraw(None))
             }
             State::Reserved | State::Held(_) | State::Invited => {
-                let cause = self.cause(cluster, node, pod?, held, others_wait, now)?;
+                let cause = match self.cause(cluster, node, pod?, held, others_wait, now)? {
+                    Cause::NotBound if state == State::Held(Hold::Loans) => Cause::StillLent,
+                    cause => cause,
+                };
                 Some(Step::Withdraw(self.note_setback(id, &node.name, &cause, now).then_some(cause)))
             }
             State::Withdrawing => {

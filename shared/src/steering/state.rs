@@ -33,6 +33,8 @@ pub enum Hold {
     Group,
     /// See [`Outage`](super::Outage).
     Outage,
+    /// The agent has yet to take back the loans of its memory.
+    Loans,
     /// Spare placeholders would buy a node once this one repels them.
     Placeholders,
     /// A short pod could come and go without ever showing its card.
@@ -83,14 +85,17 @@ fn state_of(
     hold: impl FnOnce() -> Option<Hold>,
 ) -> State {
     // The pod may have followed an invitation already, so a hold takes none back.
-    let has_invitation =
-        || node.facts.as_ref().is_some_and(|it| it.labels.contains_key(&label::invited(&held.id)));
+    let has_label = |key: String| node.facts.as_ref().is_some_and(|it| it.labels.contains_key(&key));
+    // A pod that comes back to its first node is let in by the end of its revocation.
+    let awaits_loans =
+        || has_label(label::revoked(&held.id)) && node.spec().is_some_and(|spec| spec.awaits_loans(held));
     match &pod.node {
         Some(other) if *other != node.name => State::Ended,
         _ if pod.node.is_some() || held.is_started() => State::Bound,
         _ if held.is_withdrawn() => State::Withdrawing,
+        _ if awaits_loans() => State::Held(Hold::Loans),
         _ if pod.sharing.as_ref().is_some_and(|it| it.terms.is_pinned_to(&node.name)) => State::Reserved,
-        _ if has_invitation() => State::Invited,
+        _ if has_label(label::invited(&held.id)) => State::Invited,
         _ => hold().map_or(State::Invited, State::Held),
     }
 }

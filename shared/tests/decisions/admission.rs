@@ -40,7 +40,7 @@ fn decide(cluster: &mut Cluster, id: &str, size: u64, second: i64, patch: Value)
             "reserve"
         }
         Ok(Decision::Wait(_)) => "wait",
-        Ok(Decision::Defer) => "defer",
+        Ok(Decision::Defer | Decision::Recall) => "defer",
         Err(_) => "deny",
     }
 }

@@ -2,6 +2,7 @@
 
 mod admission;
 mod binding;
+mod borrowing;
 mod compute;
 mod draining;
 mod emptying;
@@ -18,6 +19,7 @@ mod planning;
 mod preempting;
 mod queueing;
 mod reading;
+mod resizing;
 mod scaling;
 mod siblings;
 mod site;

@@ -128,11 +128,8 @@ fn kais_fields_for_one_container_book_that_container() {
         (request(with(json!({limit: "2Gi"}))), holders(with(json!({limit: "2Gi"})))),
         (gib(2), vec!["c1".into()])
     );
-    assert!(
-        site()
-            .warnings(with(json!({size: "2Gi", limit: "4Gi"})))
-            .contains("cannot grow to its limit of 4 GiB")
-    );
+    let borrower = site().admit(with(json!({size: "2Gi", limit: "4Gi"}))).unwrap();
+    assert_eq!(borrower.object["metadata"]["annotations"]["vramshare.io/gpu-mem-limit"], "4Gi");
     assert!(
         site()
             .warnings(with(json!({size: "2Gi", "gpu-fraction": "0.5"})))

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use vramshare_shared::{
     Mib, Pool, Settings, SignedDuration,
     admission::{Admission, Admitted, Proposal},
-    api::{CardClaim, GpuNodeSpec, PodRef, Request, Reservation},
+    api::{CardClaim, GpuNodeSpec, PodRef, Request, Reservation, feature},
     cluster::{Cluster, Edit, PodFacts},
     plan::{Action, Planner},
     request::Denial,
@@ -27,6 +27,10 @@ pub struct Site {
     pub evicted: Vec<String>,
     /// The latest for each pod.
     pub told: BTreeMap<String, String>,
+    /// The latest answer to each pod's resize, after its reason.
+    pub resized: BTreeMap<String, String>,
+    /// Why each pod was evicted, other than by preemption.
+    pub notices: BTreeMap<String, String>,
     pub ledger_writes: usize,
     pods: BTreeMap<String, Value>,
 }
@@ -54,6 +58,19 @@ impl Site {
         (self.settings.spellings.hami, self.settings.spellings.kai, self.settings.spellings.nvidia) =
             (true, true, true);
         self
+    }
+
+    /// Its agents lend and resize, and its pods are capped.
+    pub fn with_loans(mut self) -> Self {
+        self.settings.memory_cap = true;
+        for node in self.cluster.nodes().map(|node| node.name.clone()).collect::<Vec<_>>() {
+            self.change(&node, |spec| _ = spec.agent.features.insert(feature::LOANS.into()));
+        }
+        self
+    }
+
+    pub fn reservation(&self, name: &str) -> &Reservation {
+        self.cluster.nodes().flat_map(|node| node.written()).find(|held| held.id == name).expect("it has one")
     }
 
     /// As a dry run.
@@ -96,8 +113,19 @@ impl Site {
             claim_after: Some(SignedDuration::from_mins(5)),
             ..Default::default()
         };
-        let (planner, evicted, told, pods) = Default::default();
-        Self { cluster, settings, planner, second: 0, evicted, told, ledger_writes: 0, pods }
+        let (planner, evicted, told, resized, notices, pods) = Default::default();
+        Self {
+            cluster,
+            settings,
+            planner,
+            second: 0,
+            evicted,
+            told,
+            resized,
+            notices,
+            ledger_writes: 0,
+            pods,
+        }
     }
 
     /// Creates a pod that ends by itself, with the label `name`.
@@ -181,7 +209,7 @@ impl Site {
         self.cluster.apply(&object::<PodDisruptionBudget>(budget));
     }
 
-    /// One pass a second. A pod that is reserved starts at once.
+    /// One pass a second. A pod that is reserved starts at once, unless its memory is lent.
     pub fn pass(&mut self, seconds: i64) {
         for _ in 0..seconds {
             self.pass_evicting(usize::MAX);
@@ -198,7 +226,14 @@ impl Site {
                     preempt.victims.iter().take(most).for_each(|pod| self.evict(&pod.name))
                 }
                 Action::Verify(check) => self.write(&check.node, Edit::Drop { id: check.id }),
-                Action::Evict { pod, .. } => self.evict(&pod.name),
+                Action::Evict { pod, notice } => {
+                    self.notices.insert(pod.name.clone(), notice.message);
+                    self.evict(&pod.name)
+                }
+                Action::ShowResize { pod, condition } => {
+                    self.resized
+                        .insert(pod.name.clone(), format!("{:?} {}", condition.reason, condition.message));
+                }
                 Action::PatchPod(patch) => {
                     self.told.extend(patch.condition.map(|it| (patch.pod.name.clone(), it.message)))
                 }
@@ -256,7 +291,10 @@ impl Site {
         self.ledger_writes += usize::from(write.ledger.is_some());
         write.ledger.into_iter().for_each(|ledger| self.cluster.apply_ledger(ledger));
         self.cluster.let_go(node, [&edit]);
-        if matches!(edit, Edit::Reserve { .. }) && write.accepted == [true] {
+        let spec = self.cluster.node(node).and_then(|node| node.spec());
+        let is_held =
+            spec.is_some_and(|spec| spec.reservation(edit.id()).is_some_and(|it| spec.awaits_loans(it)));
+        if matches!(edit, Edit::Reserve { .. }) && write.accepted == [true] && !is_held {
             self.start(edit.id(), node);
         }
     }

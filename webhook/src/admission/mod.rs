@@ -14,7 +14,7 @@ use tracing::{info, instrument};
 use vramshare_shared::{
     Settings,
     admission::{
-        Admission, Admitted, Proposal, Step, admit_without_share, deny_if_sharing, keep_decision,
+        Admission, Admitted, Proposal, Step, admit_without_share, deny_if_sharing, keep_decision, vet_resize,
         warn_of_new_request, warn_of_preemption,
     },
     api::ticket,
@@ -157,9 +157,14 @@ impl Reviewer {
 
     pub fn update(&self, review: &Review) -> Verdict {
         let object = keep_decision(review.object.clone(), review.old_object.clone(), &self.settings);
+        let vetted = object.as_ref().map(|new| self.cache.read(|it| vet_resize(it, new, &review.old_object)));
+        let of_resize = match vetted.transpose() {
+            Ok(warning) => warning.flatten(),
+            Err(denial) => return Verdict::Deny(denial),
+        };
         let warning =
             object.as_ref().and_then(|new| warn_of_new_request(new, &review.old_object, &self.settings));
-        Verdict::Allow { object, warnings: Vec::from_iter(warning) }
+        Verdict::Allow { object, warnings: of_resize.into_iter().chain(warning).collect() }
     }
 
     /// For pods in namespaces that have not opted in.

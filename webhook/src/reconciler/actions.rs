@@ -17,7 +17,7 @@ use tracing::info;
 use vramshare_runtime::events::{Events, Subject};
 use vramshare_shared::{
     Settings,
-    api::{Condition, Decoded, GpuNode, annotations},
+    api::{Decoded, GpuNode, Resize, ResizeReason, annotations},
     cluster::{Edit, NodeFacts, Outcome, PodFacts, Presence},
     names::{self, label},
     plan::{Action, Notice, PodPatch, Verification},
@@ -52,6 +52,7 @@ impl Performer {
                 self.patch_node(&node, patch).await?;
             }
             Action::PatchPod(patch) => self.patch_pod(patch).await?,
+            Action::ShowResize { pod, condition } => self.show_resize(&pod, condition).await?,
             Action::Moving { pod, notice } => {
                 self.metrics.moves.inc();
                 self.tell(&pod, notice).await;
@@ -74,6 +75,7 @@ impl Performer {
             Edit::Reserve { .. } => "making a reservation",
             Edit::Withdraw { .. } => "withdrawing a reservation",
             Edit::Drop { .. } => "dropping a reservation",
+            Edit::Stretch { .. } => "changing a size or a limit",
             Edit::Recheck { .. } => "asking for a fresh reading of a pod",
             Edit::Claim(_) => "claiming cards",
             Edit::Unclaim { .. } => "dropping a claim",
@@ -139,7 +141,9 @@ impl Performer {
     ) -> anyhow::Result<()> {
         let mut of_condition = json!({"metadata": {"uid": pod.uid}});
         if let Some(new) = &condition {
-            of_condition["status"]["conditions"] = json!([condition_entry(&pod, new)]);
+            let statuses = (pod.condition().map(|old| old.is_reserved()), new.is_reserved());
+            of_condition["status"]["conditions"] =
+                json!([condition_entry(names::CONDITION, statuses, json!(new.reason), &new.message)]);
         }
         let mut whole = of_condition.clone();
         if let Some(wanted) = &annotations {
@@ -168,6 +172,30 @@ impl Performer {
         Ok(())
     }
 
+    async fn show_resize(&self, pod: &PodFacts, new: Resize) -> anyhow::Result<()> {
+        let old = pod.stretching().and_then(|it| it.condition.as_ref());
+        let entry = condition_entry(
+            names::RESIZED,
+            (old.map(Resize::is_done), new.is_done()),
+            json!(new.reason),
+            &new.message,
+        );
+        let patch =
+            Patch::Strategic(json!({"metadata": {"uid": pod.uid}, "status": {"conditions": [entry]}}));
+        let written =
+            self.pods(&pod.namespace).patch_status(&pod.name, &PatchParams::default(), &patch).await;
+        let Some(written) = unless_stale(written)? else { return self.refresh_pod(pod).await };
+        self.cache.remember(written);
+        if new.is_done()
+            || (new.reason != ResizeReason::InProgress && old.is_none_or(|old| old.reason != new.reason))
+        {
+            let reason =
+                if new.is_done() { "GpuResized".into() } else { format!("GpuResize{:?}", new.reason) };
+            self.tell(pod, Notice { is_warning: !new.is_done(), reason, message: new.message }).await;
+        }
+        Ok(())
+    }
+
     pub async fn refresh_pod(&self, pod: &PodFacts) -> anyhow::Result<()> {
         let live = self.pods(&pod.namespace).get_opt(&pod.name).await?;
         match live.filter(|live| live.object.metadata.uid.as_ref() == Some(&pod.uid)) {
@@ -182,11 +210,15 @@ impl Performer {
     }
 }
 
-fn condition_entry(pod: &PodFacts, new: &Condition) -> Value {
-    let status = if new.is_reserved() { "True" } else { "False" };
-    let mut entry =
-        json!({"type": names::CONDITION, "status": status, "reason": new.reason, "message": new.message});
-    if pod.condition().is_none_or(|old| old.is_reserved() != new.is_reserved()) {
+fn condition_entry(
+    kind: &str,
+    (was_true, is_true): (Option<bool>, bool),
+    reason: Value,
+    message: &str,
+) -> Value {
+    let status = if is_true { "True" } else { "False" };
+    let mut entry = json!({"type": kind, "status": status, "reason": reason, "message": message});
+    if was_true != Some(is_true) {
         entry["lastTransitionTime"] = json!(Time(Timestamp::now()));
     }
     entry

@@ -31,6 +31,7 @@ impl Performer {
             let counter = match &*notice.reason {
                 Notice::FAILED_CARD => &self.metrics.failed_card_evictions,
                 Notice::EMPTYING => &self.metrics.emptying_evictions,
+                Notice::BORROWING => &self.metrics.borrower_evictions,
                 _ => &self.metrics.evictions,
             };
             counter.inc();

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs::{self, File},
-    io::Read,
+    os::unix::fs::FileExt,
     path::Path,
 };
 
@@ -58,15 +58,17 @@ impl CapFiles {
 
     /// By UID, for those of the pods that are capped.
     pub fn refusals(&self, pods: &[String]) -> BTreeMap<String, Refusals> {
-        let read = |uid: &String| Some((uid.clone(), Snapshot(&self.table(uid)?.1).refusals()));
+        let read = |uid: &String| Some((uid.clone(), Snapshot(&header(&self.table(uid)?)?).refusals()));
         pods.iter().filter_map(read).collect()
     }
 
-    /// A capped pod's table, and its header.
-    fn table(&self, uid: &str) -> Option<(File, Vec<u8>)> {
-        let (table, mut header) = (File::open(self.pod(uid).join(file::USAGE)).ok()?, Vec::new());
-        (&table).take(Snapshot::HEADER_BYTES as u64).read_to_end(&mut header).ok()?;
-        Some((table, header))
+    /// The most that a capped pod has held of any one card.
+    pub fn peak(&self, uid: &str) -> Option<Mib> {
+        Some(Mib::from_bytes_up(Snapshot(&header(&self.table(uid)?)?).peak()))
+    }
+
+    fn table(&self, uid: &str) -> Option<File> {
+        File::open(self.pod(uid).join(file::USAGE)).ok()
     }
 
     /// For each of a capped pod's cards, how many processes the library holds there.
@@ -75,17 +77,29 @@ impl CapFiles {
         uid: &str,
         cards: impl Iterator<Item = &'a String>,
     ) -> Option<BTreeMap<&'a String, u32>> {
-        let (table, mut bytes) = self.table(uid)?;
-        (&table).take(Snapshot(&bytes).bytes_in_use() as u64).read_to_end(&mut bytes).ok()?;
+        let table = self.table(uid)?;
+        let bytes = slots(&table)?;
         let count = |card| Snapshot(&bytes).holders(card).filter(|(slot, _)| is_owned(&table, *slot)).count();
         Some(cards.enumerate().map(|(at, uuid)| (uuid, count(at) as u32)).collect())
     }
 
+    /// The numbers of a pod's containers.
+    pub(super) fn containers(&self, uid: &str) -> Vec<u64> {
+        names(&self.pod(uid)).filter_map(|name| name.parse().ok()).collect()
+    }
+
+    fn read(&self, uid: &str, number: u64, name: &str) -> Option<String> {
+        fs::read_to_string(self.pod(uid).join(number.to_string()).join(name)).ok()
+    }
+
+    pub(super) fn limits(&self, uid: &str, number: u64) -> Option<Limits> {
+        Limits::parse(&self.read(uid, number, file::LIMITS)?)
+    }
+
     /// A container's name, and the least that it has of any card.
     pub fn container(&self, uid: &str, number: u64) -> Option<(String, Mib)> {
-        let read = |name| fs::read_to_string(self.pod(uid).join(number.to_string()).join(name)).ok();
-        let share = Limits::parse(&read(file::LIMITS)?)?.cards.iter().map(|card| card.container).min()?;
-        Some((read(NAME)?, Mib::from_bytes_down(share)))
+        let share = self.limits(uid, number)?.cards.iter().map(|card| card.container).min()?;
+        Some((self.read(uid, number, NAME)?, Mib::from_bytes_down(share)))
     }
 
     /// The runtime makes a folder in the place of each missing file, so those show what the container had.
@@ -98,7 +112,7 @@ impl CapFiles {
                 || (usage.is_dir() && lacks(file::LIMITS))
                 || (budgets.is_dir() && lacks(turns::TERMS))
         };
-        let damaged = names(&pod).filter_map(|name| name.parse().ok()).filter(is_damaged);
+        let damaged = self.containers(uid).into_iter().filter(is_damaged);
         damaged
             .map(|container| Damage { container, is_capped: usage.exists(), takes_turns: budgets.exists() })
             .collect()
@@ -113,8 +127,22 @@ fn names(folder: &Path) -> impl Iterator<Item = String> + use<> {
         .filter_map(|entry| entry.file_name().into_string().ok())
 }
 
+fn first_bytes(table: &File, length: usize) -> Option<Vec<u8>> {
+    let mut bytes = vec![0; length];
+    table.read_at(&mut bytes, 0).ok().map(|_| bytes)
+}
+
+pub(super) fn header(table: &File) -> Option<Vec<u8>> {
+    first_bytes(table, Snapshot::HEADER_BYTES)
+}
+
+/// The header, and the slots that have been used.
+pub(super) fn slots(table: &File) -> Option<Vec<u8>> {
+    first_bytes(table, Snapshot(&header(table)?).bytes_in_use())
+}
+
 /// A process holds the lock on its slot's byte until it ends.
-fn is_owned(table: &File, slot: usize) -> bool {
+pub(super) fn is_owned(table: &File, slot: usize) -> bool {
     let (l_type, l_start) = (libc::F_RDLCK as i16, slot as i64);
     let mut lock = libc::flock { l_type, l_whence: 0, l_start, l_len: 1, l_pid: 0 };
     fcntl(table, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && lock.l_type != libc::F_UNLCK as i16

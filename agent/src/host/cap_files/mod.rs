@@ -1,16 +1,18 @@
-//! The files that hold containers to their shares, in the state folder. They outlive the agent, and are never changed under
-//! a container.
+//! The files that hold containers to their shares, in the state folder. They outlive the agent, and only the grant is
+//! changed under a container.
 //!
 //! ```text
 //! cap/library-DIGEST       this agent's library
 //! cap/cards/UUID           the rows of the processes that take turns on a card
 //! cap/pods/UID/usage       a capped pod's table
+//! cap/pods/UID/grant       what it may hold now, with `bell` to ask for more; each container has hard links to both
 //! cap/pods/UID/budgets     what a pod that takes turns has used of its cards' time
 //! cap/pods/UID/N/          one container's: a hard link to the library of its day, its name, limits and terms, and ld.so.preload
 //! cap/probe/               the same, for the probe
 //! ```
 
 mod inspect;
+mod page;
 
 use std::{
     fs::{self, File, Permissions},
@@ -20,10 +22,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use vramshare_cap::{Limits, Uuid, file, usage};
+use nix::{sys::stat::Mode, unistd::mkfifo};
+use vramshare_cap::{Grant, Limits, Uuid, file, usage};
 use vramshare_shared::memory_cap::{FOLDER, PRELOAD_FILE};
 use vramshare_turns::{Terms, file as turns};
 
+pub use self::page::Page;
 use crate::proto::device_plugin::Mount;
 
 const PRELOAD: &str = "ld.so.preload";
@@ -37,6 +41,8 @@ const LARGEST_TABLE: u64 = 1 << 20;
 pub struct Contents {
     pub name: String,
     pub limits: Option<Limits>,
+    /// The pod's size and limit on each card, in bytes. Without them its share can never change.
+    pub grant: Option<Vec<[u64; 2]>>,
     pub turns: Option<(Terms, Vec<Uuid>)>,
 }
 
@@ -100,7 +106,7 @@ impl CapFiles {
 
     /// It replaces whatever is in the container's folder.
     pub fn write_container(&self, uid: &str, number: u64, contents: Contents) -> io::Result<Vec<Mount>> {
-        let Contents { name, limits, turns } = contents;
+        let Contents { name, limits, grant, turns } = contents;
         let pod = Path::new("pods").join(uid);
         let container = pod.join(number.to_string());
         let folder = self.root.join(&container);
@@ -118,6 +124,12 @@ impl CapFiles {
         if let Some(limits) = limits {
             write(&folder.join(file::LIMITS), Limits { container: number, ..limits }.to_string(), 0o444)?;
             tables.push((pod.join(file::USAGE), file::USAGE.to_owned(), usage::BYTES));
+        }
+        if let Some(cards) = grant {
+            self.write_grant(uid, cards)?;
+            for name in [file::GRANT, file::BELL] {
+                fs::hard_link(self.pod(uid).join(name), folder.join(name))?;
+            }
         }
         if let Some((terms, cards)) = turns {
             write(&folder.join(turns::TERMS), terms.with_cards(&cards).to_string(), 0o444)?;
@@ -143,6 +155,21 @@ impl CapFiles {
         }
         mounts.push(mount(&container.join(PRELOAD), PRELOAD_FILE.into(), true));
         Ok(mounts)
+    }
+
+    /// Only for the pod's first container. From then on the grant is the lender's.
+    fn write_grant(&self, uid: &str, cards: Vec<[u64; 2]>) -> io::Result<()> {
+        let [grant, bell] = [file::GRANT, file::BELL].map(|name| self.pod(uid).join(name));
+        if !bell.exists() {
+            mkfifo(&bell, Mode::empty())?;
+        }
+        fs::set_permissions(bell, Permissions::from_mode(0o666))?;
+        if !grant.exists() {
+            let draft = grant.with_extension("new");
+            write(&draft, Grant::first(cards).map(u64::to_ne_bytes).as_flattened(), 0o644)?;
+            fs::rename(draft, grant)?;
+        }
+        Ok(())
     }
 
     /// Cuts back the tables that pods have made grow, and replaces those that a runtime has made as folders.
