@@ -9,6 +9,7 @@ mod daily;
 mod hardware;
 mod harness;
 mod install;
+mod jupyterhub;
 mod moving;
 mod nvml_sim;
 mod odd_objects;

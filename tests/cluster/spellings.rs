@@ -41,8 +41,13 @@ async fn every_example_gets_what_it_says() -> Result<()> {
     ];
     let files =
         fs::read_dir(examples())?.map(|file| Ok(file?.file_name().to_string_lossy().replace(".yaml", "")));
-    let tested =
-        rounds.iter().copied().flatten().map(|(name, ..)| *name).chain(["kueue", "quota"]).map(String::from);
+    let tested = rounds
+        .iter()
+        .copied()
+        .flatten()
+        .map(|(name, ..)| *name)
+        .chain(["jupyterhub", "kueue", "quota"])
+        .map(String::from);
     assert_eq!(files.collect::<Result<BTreeSet<_>>>()?, tested.collect());
 
     let cluster = mixed().shared().await?;
