@@ -7,6 +7,7 @@ import ctypes
 import itertools
 import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pynvml
@@ -58,6 +59,24 @@ def on(kind):
 
 def on_card():
     return on(cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE)
+
+
+def stretching():
+    """The limit is 4 GiB, and 2 GiB can be lent. The file `resize` asks for 6 GiB."""
+    start()
+    assert ok(cuda.cuMemGetInfo())[1] == 4096 * MIB
+    first = ok(cuda.cuMemAlloc(1500 * MIB))
+    ok(cuda.cuMemAllocAsync(500 * MIB, 0))
+    ok(cuda.cuMemAllocManaged(500 * MIB, cuda.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL))
+    assert cuda.cuMemAlloc(1000 * MIB)[0] == OUT_OF_MEMORY
+    open("resize", "w").close()
+    while ok(cuda.cuMemGetInfo())[0] < 3000 * MIB:
+        time.sleep(0.01)
+    # libcuda keeps the total that it first read, and does not hold allocations to it.
+    assert ok(cuda.cuMemGetInfo())[1] == 4096 * MIB
+    ok(cuda.cuMemFree(first))
+    ok(cuda.cuMemAlloc(4500 * MIB))
+    assert cuda.cuMemAlloc(1000 * MIB)[0] == OUT_OF_MEMORY
 
 
 def refusal():

@@ -1,5 +1,6 @@
 //! The memory cap: its library by itself, under NVIDIA's own libraries, and on the local cluster.
 
+mod borrowing;
 mod driver;
 mod eviction;
 mod files;
@@ -9,3 +10,4 @@ mod nodes;
 pub mod nvidia;
 pub mod pods;
 mod programs;
+mod resizing;

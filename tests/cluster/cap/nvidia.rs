@@ -1,6 +1,10 @@
 //! The library under NVIDIA's own libcuda and `cuda.bindings`, which take their memory from the simulated driver.
 
+use std::{fs, time::Duration};
+
 use anyhow::{Context, Result};
+use vramshare_cap::lending::{Borrower, Spare, Terms, lend};
+use vramshare_cap::{Grant, file, usage::Snapshot};
 use vramshare_dev::host::cache;
 use vramshare_dev::host::libraries::{self, LIBCUDA};
 use vramshare_dev::{Rig, run};
@@ -12,7 +16,7 @@ pub async fn rig(driver: &str, libcuda: &std::path::Path, mib: &[u64]) -> Result
     rig.use_library(libcuda, "libcuda.so.1")?;
     rig.mount(&libraries::cuda_bindings().await?, "bindings");
     rig.mount(&cache::nvidia_ml_py().await?, "pynvml");
-    std::fs::write(rig.path("cuda_program.py"), include_str!("cuda_program.py"))?;
+    fs::write(rig.path("cuda_program.py"), include_str!("cuda_program.py"))?;
     Ok(rig)
 }
 
@@ -59,6 +63,38 @@ async fn pools_are_counted_and_never_refused_what_they_have_cached() -> Result<(
 #[tokio::test]
 async fn memory_that_is_released_while_mapped_stays_charged() -> Result<()> {
     check("virtual_memory").await
+}
+
+#[tokio::test]
+#[expect(unsafe_code, reason = "the program reads the page while it is written")]
+async fn a_program_borrows_by_every_allocator_and_gets_its_new_size_while_it_runs() -> Result<()> {
+    const GIB: u64 = 1 << 30;
+    let rig = newest(&[1024]).await?;
+    fs::write(rig.path(file::GRANT), Grant::first([[GIB, 4 * GIB]]).map(u64::to_ne_bytes).as_flattened())?;
+    let page =
+        memmap2::MmapRaw::map_raw(&fs::File::options().read(true).write(true).open(rig.path(file::GRANT))?)?;
+    // SAFETY: the mapping is as long as a grant, and outlives it.
+    let grant = Grant(unsafe { &*page.as_ptr().cast() });
+    let table = || fs::read(rig.path(file::USAGE)).unwrap();
+    let agent = async {
+        loop {
+            let (ask, new_size) =
+                (Snapshot(&table()).ask(), if rig.path("resize").exists() { 6 * GIB } else { GIB });
+            let pod = Borrower {
+                terms: Terms { size: GIB, new_size, limit: 4 * GIB, booked: new_size },
+                grant: grant.card(0),
+                held: &|| Snapshot(&table()).holders(0).map(|(_, bytes)| bytes).sum(),
+                asked: (ask != grant.answered()).then(|| ask.bytes()),
+                is_quiet: false,
+            };
+            lend(&[pod], Spare { unbooked: 2 * GIB, lendable: 2 * GIB });
+            grant.answer(ask);
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    let said = tokio::select! { said = python(&rig, true, "stretching") => said?, never = agent => never };
+    assert_eq!(said, "passed\n");
+    Ok(())
 }
 
 #[tokio::test]

@@ -124,6 +124,14 @@ async fn prometheus_has_data_for_every_dashboard_query_and_every_metric_that_an_
     has_data("vramshare_waiting_pods == 1").await?;
     has_data("count(up == 1) == 2").await?;
     has_data("vramshare_agent_grants_total{node='a'} > 0").await?;
+    // A node reports on the memory cap only while some namespace asks for it.
+    let label =
+        async |change| site.cluster.kubectl(&["label", "namespace", &site.namespace.name, change]).await;
+    label("vramshare.io/memory-cap=true").await?;
+    has_data("vramshare_memory_cap_proved{node='a'} == 1").await?;
+    let borrower = site.pod("borrower", "1Gi", 1).annotation("vramshare.io/gpu-mem-limit", "4Gi");
+    site.namespace.run(&borrower.image(vramshare_dev::GPU_WORKLOAD_IMAGE)).await?;
+    crate::cap::pods::hold(&site.namespace, "borrower", "main", 2048).await?;
     // Latency has a value only where an admission falls between two scrapes.
     site.namespace.create(&TestPod::new("later").gpu_mem("1Gi")).await?;
 
@@ -145,11 +153,6 @@ async fn prometheus_has_data_for_every_dashboard_query_and_every_metric_that_an_
             has_data(&format!("{metric}{{{label}!=''}}")).await?;
         }
     }
-    // A node reports on the memory cap only while some namespace asks for it.
-    let label =
-        async |change| site.cluster.kubectl(&["label", "namespace", &site.namespace.name, change]).await;
-    label("vramshare.io/memory-cap=true").await?;
-    has_data("vramshare_memory_cap_proved{node='a'} == 1").await?;
     let rules = read("alerts.yaml")?;
     let words = texts(&rules["groups"], "rules", "expr")
         .flat_map(|rule| rule.split(|c: char| c != '_' && !c.is_alphanumeric()));

@@ -21,7 +21,7 @@ async fn the_packed_cluster_passes_all_that_needs_no_pytorch() -> Result<()> {
         assert!(piece?.metadata()?.len() < folder::MAX_BYTES);
     }
     let (status, said) = run_script(checks, "product", &driver).await?;
-    assert_eq!((status, said.matches("PASS").count()), (Some(3), 5), "{said}");
+    assert_eq!((status, said.matches("PASS").count()), (Some(3), 7), "{said}");
     assert!(said.contains("MISSING product torch"), "{said}");
     Ok(())
 }

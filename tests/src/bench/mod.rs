@@ -11,8 +11,10 @@ mod decision;
 pub mod fleet;
 mod kubelet;
 mod load;
+mod loans;
 mod memory;
 mod node_hours;
+mod notebooks;
 mod packing;
 mod plot;
 mod preemption;
@@ -63,6 +65,10 @@ pub enum Row {
     Preemption,
     /// What a simulated day of an autoscaled pool costs, with and without consolidation
     NodeHours,
+    /// What a loan adds to an allocation and to another pod's start, and the time of a resize
+    Loans,
+    /// How many notebooks the same cards hold in a simulated day, with and without borrowing
+    Notebooks,
 }
 
 #[derive(clap::Args)]
@@ -93,7 +99,9 @@ fn scale(text: &str) -> Result<f64, &'static str> {
 
 impl Options {
     pub fn need_optimisations(&self) -> bool {
-        self.rows != [Row::Reaction]
+        // These count, or are bounds that an unoptimised build must keep too.
+        self.rows.is_empty()
+            || self.rows.iter().any(|row| ![Row::Reaction, Row::Loans, Row::Notebooks].contains(row))
     }
 
     fn wants(&self, row: Row) -> bool {
@@ -140,6 +148,12 @@ pub async fn run(options: &Options) -> Report {
     }
     if any(&[Row::NodeHours]) {
         report.add("node-hours", node_hours::run(options));
+    }
+    if any(&[Row::Loans]) {
+        report.add("loans", loans::run(options).await);
+    }
+    if any(&[Row::Notebooks]) {
+        report.add("notebooks", notebooks::run());
     }
     report
 }

@@ -71,6 +71,21 @@ pub fn stray(name: &str, card: &Card) -> TestPod {
         .script(&format!("eval \"$USE_MEMORY\"; {IDLE}"))
 }
 
+/// It has 1 GiB, and may borrow up to 8.
+pub fn borrower(name: &str) -> TestPod {
+    let pod = using_memory(TestPod::new(name), Role::Greedy)
+        .gpu_mem("1Gi")
+        .annotation("vramshare.io/gpu-mem-limit", "8Gi");
+    pod.spec(json!({"hostNetwork": true})).script(include_str!("stretch.sh"))
+}
+
+/// Tells a borrower how much it must be able to take.
+pub fn note_size(node: &Node, pod: &str, mib: u64) -> Result<()> {
+    let [draft, file] = ["draft", "size"].map(|end| node.machine.path(TAKEN).join(format!("{pod}.{end}")));
+    fs::write(&draft, mib.to_string())?;
+    Ok(fs::rename(draft, file)?)
+}
+
 /// Whether a hoarder or a neighbour is `ready`, or has `hoarded` or `filled`.
 pub fn has_noted(node: &Node, pod: &str, what: &str) -> bool {
     let note = fs::metadata(node.machine.path(TAKEN).join(format!("{pod}.{what}")));
@@ -87,8 +102,11 @@ pub fn let_begin(node: &Node, pod: &str) {
 pub struct Journals {
     pub runs: Vec<ContainerRun>,
     pub shares_filled: usize,
+    /// The allocations beyond a request that were granted.
+    pub loans: usize,
     pub overuses: Vec<String>,
-    /// The simulated driver refuses what would pass a card's size, and notes that.
+    /// The simulated driver refuses what would pass a card's size, and notes that. A borrower notes a refusal within its
+    /// request likewise.
     pub exhaustions: Vec<String>,
 }
 
@@ -105,6 +123,8 @@ impl Journals {
         self.overuses.extend(
             taken("beyond").lines().map(|line| format!("a container on {name} passed its share: {line}")),
         );
+        self.loans += taken("borrowed").lines().count();
+        self.exhaustions.extend(taken("refused").lines().map(String::from));
         self.exhaustions.extend(node.exhaustions()?);
         Ok(())
     }

@@ -20,6 +20,7 @@ mod pool;
 mod queueing;
 mod relists;
 mod report;
+mod stretching;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -28,7 +29,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use futures::future::try_join4;
+use futures::future::try_join5;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use kube::api::ListParams;
@@ -83,6 +84,7 @@ struct Run {
     namespace: Namespace,
     /// It has not opted in.
     other_namespace: Namespace,
+    borrowers_namespace: Namespace,
     /// Those of the nodes that stay.
     cards: Vec<Card>,
     departed: RefCell<pool::Departed>,
@@ -91,6 +93,7 @@ struct Run {
     /// By their number.
     orders: RefCell<Vec<Order>>,
     observer: Observer,
+    borrowers: Observer,
     hoards: RefCell<Vec<Hoard>>,
     holds: RefCell<Holds>,
     /// Every request is valid and fits the empty cluster, so there should be none.
@@ -119,6 +122,7 @@ async fn start(spec: ClusterSpec, seed: u64, length: Duration, pause: Option<Dur
     let run = Run {
         namespace: cluster.open_namespace("chaos", true).await?,
         other_namespace: cluster.open_namespace("chaos-other", false).await?,
+        borrowers_namespace: cluster.open_namespace("chaos-borrowers", true).await?,
         hoards: RefCell::default(),
         holds: RefCell::default(),
         cards: cluster.nodes().iter().flat_map(|node| Card::all_of(&node.spec)).collect(),
@@ -127,6 +131,7 @@ async fn start(spec: ClusterSpec, seed: u64, length: Duration, pause: Option<Dur
         pause,
         orders: RefCell::default(),
         observer: Observer::default(),
+        borrowers: Observer::default(),
         denials: RefCell::default(),
         faults: RefCell::default(),
         logs: RefCell::default(),
@@ -134,6 +139,7 @@ async fn start(spec: ClusterSpec, seed: u64, length: Duration, pause: Option<Dur
     run.namespace.apply(queueing::OBJECTS).await?;
     tokio::select! {
         never = run.observer.watch(run.namespace.api()) => match never {},
+        never = run.borrowers.watch(run.borrowers_namespace.api()) => match never {},
         never = run.watch_holds() => match never {},
         report = run.conduct(seed, length) => report,
     }
@@ -144,11 +150,11 @@ impl Run {
         // A generator each, so that the sequence of one does not depend on the timing of the other.
         let [orders, faults, hoards] = [seed, !seed, seed.rotate_left(32) ^ 1].map(StdRng::seed_from_u64);
         self.place_hindrances().await?;
-        step(format!("Churning for {} s", length.as_secs()), async {
+        let (.., resizes) = step(format!("Churning for {} s", length.as_secs()), async {
             tokio::select! {
                 never = self.churn(orders) => match never {},
                 never = self.show_progress() => match never {},
-                done = try_join4(self.inject_faults(faults, length), self.hinder(length), self.replace_nodes(length), self.hoard(hoards, length)) => done,
+                done = try_join5(self.inject_faults(faults, length), self.hinder(length), self.replace_nodes(length), self.hoard(hoards, length), self.stretch(seed, length)) => done,
             }
         })
         .await?;
@@ -157,7 +163,8 @@ impl Run {
 
         let moves_in_vain = step("Rebalancing under a lowered quota", self.moves_in_vain()).await?;
         let innocent_victims = self.innocent_victims().await?;
-        let Journals { runs, shares_filled, mut overuses, exhaustions } = self.journals()?;
+        let borrowers_evicted = self.borrowers_evicted().await?;
+        let Journals { runs, shares_filled, loans, mut overuses, exhaustions } = self.journals()?;
         let hoards = self.hoards.take();
         let (hoarded, unexplained): (Vec<_>, _) =
             exhaustions.iter().partition(|line| hoards.iter().any(|hoard| hoard.explains(line)));
@@ -174,6 +181,9 @@ impl Run {
         Ok(Report {
             pods_run: evidence.pods_run(),
             shares_filled,
+            loans,
+            resizes,
+            borrowers_evicted,
             nodes_replaced: departed.count,
             faults: report::count(faults.iter().map(|fault| fault.kind.to_string())),
             overbookings: evidence.overbookings(),
@@ -218,7 +228,7 @@ impl Run {
 
     async fn pods_without_strays(&self) -> Result<Vec<Pod>> {
         let pods = self.namespace.pods().await?;
-        journal::end_strays(&self.cluster, &self.observer.ended()).await;
+        journal::end_strays(&self.cluster, &[self.observer.ended(), self.borrowers.ended()].concat()).await;
         Ok(pods)
     }
 

@@ -22,6 +22,10 @@ pub struct Report {
     pub overbookings: Vec<String>,
     /// Containers that were refused more than their share, and then took all of it.
     pub shares_filled: usize,
+    /// Allocations beyond a request, resizes that came into force, and the pods that were evicted for their loans.
+    pub loans: usize,
+    pub resizes: usize,
+    pub borrowers_evicted: usize,
     /// Containers that got more than their share, and allocations that found their card full with no hoarder on it.
     pub overuses: Vec<String>,
     pub(super) hoards: Vec<Hoard>,
@@ -140,6 +144,9 @@ impl fmt::Display for Report {
         for (title, (total, lines)) in [
             ("pods run", (self.pods_run, Vec::new())),
             ("shares filled", (self.shares_filled, Vec::new())),
+            ("loans used", (self.loans, Vec::new())),
+            ("resizes", (self.resizes, Vec::new())),
+            ("borrowers evicted", (self.borrowers_evicted, Vec::new())),
             ("nodes replaced", (self.nodes_replaced, Vec::new())),
             ("faults injected", tally(&self.faults)),
             ("overbookings", list(&self.overbookings)),

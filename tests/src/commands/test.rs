@@ -10,14 +10,17 @@ use vramshare_dev::host::{cache, checkout, prerequisites};
 
 const ONE_THREAD: &str = "--test-threads=1";
 /// Two threads of one process would mostly wait for the same shared cluster, so each half of the tests has a process.
-const FIRST_HALF: [&str; 9] = [
+const FIRST_HALF: [&str; 12] = [
     "asking::",
     "booking::",
+    "borrowing::",
+    "jupyterhub::",
     "moving::",
     "odd_objects::",
     "pools::",
     "preempting::",
     "repairs::",
+    "resizing::",
     "restarts::",
     "stuck_nodes::",
 ];

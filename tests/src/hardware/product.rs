@@ -52,6 +52,8 @@ pub async fn check(driver: &Path) {
     report("full-card", checks.full_card().await);
     report("no-request", checks.no_request().await);
     report("eviction", checks.eviction().await);
+    report("borrowing", checks.borrowing().await);
+    report("resizing", checks.resizing().await);
     eprintln!("{}", checks.cluster.diagnostics().await);
 }
 
@@ -178,6 +180,33 @@ impl Checks {
         self.namespace.run(&pod("no-request")).await?;
         self.exec("no-request", "! ls /dev/nvidia[0-9]* && ! gpu-use info").await?;
         Ok("its image asks for every card, and it has none".into())
+    }
+
+    async fn borrowing(&self) -> Result<String> {
+        self.namespace.delete_pods().await?;
+        self.cluster.wait_for_empty_ledger().await?;
+        let capacity = self.capacity().await?;
+        let greedy = pod("greedy").gpu_mem(&format!("{SHARE}Mi"));
+        self.namespace
+            .run(&greedy.annotation("vramshare.io/gpu-mem-limit", &format!("{capacity}Mi")))
+            .await?;
+        self.exec("greedy", &format!("gpu-use memory {}", 2 * SHARE)).await.context("it was lent nothing")?;
+        self.hold_all("greedy", "gpu-use").await?;
+        self.namespace.run(&pod("neighbour").gpu_mem(&format!("{}Mi", capacity - SHARE))).await?;
+        self.take_whole_share(capacity - SHARE).await?;
+        self.namespace.wait_for_event("greedy", "EvictedForBorrowing").await?;
+        Ok("one pod borrowed the whole card, and was evicted before the next took its share".into())
+    }
+
+    async fn resizing(&self) -> Result<String> {
+        let rest = self.run_pair().await?;
+        for (pod, mib) in [("neighbour", rest - SHARE), ("greedy", 2 * SHARE)] {
+            self.namespace.kubectl(&["vramshare", "resize", pod, &format!("{mib}Mi")]).await?;
+        }
+        self.exec("greedy", &format!("gpu-use memory {SHARE}")).await.context("it has not grown")?;
+        self.hold_all("greedy", "gpu-use").await?;
+        self.take_whole_share(rest - SHARE).await?;
+        Ok(format!("{SHARE} MiB passed from one running pod to the other, and both took their new shares"))
     }
 
     async fn eviction(&self) -> Result<String> {

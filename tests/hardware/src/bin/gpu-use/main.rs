@@ -24,6 +24,8 @@ enum Command {
         #[arg(long, value_name = "SECONDS", default_value_t = 0)]
         hold: u64,
     },
+    /// Take memory again and again, and print the nanoseconds of each allocation as JSON
+    Steps { mib: u32, count: u32 },
     /// Keep it busy; print the percentage of its time that this program gets in each second, and last that of the whole run
     Busy(busy::Options),
     /// Print the seconds of one round of the kernel that `busy` runs
@@ -59,6 +61,15 @@ fn run(command: Command) -> Result<()> {
             let uuid = vramshare_cap::Uuid(u128::from_be_bytes(uuid)).to_string();
             println!("{}", serde_json::json!({"pid": std::process::id(), "uuid": uuid, "mib": mib}));
             std::thread::sleep(Duration::from_secs(hold));
+        }
+        Command::Steps { mib, count } => {
+            let step = |_| {
+                let began = std::time::Instant::now();
+                // SAFETY: it is as cuda.h declares it.
+                unsafe { cuda.call("cuMemAlloc_v2", &[(&mut 0u64).word(), u64::from(mib) * MIB]) }?;
+                Ok(began.elapsed().as_nanos())
+            };
+            println!("{:?}", (0..count).map(step).collect::<Result<Vec<_>>>()?);
         }
         Command::Busy(options) => busy::run(&cuda, &options)?,
         Command::Round => println!("{:e}", kernel::Kernel::load(&cuda)?.time_round()?),
