@@ -5,6 +5,8 @@
 
 use core::sync::atomic::{AtomicU64, Ordering::SeqCst, fence};
 
+use crate::usage::{Ask, CARDS};
+
 pub const WORDS: usize = 512;
 pub const BYTES: usize = 8 * WORDS;
 
@@ -21,26 +23,6 @@ enum Word {
     Granted,
     Limit,
     Available,
-}
-
-/// A process's question, in one word of the pod's table: a serial number, the card, and the MiB that the pod wants in all.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Ask(pub(crate) u64);
-
-impl Ask {
-    pub(crate) fn next(self, card: usize, bytes: u64) -> Self {
-        let mib = bytes.div_ceil(1 << 20).min(u32::MAX.into());
-        Self(((self.0 >> 40) + 1) << 40 | (card as u64) << 32 | mib)
-    }
-
-    /// A tenant can write any word, so this may be no card of its pod.
-    pub fn card(self) -> usize {
-        (self.0 >> 32) as u8 as usize
-    }
-
-    pub fn bytes(self) -> u64 {
-        u64::from(self.0 as u32) << 20
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -72,7 +54,7 @@ impl<'a> Grant<'a> {
 
     /// Call it once the pod has been lent what can be.
     pub fn answer(self, ask: Ask) {
-        if ask.card() >= crate::usage::CARDS || self.card(ask.card()).ceiling() < ask.bytes() {
+        if ask.card() >= CARDS || self.card(ask.card()).ceiling() < ask.bytes() {
             self.0[REFUSED].store(ask.0, SeqCst);
         }
         self.0[ANSWERED].store(ask.0, SeqCst);

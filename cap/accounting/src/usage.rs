@@ -9,8 +9,6 @@
 use alloc::{boxed::Box, vec::Vec};
 use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use crate::grant::Ask;
-
 /// A pod has at most this many cards.
 pub const CARDS: usize = 32;
 /// How many processes of a pod can hold GPU memory at once.
@@ -40,6 +38,26 @@ pub trait SlotLocks {
     fn own(&mut self, slot: usize) -> bool;
     /// Calls `clear` if nobody owns the slot, and lets nobody take it meanwhile.
     fn if_unowned(&mut self, slot: usize, clear: impl FnOnce());
+}
+
+/// A process's question, in one word of the table: a serial number, the card, and the MiB that the pod wants in all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ask(pub(crate) u64);
+
+impl Ask {
+    pub(crate) fn next(self, card: usize, bytes: u64) -> Self {
+        let mib = bytes.div_ceil(1 << 20).min(u32::MAX.into());
+        Self(((self.0 >> 40) + 1) << 40 | (card as u64) << 32 | mib)
+    }
+
+    /// A tenant can write any word, so this may be no card of its pod.
+    pub fn card(self) -> usize {
+        (self.0 >> 32) as u8 as usize
+    }
+
+    pub fn bytes(self) -> u64 {
+        u64::from(self.0 as u32) << 20
+    }
 }
 
 /// The allocations that a pod has been refused.

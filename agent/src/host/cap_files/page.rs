@@ -5,9 +5,8 @@ use std::{fs::File, io, os::unix::fs::MetadataExt};
 use memmap2::MmapRaw;
 use tokio::net::unix::pipe;
 use vramshare_cap::{
-    Grant, file,
-    grant::{self, Ask},
-    usage::Snapshot,
+    Grant, file, grant,
+    usage::{Ask, Snapshot},
 };
 
 use super::{
