@@ -51,9 +51,10 @@ pub async fn check(driver: &Path) {
     }
     report("full-card", checks.full_card().await);
     report("no-request", checks.no_request().await);
-    report("eviction", checks.eviction().await);
     report("borrowing", checks.borrowing().await);
     report("resizing", checks.resizing().await);
+    // Last, since what its pod took counts as outside memory for some seconds more.
+    report("eviction", checks.eviction().await);
     eprintln!("{}", checks.cluster.diagnostics().await);
 }
 
