@@ -27,7 +27,7 @@ async fn a_debugging_container_gets_no_card_and_a_copy_keeps_its_share() -> Resu
 
     assert_says(
         &shell(&cluster, &namespace, "k annotate pod kai --overwrite gpu-memory=$1", "3000").await?,
-        "it keeps 2000 MiB",
+        "the pod keeps 2000 MiB",
     );
 
     let has_run = async || {
