@@ -60,7 +60,7 @@ async fn status_top_and_explain_show_who_holds_what_to_each_user_as_far_as_their
     assert_says(&site.cli("status a").await?, &format!("{namespace}/llm: 10 GiB booked, 8 GiB used"));
     let as_yaml: Value = serde_saphyr::from_str(&site.cli("status -o yaml").await?)?;
     assert_eq!(with_clocks_stopped(as_yaml), with_clocks_stopped(site.cli_json("status").await?));
-    assert_says(&site.cli("top").await?, "llm a/0 10 GiB 8 GiB ████████░░ Started");
+    assert_says(&site.cli("top").await?, "llm a/0 10 GiB 8 GiB 8 GiB ████████░░ Started");
     assert_says(&site.cluster.kubectl(&["vramshare", "top"]).await?, "No pod in namespace default");
     assert_says(&site.cluster.kubectl(&["vramshare", "top", "-A"]).await?, &format!("{namespace} llm a/0"));
     assert_says(

@@ -78,7 +78,7 @@ async fn a_pod_that_books_2_gib_and_takes_10_is_named_and_then_evicted_only_on_a
     assert_eq!(metric(&metrics, "vramshare_pod_violation", &["pod=\"greedy\"", "over_share"])?, 1.0);
     assert_eq!(metric(&metrics, "vramshare_pod_used_bytes", &["pod=\"greedy\""])?, (10u64 << 30) as f64);
     assert!(metric(&metrics, "vramshare_pod_violation", &["pod=\"modest\""]).is_err());
-    assert_says(&site.cli("top").await?, "greedy a/0 2 GiB 10 GiB ██████████ OverShare");
+    assert_says(&site.cli("top").await?, "greedy a/0 2 GiB 10 GiB 10 GiB ██████████ OverShare");
 
     // Under `warn` the recorded reading just grows old. With the agent frozen, no newer one can come.
     let is_old = |found: &Violation| Timestamp::now().duration_since(found.seen_at.0).as_secs() > 15;
@@ -131,7 +131,7 @@ async fn a_pod_on_the_wrong_card_is_evicted_and_pods_with_no_reading_are_not() -
         assert!(metric(&metrics, "vramshare_pod_used_bytes", &[name]).is_err());
         assert_says(
             &site.cli("top").await?,
-            &format!("{name} a/{} 2 GiB - - Started", 1 + usize::from(name == "unmeasured")),
+            &format!("{name} a/{} 2 GiB - 0 MiB - Started", 1 + usize::from(name == "unmeasured")),
         );
     }
     Ok(())

@@ -78,7 +78,7 @@ async fn utilization_is_shown_by_card_and_by_pod_and_is_unknown_where_the_driver
     let top = site.cli("top --sort-by busy").await?;
     assert_says(
         top.lines().nth(1).unwrap_or_default(),
-        "worker a/0 1 GiB 100 MiB █░░░░░░░░░ Started on 60% 75%",
+        "worker a/0 1 GiB 100 MiB 100 MiB █░░░░░░░░░ Started on 60% 75%",
     );
     assert_says(&site.cli("status -o wide").await?, "2 ok 75%");
 
