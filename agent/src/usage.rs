@@ -42,10 +42,7 @@ pub async fn attribute(
                 |uid: &str| shared.read(|state| state.pods.get(uid).is_some_and(|pod| pod.asks_for_devices));
             let decides = cards.values().flat_map(|usage| &usage.others).any(|pod| asks(&pod.uid));
             let capped: Vec<_> = shared.read(|state| state.cap.pods.keys().cloned().collect());
-            let peaks = capped
-                .into_iter()
-                .filter_map(|uid| Some((files.peak(&uid)?, uid)))
-                .map(|(peak, uid)| (uid, peak));
+            let peaks = capped.into_iter().filter_map(|uid| files.peak(&uid).map(|peak| (uid, peak)));
             (
                 survey,
                 cards,

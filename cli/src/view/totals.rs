@@ -65,20 +65,21 @@ pub fn add_up<'a>(
     quotas: &BTreeMap<String, Mib>,
 ) -> Vec<Total> {
     let groups = shares.map(|(share, owner)| ((&share.namespace, owner), share)).into_group_map();
-    let total = |((namespace, owner), shares): ((&String, Option<&String>), Vec<&Holder>)| Total {
-        namespace: namespace.clone(),
-        owner: owner.cloned(),
-        pods: shares.iter().unique_by(|share| &share.reservation).count(),
-        booked_mib: shares.iter().map(|share| share.booked_mib).sum(),
-        used_mib: shares.iter().filter(|share| share.name.is_some()).map(|share| share.used_mib).sum(),
-        loan_mib: shares.iter().map(|share| share.loan_mib).sum(),
-        peak_mib: owner.and(peak(&shares)),
-        suggested_mib: owner.and(suggest(&shares)),
-        frees_mib: owner
-            .and(suggest(&shares))
-            .map(|size| shares.iter().map(|share| share.booked_mib - size).sum()),
-        quota_mib: quotas.get(namespace).copied(),
-        age_seconds: shares.iter().filter_map(|share| share.age_seconds).max(),
+    let total = |((namespace, owner), shares): ((&String, Option<&String>), Vec<&Holder>)| {
+        let suggested_mib = owner.and(suggest(&shares));
+        Total {
+            namespace: namespace.clone(),
+            owner: owner.cloned(),
+            pods: shares.iter().unique_by(|share| &share.reservation).count(),
+            booked_mib: shares.iter().map(|share| share.booked_mib).sum(),
+            used_mib: shares.iter().filter(|share| share.name.is_some()).map(|share| share.used_mib).sum(),
+            loan_mib: shares.iter().map(|share| share.loan_mib).sum(),
+            peak_mib: owner.and(peak(&shares)),
+            suggested_mib,
+            frees_mib: suggested_mib.map(|size| shares.iter().map(|share| share.booked_mib - size).sum()),
+            quota_mib: quotas.get(namespace).copied(),
+            age_seconds: shares.iter().filter_map(|share| share.age_seconds).max(),
+        }
     };
     groups
         .into_iter()
