@@ -310,7 +310,7 @@ impl LedgerWriter {
         let live =
             timeout(REQUEST_TIMEOUT, pods.list(&ListParams::default().fields(&self.options.own_pods())))
                 .await??;
-        let live = live.iter().map(|pod| LocalPod::of(&pod.object, self.options.aliyun_unit)).collect();
+        let live = live.iter().map(|pod| LocalPod::read(&pod.object, &self.options)).collect();
         self.state.update(|state| state.pods.catch_up(before, live, Instant::now().into_std()));
         Ok(())
     }

@@ -2,17 +2,20 @@
 
 use std::sync::atomic::AtomicU64;
 
+use itertools::Itertools;
 use jiff::Timestamp;
 use prometheus_client::{
     encoding::text::encode,
     metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::Registry,
 };
+use vramshare_runtime::probes::label_value;
 use vramshare_shared::api::{AgentState, ViolationKind};
 
 use crate::{
     decide::{cap, proof},
-    state::SharedState,
+    options::Options,
+    state::{SharedState, State, Totals},
 };
 
 type Labels = Vec<(&'static str, String)>;
@@ -25,15 +28,51 @@ pub struct Counters {
     pub conflicts: Counter,
 }
 
-/// Label values are written out as they are, so anything that could end one is replaced.
 fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
-    pairs
-        .map(|(name, value)| (name, value.replace(|c: char| c.is_control() || c == '"' || c == '\\', "_")))
-        .into()
+    pairs.map(|(name, value)| (name, label_value(value))).into()
 }
 
-pub fn render(node: &str, state: &SharedState, counters: &Counters) -> String {
-    let mut registry = Registry::with_prefix("vramshare");
+fn add_bill(registry: &mut Registry, options: &Options, state: &State) {
+    type Figure = fn(&Totals) -> Option<f64>;
+    let counters: [(&str, &str, Figure); 6] = [
+        ("booked_gib_hours", "GiB that started pods have held on this node, times hours", |it| {
+            Some(it.booked_gib_hours)
+        }),
+        ("used_gib_hours", "GiB that they have used, times hours", |it| Some(it.used_gib_hours)),
+        ("borrowed_gib_hours", "GiB that they have used of their loans, times hours", |it| {
+            Some(it.borrowed_gib_hours)
+        }),
+        ("booked_compute_hours", "Hours of a whole card's time that they were guaranteed", |it| {
+            Some(it.booked_compute_hours)
+        }),
+        ("used_compute_hours", "Hours of a whole card's time that they have used", |it| {
+            Some(it.used_compute_hours)
+        }),
+        ("cost", "What their parts of the cards have cost; absent for a model with no price", |it| it.cost),
+    ];
+    // As kube-state-metrics names them.
+    let name = |key: &String| format!("label_{}", key.replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
+    let names = ["node", "namespace", "model"]
+        .map(String::from)
+        .into_iter()
+        .chain(options.bill.bill_labels.iter().map(name));
+    for (metric, help, figure) in counters {
+        let family = Family::<Vec<(String, String)>, Counter<f64, AtomicU64>>::default();
+        for (account, total) in
+            state.bill.accounts().filter_map(|(account, totals)| Some((account, figure(totals)?)))
+        {
+            let values =
+                [&options.node_name, &account.namespace, &account.model].into_iter().chain(&account.labels);
+            let labels =
+                names.clone().zip(values.map(|value| label_value(value))).unique_by(|(name, _)| name.clone());
+            family.get_or_create(&labels.collect()).inc_by(total);
+        }
+        registry.register(metric, help, family);
+    }
+}
+
+pub fn render(options: &Options, state: &SharedState, counters: &Counters) -> String {
+    let (mut registry, node) = (Registry::with_prefix("vramshare"), options.node_name.as_str());
     let mut gauge = |name: &str, help: &str| {
         let family = Family::<Labels, Gauge>::default();
         registry.register(name, help, family.clone());
@@ -91,27 +130,8 @@ pub fn render(node: &str, state: &SharedState, counters: &Counters) -> String {
         refused_allocations.clone(),
     );
 
-    let gib_hours = Family::<Labels, Counter<f64, AtomicU64>>::default();
-    registry.register(
-        "booked_gib_hours",
-        "GiB that a namespace's started pods have held on this node, times hours",
-        gib_hours.clone(),
-    );
-
-    let borrowed_hours = Family::<Labels, Counter<f64, AtomicU64>>::default();
-    registry.register(
-        "borrowed_gib_hours",
-        "GiB that a namespace's pods have used of their loans on this node, times hours",
-        borrowed_hours.clone(),
-    );
-
     state.read(|state| {
-        for (family, hours) in [(&gib_hours, &state.gib_hours), (&borrowed_hours, &state.borrowed_gib_hours)]
-        {
-            for (namespace, total) in hours.totals() {
-                family.get_or_create(&labels([("node", node), ("namespace", namespace)])).inc_by(total);
-            }
-        }
+        add_bill(&mut registry, options, state);
         if proof::is_wanted(state) && (proof::standing(state).is_some() || cap::problem(state).is_some()) {
             proved(&labels([("node", node)]), cap::feature(state).is_some().into());
         }

@@ -6,7 +6,7 @@ use clap::Parser;
 use vramshare_runtime::logs;
 use vramshare_shared::{Mib, Unit};
 
-use crate::{decide::handover::Handover, host::nvml::XidOptions};
+use crate::{decide::handover::Handover, host::nvml::XidOptions, state::BillOptions};
 
 #[derive(Parser, Debug)]
 #[command(version, about = "Shares this node's NVIDIA cards by memory")]
@@ -62,6 +62,8 @@ pub struct Options {
     pub grace_seconds: u32,
     #[command(flatten)]
     pub xids: XidOptions,
+    #[command(flatten)]
+    pub bill: BillOptions,
     #[command(flatten)]
     pub handover: Handover,
 

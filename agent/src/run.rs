@@ -66,7 +66,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
     // None of these ends by itself. If one does, the process exits and Kubernetes starts a sound one.
     let mut tasks = JoinSet::new();
-    tasks.spawn(http::serve(listener, options.node_name.clone(), state.clone(), counters));
+    tasks.spawn(http::serve(listener, options.clone(), state.clone(), counters));
     tasks.spawn(watches::follow(options.clone(), client.clone(), state.clone()));
     let (survey, surveys) = watch::channel(Survey::default());
     let xids = record.read(|record| record.xids.clone());

@@ -16,7 +16,7 @@ use crate::{
     },
     host::{cap_files::CapFiles, checkpoint, device_files, processes, record_file::RecordFile},
     options::Options,
-    state::{SharedState, State, Survey},
+    state::{BillOptions, Item, SharedState, State, Survey},
 };
 
 pub async fn attribute(
@@ -56,13 +56,24 @@ pub async fn attribute(
             let started = state.ledger.iter().flat_map(|ledger| ledger.spec.started()).collect_vec();
             state.usage.record(cards, &started);
             state.usage.note_peaks(&started, &peaks);
-            let now = jiff::Timestamp::now();
-            state.gib_hours.count(&started, Reservation::total, now);
-            state.borrowed_gib_hours.count(&started, |held| state.usage.borrowed(held), now);
+            count_the_bill(state, &options.bill);
             (state.survey, state.given_by_others) = (Some(survey), given_by_others);
             (state.record_problem, state.device_problem) = (record_problem, device_problem);
         });
     }
+}
+
+fn count_the_bill(State { bill, ledger, pods, usage, .. }: &mut State, options: &BillOptions) {
+    let Some(spec) = ledger.as_ref().map(|ledger| &ledger.spec) else { return };
+    let shares = spec
+        .started()
+        .cartesian_product(&spec.cards)
+        .filter(|(held, card)| held.cards.contains_key(&card.uuid));
+    let items = shares.map(|(held, card)| {
+        let labels = held.uid().and_then(|uid| pods.get(uid)).map_or(&[][..], |pod| &pod.bill_labels);
+        Item { held, card, labels, usage: usage.latest(&card.uuid) }
+    });
+    bill.count(options, items, jiff::Timestamp::now());
 }
 
 fn without_the_probe(mut survey: Survey, state: &SharedState) -> Survey {

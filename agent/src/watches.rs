@@ -26,7 +26,7 @@ const KUBELET_RELIST: Duration = Duration::from_secs(120);
 
 pub async fn follow(options: Arc<Options>, client: Client, state: SharedState) {
     let (own_pods, own_name) = (options.own_pods(), format!("metadata.name={}", options.node_name));
-    let local = |pod: Decoded<Pod>| LocalPod::of(&pod.object, options.aliyun_unit);
+    let local = |pod: Decoded<Pod>| LocalPod::read(&pod.object, &options);
     let (mut listed_pods, mut listed_node, mut listed_ledger) = (Vec::new(), None, None);
     let chosen = |namespace: Decoded<Namespace>| {
         (namespace.name_any(), namespace.labels().get(label::MEMORY_CAP).cloned().unwrap_or_default())

@@ -31,7 +31,7 @@ pub struct CardArg {
 pub struct Args {
     #[command(flatten)]
     card: CardArg,
-    /// Why, for `status` to show
+    /// Why, for `status` and for the events of drained pods
     #[arg(long, value_name = "TEXT", value_parser = parse_reason)]
     reason: Option<String>,
 }

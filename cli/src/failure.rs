@@ -41,18 +41,18 @@ pub fn is_access_denied(status: &Status) -> bool {
     status.code == 403 && status.message.contains(" cannot ") && status.message.contains("User \"")
 }
 
+/// The same, for an error with any context.
+pub fn lacks_right(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if is_access_denied(status))
+}
+
 fn describe_status(status: &Status) -> String {
     if status.code == 401 {
         "the cluster does not accept your login; log in again, then check with `kubectl auth whoami`"
             .to_owned()
     } else if is_access_denied(status) {
         let what = status.message.split_once("is forbidden: ").map_or(&*status.message, |(_, what)| what);
-        let role = if what.contains("\"gpunodes\"") && !what.contains("cannot update") {
-            " (the ClusterRole vramshare-viewer lets one read gpunodes)"
-        } else {
-            ""
-        };
-        format!("access denied: {what}; ask the cluster's administrator for that right{role}")
+        format!("access denied: {what}; ask the cluster's administrator for that right")
     } else {
         status.message.trim().to_owned()
     }

@@ -38,8 +38,13 @@ pub fn wants_agent(node: &Node) -> bool {
 
 /// The value of `--NAME=VALUE` among a template's arguments; empty for a switch.
 pub fn flag<'a>(template: &'a PodTemplateSpec, name: &str) -> Option<&'a str> {
+    flags(template, name).next()
+}
+
+/// The same for a flag that may be repeated.
+pub fn flags<'a>(template: &'a PodTemplateSpec, name: &str) -> impl Iterator<Item = &'a str> {
     let containers = template.spec.iter().flat_map(|spec| &spec.containers);
-    containers.flat_map(|container| container.args.iter().flatten()).find_map(|argument| {
+    containers.flat_map(|container| container.args.iter().flatten()).filter_map(move |argument| {
         let (key, value) = argument.split_once('=').unwrap_or((argument, ""));
         (key.strip_prefix("--") == Some(name)).then_some(value)
     })

@@ -16,6 +16,7 @@ mod output;
 mod rebalance;
 mod resize;
 mod simulate;
+mod tenant;
 mod terminal;
 mod view;
 
@@ -57,7 +58,7 @@ enum Command {
     Migration(migration::Args),
     /// After an uninstall, remove what is left wherever no pod depends on it
     Cleanup(cleanup::Args),
-    /// Replay lists of nodes and pods through the placement code; needs no cluster
+    /// Say which pods would wait after a change, and which nodes would serve them
     Simulate(simulate::Args),
     /// Print a completion script, for kubectl or for a shell
     Completion(completion::Args),
@@ -79,7 +80,7 @@ async fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(args, &connection).await,
         Command::Migration(args) => migration::run(args, &connection).await,
         Command::Cleanup(args) => cleanup::run(args, &connection).await,
-        Command::Simulate(args) => simulate::run(&args),
+        Command::Simulate(args) => simulate::run(args, &connection).await,
     };
     outcome.unwrap_or_else(|error| {
         terminal::complain(&failure::describe(&error));

@@ -19,7 +19,7 @@ use vramshare_shared::{
 use crate::{
     connection::{self, Cluster, list, parse_timeout},
     cordon::{change_ledger, read_ledger},
-    explain::world::World,
+    explain::world,
     objects::is_ready,
     terminal::{say, some_of},
 };
@@ -134,8 +134,7 @@ fn say_why_pods_stay(index: &Index) {
 }
 
 async fn read(cluster: &Cluster) -> Result<Index> {
-    let World { index, notes, .. } = World::read(cluster, true).await?;
-    ensure!(notes.is_empty(), "cannot plan safely, since {}", notes.join("; "));
+    let index = world::read(cluster, PodFacts::of).await?.0.index;
     if let Some(other) = Emptying::current(&index) {
         bail!(
             "cards of node {} are being emptied already; run this again when `kubectl vramshare status` no longer says so",

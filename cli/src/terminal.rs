@@ -4,6 +4,7 @@
 use std::io::{self, IsTerminal, Write};
 
 use clap::builder::styling::{AnsiColor, Style};
+pub use vramshare_shared::text::some_of;
 
 /// `text` as one line: whitespace controls become spaces, and other controls are spelt out.
 pub fn clean(text: &str) -> String {
@@ -52,16 +53,6 @@ pub fn try_print(text: &str) -> bool {
 /// Prints an error on standard error.
 pub fn complain(text: &str) {
     let _ = writeln!(io::stderr(), "error: {}", clean(text).trim_end());
-}
-
-/// "a, b, c and 4 more": enough to act on, at any cluster size.
-pub fn some_of<T: AsRef<str>>(names: &[T]) -> String {
-    const SHOWN: usize = 3;
-    let shown = names.iter().take(SHOWN).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
-    match names.len().saturating_sub(SHOWN) {
-        0 => shown,
-        more => format!("{shown} and {more} more"),
-    }
 }
 
 #[cfg(test)]

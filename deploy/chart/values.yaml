@@ -21,7 +21,7 @@ largestCard: ""
 headroom: "0"
 # Refuse sharing pods in namespaces that lack the label vramshare.io/enabled=true.
 requireOptIn: true
-# Let whoever may read a pod see its share and its usage in `kubectl vramshare top`.
+# Let whoever may read a namespace run `top`, `explain` and `status` for it.
 tenantUsage: true
 
 migration:
@@ -176,6 +176,14 @@ networkPolicy:
   apiServer: []
   scrapers: []
   apiServerPorts: [443, 6443]
+
+billing:
+  # What one card of each model costs for an hour, in any currency, such as {T4: 0.35, A100: 3.20}.
+  prices: {}
+  # The pod labels that divide the bill, beside the namespace and the model, such as [user, cost-centre].
+  podLabels: []
+  # How many combinations of those one node tells apart. Further ones get the value "(other)".
+  maxAccounts: 200
 
 # For the Prometheus Operator. Either monitor covers both programs.
 monitoring:

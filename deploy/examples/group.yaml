@@ -1,4 +1,4 @@
-# Two workers of 1 GiB each that start together or not at all.
+# Two workers of 1 GiB each that start together, on two cards of one model, or not at all.
 apiVersion: batch/v1
 kind: Job
 metadata:

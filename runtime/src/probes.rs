@@ -22,3 +22,8 @@ pub fn routes(
         .route("/readyz", get(ready))
         .route("/metrics", get(async move || ([(header::CONTENT_TYPE, OPEN_METRICS)], metrics())))
 }
+
+/// Label values are written out as they are, so anything that could end one is replaced.
+pub fn label_value(text: &str) -> String {
+    text.replace(|c: char| c.is_control() || c == '"' || c == '\\', "_")
+}

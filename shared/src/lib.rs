@@ -4,7 +4,7 @@
 //! carry out what comes back, so the webhook, the agent, the CLI and the tests all run the same code.
 //!
 //! Each of these modules uses only those before it: [`api`], [`ledger`], [`request`], [`cluster`], [`placement`],
-//! [`queue`], [`pools`], [`steering`], [`admission`], [`plan`]. A pod meets [`admission`] first, [`plan`] if it waits, and
+//! [`queue`], [`pools`], [`steering`], [`admission`], [`plan`], [`explain`]. A pod meets [`admission`] first, [`plan`] if it waits, and
 //! [`steering`] on the way to its node.
 
 pub mod admission;
@@ -12,12 +12,14 @@ pub mod api;
 pub mod cluster;
 pub mod containers;
 pub mod enforcement;
+pub mod explain;
 pub mod ledger;
 pub mod memory_cap;
 pub mod names;
 pub mod placement;
 pub mod plan;
 pub mod pools;
+pub mod price;
 pub mod quantity;
 pub mod queue;
 pub mod request;

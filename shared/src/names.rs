@@ -70,6 +70,7 @@ pub mod annotation {
     pub const COMPUTE_LIMIT: &str = "vramshare.io/compute-limit";
     pub const CARDS: &str = "vramshare.io/cards";
     pub const CONTAINERS: &str = "vramshare.io/containers";
+    /// Also on a namespace, where it lists the models that its pods may use, and their quotas.
     pub const MODELS: &str = "vramshare.io/models";
     pub const AVOID_MODELS: &str = "vramshare.io/avoid-models";
     pub const UUIDS: &str = "vramshare.io/uuids";
@@ -77,6 +78,7 @@ pub mod annotation {
     pub const POLICY: &str = "vramshare.io/policy";
     pub const GROUP: &str = "vramshare.io/group";
     pub const GROUP_SIZE: &str = "vramshare.io/group-size";
+    pub const GROUP_ALLOWS: &str = "vramshare.io/group-allows";
 
     // Written by users, on nodes.
     pub const INCLUDE_CARDS: &str = "vramshare.io/include-cards";

@@ -11,7 +11,7 @@ use k8s_openapi::{
 use crate::{
     Mib,
     api::{Agent, AgentState, Card, GpuNode, GpuNodeSpec, Request, feature},
-    cluster::{Cluster, PodFacts, Resources, Sharing},
+    cluster::{Cluster, PodFacts, Resources, Sharing, Unbound},
     ledger::Placement,
     names::{label, node_label_value, resource},
     text::digest,
@@ -105,13 +105,14 @@ impl SyntheticNode {
 /// A pod with no node and no constraints. Without a request it is no sharing pod.
 pub fn pod(id: &str, resources: Resources, request: Option<Request>) -> PodFacts {
     let sharing = request.map(|request| {
+        let shape = digest([format!("{:?}", (&resources, &request)).as_str()]);
         Box::new(Sharing {
             id: id.to_owned(),
             request,
             terms: Default::default(),
             charged: Mib::ZERO,
             condition: None,
-            unbound: Some(Box::default()),
+            unbound: Some(Box::new(Unbound { shape, ..Default::default() })),
             movable: None,
             stretching: None,
         })

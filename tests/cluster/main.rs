@@ -24,3 +24,4 @@ mod sharing;
 mod slow;
 mod spellings;
 mod stuck_nodes;
+mod teams;

@@ -57,7 +57,9 @@ async fn protect(
     namespace.apply(&budget.to_string()).await?;
     let is_counted = async || {
         let status = namespace.api::<PodDisruptionBudget>().get(app).await?.status;
-        ensure!(status.is_some_and(|it| (it.current_healthy, it.desired_healthy) == (healthy, least)));
+        ensure!(
+            status.is_some_and(|it| (it.current_healthy, it.desired_healthy) == (Some(healthy), Some(least)))
+        );
         Ok(())
     };
     cluster.wait_for("the budget to be counted", is_counted).await

@@ -2,13 +2,14 @@
 
 mod admission;
 mod cache;
+mod demand;
 mod ledger_writer;
 mod metrics;
 mod options;
 mod reconciler;
 mod run;
 mod server;
-mod tenant_usage;
+mod tenants;
 #[cfg(test)]
 mod testing;
 mod uninstall;

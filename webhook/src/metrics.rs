@@ -1,6 +1,9 @@
-//! The webhook's Prometheus metrics. Label values are constants, or the names of namespaces.
+//! The webhook's Prometheus metrics. Label values are constants, or the names of namespaces and models.
+
+use std::sync::{Arc, atomic::AtomicU64};
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use prometheus_client::{
     encoding::text::encode,
     metrics::{
@@ -12,11 +15,13 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
-use vramshare_shared::{api::ClaimKind, steering::Delay};
+use vramshare_runtime::probes;
+use vramshare_shared::{Settings, api::ClaimKind, cluster::PodFacts, steering::Delay};
 
-use crate::cache::Cache;
+use crate::{cache::Cache, demand::Refused};
 
 type Outcomes = Family<[(&'static str, &'static str); 1], Counter>;
+type Gib = Family<[(&'static str, String); 2], Gauge<f64, AtomicU64>>;
 
 pub struct Metrics {
     registry: Registry,
@@ -35,6 +40,9 @@ pub struct Metrics {
     placeholders: Gauge,
     waiting: Gauge,
     waiting_by_namespace: Family<[(&'static str, String); 1], Gauge>,
+    waiting_gib: Gib,
+    over_quota_gib: Gib,
+    refused: Mutex<Refused>,
     longest_wait: Gauge,
     longest_delay: Family<[(&'static str, &'static str); 1], Gauge>,
     certificate_expiry: Gauge,
@@ -120,6 +128,19 @@ impl Metrics {
                 "The same, by namespace; absent where none waits",
                 Family::default(),
             ),
+            waiting_gib: register(
+                r,
+                "waiting_gib",
+                "GiB that pods wait for, by the smallest model that would do",
+                Gib::default(),
+            ),
+            over_quota_gib: register(
+                r,
+                "quota_refused_gib",
+                "The same for what quotas refuse, with one pod for each controller",
+                Gib::default(),
+            ),
+            refused: Mutex::default(),
             longest_wait: register(
                 r,
                 "longest_wait_seconds",
@@ -150,7 +171,16 @@ impl Metrics {
         self.ledger_writes.get_or_create(&[("outcome", outcome)]).inc();
     }
 
-    pub fn render(&self, cache: &Cache, certificate_expiry: Option<Timestamp>) -> String {
+    pub fn refused_by_quota(&self, pod: &Arc<PodFacts>) {
+        self.refused.lock().note(pod, Timestamp::now());
+    }
+
+    pub fn render(
+        &self,
+        cache: &Cache,
+        settings: &Settings,
+        certificate_expiry: Option<Timestamp>,
+    ) -> String {
         cache.read(|cluster| {
             let waiting = cluster.pods().waiting();
             self.waiting.set(waiting.clone().map(|(_, count)| count as i64).sum());
@@ -159,6 +189,16 @@ impl Metrics {
                 self.waiting_by_namespace
                     .get_or_create(&[("namespace", pod.namespace.clone())])
                     .inc_by(count as i64);
+            }
+            let demand = self.refused.lock().demand(cluster, settings, Timestamp::now());
+            for (family, sizes) in
+                [(&self.waiting_gib, demand.waiting), (&self.over_quota_gib, demand.over_quota)]
+            {
+                family.clear();
+                for ((namespace, model), size) in sizes {
+                    let labels = [("namespace", namespace), ("model", probes::label_value(&model))];
+                    family.get_or_create(&labels).set(size.get() as f64 / 1024.0);
+                }
             }
             self.placeholders.set(cluster.pods().placeholders().len() as i64);
             let oldest = waiting.map(|(pod, _)| pod.created).min();

@@ -20,7 +20,7 @@ use crate::{
     options::Options,
     reconciler::{Election, Reconciler},
     server::{self, Lifecycle},
-    tenant_usage::TenantUsage,
+    tenants::Tenants,
 };
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -40,6 +40,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         lifecycle.clone(),
         cache.clone(),
         metrics.clone(),
+        options.settings(),
     ));
     tasks.spawn(cache.clone().follow(client.clone()));
 
@@ -64,11 +65,13 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         settings: options.settings(),
         metrics: metrics.clone(),
     };
-    let tenants = TenantUsage {
+    let tenants = Tenants {
         client: client.clone(),
         cache: cache.clone(),
         namespace: options.namespace.clone(),
         agent_port: options.agent_http_port,
+        settings: options.settings(),
+        turn: Default::default(),
     };
     let stop = CancellationToken::new();
     let (listener, tls) = (bind(options.listen).await?, certificates.server_config());

@@ -10,11 +10,11 @@ use std::{
 
 use axum::{
     Json, Router,
-    extract::{FromRequest, Path, Request, State},
+    extract::{DefaultBodyLimit, FromRequest, Path, Request, State},
     http::{HeaderValue, StatusCode, header},
     middleware::map_response,
     response::Response,
-    routing::{get, post},
+    routing::{get, post, put},
     serve::ListenerExt,
 };
 use futures::StreamExt;
@@ -23,12 +23,13 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use vramshare_certs::Certificates;
 use vramshare_runtime::probes;
+use vramshare_shared::Settings;
 
 use crate::{
     admission::{Review, Reviewer, Verdict},
     cache::Cache,
     metrics::Metrics,
-    tenant_usage::TenantUsage,
+    tenants::Tenants,
 };
 
 /// The API server takes objects of up to 3 MiB, so no true review of a create is larger. That of an update can be, and its
@@ -71,9 +72,11 @@ pub async fn serve_status(
     lifecycle: Arc<Lifecycle>,
     cache: Arc<Cache>,
     metrics: Arc<Metrics>,
+    settings: Settings,
 ) {
     let probed = lifecycle.clone();
-    let scrape = move || metrics.render(&cache, lifecycle.certificates.get().map(Certificates::not_after));
+    let scrape =
+        move || metrics.render(&cache, &settings, lifecycle.certificates.get().map(Certificates::not_after));
     axum::serve(listener, probes::routes(move || probed.why_unready(), scrape)).await.ok();
 }
 
@@ -81,7 +84,7 @@ pub async fn serve_admission(
     listener: TcpListener,
     tls: Arc<rustls::ServerConfig>,
     reviewer: Reviewer,
-    tenants: TenantUsage,
+    tenants: Tenants,
     lifecycle: Arc<Lifecycle>,
     stop: CancellationToken,
 ) {
@@ -91,7 +94,6 @@ pub async fn serve_admission(
     let check_binding = async |State(reviewer): Shared, review: Review| {
         Json(reviewer.check_binding(&review).await.answer(&review))
     };
-    let usage = async move |Path(uids): Path<String>| Json(tenants.shares(&uids).await);
     let judge = |judge: fn(&Reviewer, &Review) -> Verdict| {
         post(async move |State(reviewer): Shared, review: Review| {
             Json(judge(&reviewer, &review).answer(&review))
@@ -111,10 +113,10 @@ pub async fn serve_admission(
         // During an upgrade the replicas of both releases must answer at one path.
         .route("/scheduler", judge(Reviewer::without_share))
         .route("/updates", judge(Reviewer::update))
-        .route("/usage/{uids}", get(usage))
         .route("/guard", judge(Reviewer::guard))
         .route("/workloads", judge(Reviewer::preview))
         .route("/workloads/guard", judge(Reviewer::preview_guard))
+        .merge(for_tenants(tenants))
         .layer(map_response(close_when_draining))
         .with_state(Arc::new(reviewer));
     // Handshakes run side by side, so a client that stalls in one holds up nobody else.
@@ -123,6 +125,24 @@ pub async fn serve_admission(
         .listen(listener)
         .tap_io(|connection| _ = connection.get_ref().0.set_nodelay(true));
     axum::serve(listener, routes).with_graceful_shutdown(stop.cancelled_owned()).await.ok();
+}
+
+/// Tenants may get and put through the service proxy. They may not post, which keeps them from the reviews.
+fn for_tenants<S>(tenants: Tenants) -> Router<S> {
+    type Shared = State<Arc<Tenants>>;
+    type Namespace = Path<(String, String)>;
+    let usage = async |State(tenants): Shared, Path(uids): Path<String>| Json(tenants.shares(&uids).await);
+    let room =
+        async |State(tenants): Shared, Path((name, uid)): Namespace| tenants.room(name, &uid).await.map(Json);
+    let explain = async |State(tenants): Shared, Path((name, uid)): Namespace, Json(question)| {
+        tenants.explain(name, &uid, question).await.map(Json)
+    };
+    Router::new()
+        .route("/usage/{uids}", get(usage))
+        .route("/namespaces/{name}/{uid}/room", get(room))
+        .route("/namespaces/{name}/{uid}/explain", put(explain))
+        .layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES))
+        .with_state(Arc::new(tenants))
 }
 
 impl<S: Send + Sync> FromRequest<S> for Review {

@@ -116,7 +116,7 @@ impl Allocator {
 
     /// Takes a pod that was read live into the state, unless it is on another node.
     fn observe(&self, pod: &Decoded<Pod>) -> Option<LocalPod> {
-        let pod = Some(LocalPod::of(&pod.object, self.options.aliyun_unit))
+        let pod = Some(LocalPod::read(&pod.object, &self.options))
             .filter(|pod| pod.node == self.options.node_name)?;
         self.state.update(|state| state.pods.observe(pod.clone()));
         Some(LocalPod { arrived: self.state.read(|state| state.pods.arrived(&pod)), ..pod })

@@ -15,6 +15,8 @@ use vramshare_shared::{
     request::{self, Spellings},
 };
 
+use crate::options::Options;
+
 /// The resources for which the kubelet calls the agent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Served {
@@ -62,6 +64,8 @@ pub struct LocalPod {
     pub asks_for_devices: bool,
     /// Whether something may have done so of which the kubelet keeps no record.
     pub may_have_another_sharer: bool,
+    /// The values of the labels by which the bill is divided.
+    pub bill_labels: Vec<String>,
 }
 
 /// Where a pod stands in the stream of events that the kubelet works through, by resource version.
@@ -113,10 +117,20 @@ pub struct Wants {
 }
 
 impl LocalPod {
+    /// As [`Self::of`], with its labels for the bill.
+    pub fn read(pod: &Pod, options: &Options) -> Self {
+        let value = |key| pod.labels().get(key).cloned().unwrap_or_default();
+        Self {
+            bill_labels: options.bill.bill_labels.iter().map(value).collect(),
+            ..Self::of(pod, options.aliyun_unit)
+        }
+    }
+
     pub fn of(pod: &Pod, unit: Unit) -> Self {
         let status = pod.status.as_ref();
         let containers = pod.spec.as_ref().map(|spec| gpu_containers(spec, status)).unwrap_or_default();
         Self {
+            bill_labels: Vec::new(),
             uid: pod.uid().unwrap_or_default(),
             namespace: pod.namespace().unwrap_or_default(),
             name: pod.name_any(),

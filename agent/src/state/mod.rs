@@ -1,8 +1,8 @@
 //! What the agent knows of its node. It is plain data: nothing here makes a request or reads a clock.
 
+mod bill;
 mod cap;
 mod card_choice;
-mod gib_hours;
 mod local_pod;
 mod pods;
 mod record;
@@ -26,6 +26,7 @@ pub use self::local_pod::Arrived;
 #[cfg(test)]
 pub use self::local_pod::ContainerState;
 pub use self::{
+    bill::{BillOptions, Item, Totals},
     cap::{Cap, Granted, Proof},
     card_choice::CardChoice,
     local_pod::{GpuContainer, LocalPod, Served, Wants},
@@ -54,8 +55,7 @@ pub struct State {
     pub grants: Option<BTreeMap<String, Granted>>,
     pub compute: ComputeShares,
     pub plugin: PluginState,
-    pub gib_hours: gib_hours::GibHours,
-    pub borrowed_gib_hours: gib_hours::GibHours,
+    pub bill: bill::Bill,
     /// What another device plugin is doing to our cards.
     pub clash: Option<String>,
     /// Whether one serves `nvidia.com/gpu`, on any card.

@@ -75,9 +75,8 @@ impl Usage {
         self.peaks = started.iter().filter_map(|held| peak(held.uid()?)).collect();
     }
 
-    /// What a pod uses of its loans, on all its cards.
-    pub fn borrowed(&self, held: &Reservation) -> Mib {
-        self.cards.iter().map(|(uuid, usage)| loan_in_use(held, uuid, usage)).sum()
+    pub fn latest(&self, uuid: &str) -> Option<&CardUsage> {
+        self.cards.get(uuid)
     }
 
     /// A card's latest reading and the one before, if they are fresh. What only one shows may be a process that has just

@@ -8,7 +8,7 @@ use vramshare_shared::{
     cluster::{Cluster as Index, GPU_QUOTA, Labels, max_gpu_mem},
     enforcement::Enforcement,
     memory_cap::MemoryCap,
-    names::{label, resource},
+    names::{annotation, label, resource},
     request::HAMI_RESOURCES,
     text::quote,
 };
@@ -37,6 +37,7 @@ fn of_labels(index: &Index, namespace: &str, labels: &Labels) -> Vec<Finding> {
             label::MAX_GPU_MEM => (max_gpu_mem(labels).is_ok(), "8Gi"),
             label::DEFAULT_LIMIT => (index.default_limit(namespace).is_ok(), "12Gi"),
             label::BORROWING => (index.allows_borrowing(namespace).is_ok(), "true|false"),
+            annotation::MODELS => return of_models(index, namespace),
             _ => return None,
         };
         let cause =
@@ -46,6 +47,15 @@ fn of_labels(index: &Index, namespace: &str, labels: &Labels) -> Vec<Finding> {
         })
     };
     labels.iter().filter_map(judge).collect()
+}
+
+fn of_models(index: &Index, namespace: &str) -> Option<Finding> {
+    let fix =
+        format!("kubectl annotate namespace {namespace} --overwrite {}='T4, A100=80Gi'", annotation::MODELS);
+    index
+        .model_rules(namespace)
+        .err()
+        .map(|denial| Finding::fail(format!("namespace {namespace}: {denial}"), fix))
 }
 
 fn of_limits(index: &Index, namespace: &str, settings: &Settings) -> Vec<Finding> {

@@ -4,6 +4,7 @@
 //! the user lacks costs that one check and not the report.
 
 mod admission;
+mod bill;
 mod certificate;
 mod definition;
 mod facts;
@@ -76,6 +77,7 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
         }
     };
     report.add("shares", Ok(shares::check(&index)));
+    report.add("bill", Ok(bill::check(&facts, &index)));
     // With no leader, the webhook's own check has failed.
     let settings = read_settings(&cluster).await.unwrap_or_default();
     report.add("pools", Ok(pools::check(&facts, &index, &settings.pools)));

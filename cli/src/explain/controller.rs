@@ -3,11 +3,13 @@
 use anyhow::Result;
 use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
 use kube::{ResourceExt, api::ListParams};
-use vramshare_shared::{cluster::PodFacts, queue::group_of};
+use vramshare_shared::{
+    api::ConditionReason,
+    cluster::PodFacts,
+    explain::{Advice, no_surge},
+    queue::group_of,
+};
 
-use vramshare_shared::api::ConditionReason;
-
-use super::{advice::no_surge, answer::Advice};
 use crate::{
     connection::{Cluster, get, list},
     objects::{is_finished, node_of, owner_of},

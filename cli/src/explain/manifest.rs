@@ -10,13 +10,18 @@ use anyhow::{Context, Result, anyhow, bail};
 use itertools::Itertools;
 use serde_json::Value;
 
-use crate::input::read_text;
+use crate::input::{MAX_BYTES, read_text};
 
 /// Mappings, lists and scalars, in one file.
 const MAX_VALUES: usize = 1_000_000;
 
+pub fn read_all(paths: &[PathBuf]) -> Result<Vec<Value>> {
+    let mut budget = MAX_BYTES;
+    paths.iter().map(|path| read(path, &mut budget)).flatten_ok().collect()
+}
+
 /// The objects in a file, in a folder's files, or on standard input for `-`. See [`read_text`] for `budget`.
-pub fn read(path: &Path, budget: &mut usize) -> Result<Vec<Value>> {
+fn read(path: &Path, budget: &mut usize) -> Result<Vec<Value>> {
     let mut objects = || {
         if path.is_dir() {
             let files: Vec<PathBuf> = fs::read_dir(path)?.map_ok(|entry| entry.path()).try_collect()?;
@@ -88,7 +93,7 @@ mod tests {
     use vramshare_shared::request::{self, Spellings};
 
     use super::*;
-    use crate::{explain::workload::Workload, input::MAX_BYTES};
+    use crate::explain::workload;
 
     const JOB: &str = "kind: Job\nmetadata: {name: j}\nspec:\n  parallelism: 4\n  completions: 2\n  template:\n    \
         spec:\n      volumes: [{name: v, secret: {defaultMode: 0644}}]\n      containers:\n      - name: c\n        \
@@ -97,9 +102,9 @@ mod tests {
     fn found(bytes: &[u8]) -> Result<Vec<String>> {
         let workloads: Vec<_> = parse(&read_text(bytes, &mut { MAX_BYTES })?)?
             .iter()
-            .map(|object| Workload::of(object, "n"))
+            .map(|object| workload::of(object, "n"))
             .try_collect()?;
-        let describe = |workload: Workload| {
+        let describe = |workload: vramshare_shared::explain::Workload| {
             let asked = request::read(&workload.pod, Spellings::default()).unwrap().unwrap();
             format!("{} x {}", workload.replicas.unwrap(), asked.request)
         };

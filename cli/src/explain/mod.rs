@@ -1,15 +1,11 @@
 //! `explain`: where a pod would go, or why no node takes it. The answers come from the webhook's own code.
 
-mod advice;
-mod answer;
 mod controller;
-mod existing;
-mod manifest;
-mod proposed;
+pub mod manifest;
+mod render;
 #[cfg(test)]
 mod tests;
-mod turn;
-mod workload;
+pub mod workload;
 pub mod world;
 
 use std::{path::PathBuf, process::ExitCode};
@@ -19,27 +15,28 @@ use itertools::Itertools;
 use k8s_openapi::api::{
     apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet},
     batch::v1::{CronJob, Job},
-    core::v1::{LimitRange, Namespace, Pod, ResourceQuota},
-    scheduling::v1::PriorityClass,
+    core::v1::Pod,
 };
 use kube::{
-    Api, ResourceExt,
+    Api,
     api::{ApiResource, DynamicObject, ListParams},
 };
 use serde::Serialize;
 use serde_json::{Value, json};
-use vramshare_shared::{Timestamp, cluster::PodFacts, text::quote};
-
-use self::{
-    answer::{Answer, Verdict},
-    workload::Workload,
-    world::World,
+use vramshare_shared::{
+    Timestamp,
+    cluster::PodFacts,
+    explain::{Answer, Question, Verdict, explain_pod},
+    request::Gang,
+    text::quote,
 };
+
 use crate::{
     connection::{self, Cluster, Listed, get, list, parse_name},
-    failure, input,
+    failure,
     objects::{is_finished, node_of},
     output::{self, Page},
+    tenant::Webhook,
     terminal::{self, some_of},
 };
 
@@ -71,13 +68,13 @@ struct Report {
 }
 
 #[derive(Clone)]
-enum Target {
+pub enum Target {
     Pod { namespace: Option<String>, name: String },
     Workload { kind: ApiResource, name: String },
 }
 
 /// `KIND/NAME` is how kubectl names an object, and `NAMESPACE/NAME` how `status` names a pod.
-fn parse_target(text: &str) -> Result<Target, String> {
+pub fn parse_target(text: &str) -> Result<Target, String> {
     let (first, name) = text.split_once('/').unwrap_or(("pod", text));
     let (name, lower) = (parse_name(name)?, first.to_lowercase());
     let word = lower.trim_end_matches(".apps").trim_end_matches(".batch");
@@ -112,9 +109,7 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
 }
 
 async fn show(args: &Args, options: &connection::Options) -> Result<Report> {
-    let mut budget = input::MAX_BYTES;
-    let objects: Vec<Value> =
-        args.filename.iter().map(|path| manifest::read(path, &mut budget)).flatten_ok().try_collect()?;
+    let objects = manifest::read_all(&args.filename)?;
     let cluster = options.connect().await?;
     let fetch = async || match &args.target {
         Some(Target::Pod { namespace, name }) => {
@@ -144,7 +139,7 @@ async fn of_workload(cluster: &Cluster, kind: &ApiResource, name: &str) -> Resul
             "there is no {} {name} in namespace {}",
             kind.kind, cluster.namespace
         ))?);
-    let workload = Workload::of(&object, &cluster.namespace)?.context("it has no pod template")?;
+    let workload = workload::of(&object, &cluster.namespace)?.context("it has no pod template")?;
     let is_own = |pod: &Pod| {
         !is_finished(pod) && pod.metadata.deletion_timestamp.is_none() && workload.owns(&PodFacts::of(pod))
     };
@@ -174,33 +169,47 @@ async fn of_workload(cluster: &Cluster, kind: &ApiResource, name: &str) -> Resul
     Ok(report)
 }
 
-async fn of_pods(cluster: &Cluster, pods: Vec<Pod>) -> Report {
-    // A tenant may be allowed to read nothing but the pod, whose condition still says why it waits.
-    let (world, notes) = match World::read(cluster, pods.iter().any(has_claims)).await {
-        Ok(mut world) => {
-            let notes = std::mem::take(&mut world.notes);
-            (Some(world), notes)
+/// From the cluster's objects, or else from the webhook.
+async fn ask(cluster: &Cluster, question: Question) -> Result<Report> {
+    match world::read(cluster, PodFacts::of).await {
+        Ok((world, note)) => {
+            Ok(Report { items: world.answer(question, Timestamp::now()), notes: Vec::from_iter(note) })
         }
-        Err(error) => {
-            (None, vec![format!("this is only what the pod records: {}", failure::describe(&error))])
+        Err(error) if failure::lacks_right(&error) => {
+            Ok(Report { items: Webhook::find(cluster).await.explain(&question).await?, notes: Vec::new() })
         }
-    };
-    let mut items = Vec::new();
-    for mut pod in pods {
-        drop_claims(&mut pod, |_| world.as_ref().is_some_and(|world| !world.knows_volumes));
-        let mut answer = existing::explain(&pod, world.as_ref(), Timestamp::now());
-        if answer.verdict == Verdict::Waits {
-            answer.advice.splice(..0, controller::advise(cluster, &pod).await.ok().flatten());
-        }
-        items.push(answer);
+        Err(error) => Err(error),
     }
-    Report { items, notes }
+}
+
+async fn of_pods(cluster: &Cluster, pods: Vec<Pod>) -> Report {
+    // With no answer, a pod's condition still says why it waits.
+    let mut report = ask(cluster, Question { pods: pods.clone(), ..Question::default() })
+        .await
+        .unwrap_or_else(|error| Report {
+            items: pods.iter().map(|pod| explain_pod(pod, None, Timestamp::now())).collect(),
+            notes: vec![format!("this is only what the pod records: {}", failure::describe(&error))],
+        });
+    for (answer, pod) in
+        report.items.iter_mut().zip(&pods).filter(|(answer, _)| answer.verdict == Verdict::Waits)
+    {
+        answer.advice.splice(..0, controller::advise(cluster, pod).await.ok().flatten());
+    }
+    report
 }
 
 async fn of_objects(cluster: &Cluster, objects: &[Value]) -> Result<Report> {
+    let (question, passed_over) = question(objects, &cluster.namespace)?;
+    let mut report = ask(cluster, question).await?;
+    report.notes.extend(passed_over);
+    Ok(report)
+}
+
+/// With a note for each object that is left out, though it seems to make GPU pods.
+pub fn question(objects: &[Value], namespace: &str) -> Result<(Question, Vec<String>)> {
     let (mut workloads, mut passed_over) = (Vec::new(), Vec::new());
     for object in objects {
-        let found = Workload::all_in(object, &cluster.namespace)?;
+        let found = workload::all_in(object, namespace)?;
         let spec = object["spec"].to_string();
         let is_limit = object["kind"] == "ResourceQuota" || object["kind"] == "LimitRange";
         if found.is_empty() && !is_limit && GPU_WORDS.iter().any(|word| spec.contains(word)) {
@@ -210,42 +219,27 @@ async fn of_objects(cluster: &Cluster, objects: &[Value]) -> Result<Report> {
         }
         workloads.extend(found);
     }
+    for workload in &mut workloads {
+        let is_it = |object: &&Value| {
+            Gang::of(&workload.pod)
+                .is_some_and(|it| object["kind"] == it.kind() && object["metadata"]["name"] == it.name)
+        };
+        workload.gang = objects.iter().find(is_it).cloned().unwrap_or_default();
+    }
     ensure!(!objects.is_empty(), "the input is empty");
     let kinds = objects.iter().filter_map(|object| object["kind"].as_str()).unique().map(quote).collect_vec();
     ensure!(!workloads.is_empty(), "found no Pod and no workload, only {}", some_of(&kinds));
-    let mut world = World::read(cluster, workloads.iter().any(|workload| has_claims(&workload.pod))).await?;
-    world.notes.append(&mut passed_over);
-
-    // The namespaces, quotas, classes and claims that come in the same files will exist when the pods do.
-    let named = |kind: &'static str| {
-        let metas =
-            objects.iter().filter(move |object| object["kind"] == kind).map(|object| &object["metadata"]);
-        metas.filter_map(|meta| Some((meta["name"].as_str()?, meta)))
+    let claims = objects.iter().filter(|object| object["kind"] == "PersistentVolumeClaim");
+    let question = Question {
+        pods: Vec::new(),
+        workloads,
+        namespaces: typed(objects, None)?,
+        quotas: typed(objects, Some(namespace))?,
+        ranges: typed(objects, Some(namespace))?,
+        classes: typed(objects, None)?,
+        claims: claims.filter_map(|claim| Some(claim["metadata"]["name"].as_str()?.to_owned())).collect(),
     };
-    if world.index.namespaces().next().is_some() {
-        for mut namespace in typed::<Namespace>(objects, None)? {
-            let mut labels = world.index.namespace(&namespace.name_any()).cloned().unwrap_or_default();
-            labels.append(namespace.labels_mut());
-            namespace.metadata.labels = Some(labels);
-            world.index.apply(&namespace);
-        }
-    }
-    let here = Some(cluster.namespace.as_str());
-    typed::<ResourceQuota>(objects, here)?.iter().for_each(|quota| world.index.assume_quota(quota));
-    typed::<LimitRange>(objects, here)?.iter().for_each(|range| world.index.apply(range));
-    if let Err(error) = world::read_into::<PriorityClass>(cluster, &mut world.index).await {
-        world.notes.push(format!("priority classes are not considered: {}", failure::describe(&error)));
-    }
-    typed::<PriorityClass>(objects, None)?.iter().for_each(|class| world.index.apply(class));
-    for Workload { pod, .. } in &mut workloads {
-        let namespace = pod.namespace().unwrap_or_default();
-        let is_new = |claim: &str| {
-            named("PersistentVolumeClaim").any(|(name, _)| name == claim)
-                && !world.index.volumes().has_claim(&namespace, claim)
-        };
-        drop_claims(pod, |claim| !world.knows_volumes || is_new(claim));
-    }
-    Ok(Report { items: proposed::explain(&workloads, &world, Timestamp::now()), notes: world.notes })
+    Ok((question, passed_over))
 }
 
 /// The objects of one kind. Those that name no namespace get this one, which is `None` for a kind that has none.
@@ -260,24 +254,10 @@ fn typed<K: Listed>(objects: &[Value], namespace: Option<&str>) -> Result<Vec<K>
     objects.iter().filter(|object| object["kind"] == *K::kind(&())).map(read).collect()
 }
 
-fn has_claims(pod: &Pod) -> bool {
-    let mut volumes = pod.spec.iter().flat_map(|spec| &spec.volumes).flatten();
-    volumes.any(|volume| volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some())
-}
-
-/// Leaves out claims of which nothing is known, as the picker would take them to be missing.
-fn drop_claims(pod: &mut Pod, is_unknown: impl Fn(&str) -> bool) {
-    for volumes in pod.spec.iter_mut().flat_map(|spec| &mut spec.volumes) {
-        volumes.retain(|volume| {
-            volume.persistent_volume_claim.as_ref().is_none_or(|it| !is_unknown(&it.claim_name))
-        });
-    }
-}
-
 fn render(report: &Report, page: &mut Page) {
     for answer in &report.items {
         page.gap();
-        answer.render(page);
+        render::answer(answer, page);
     }
     page.notes(&report.notes);
 }

@@ -3,6 +3,7 @@ use vramshare_shared::{
     Mib, Unit,
     api::{AgentState, Card, GpuNode, GpuNodeSpec},
     cluster::GPU_QUOTA,
+    explain::World,
     names::{annotation, label, resource},
 };
 
@@ -47,8 +48,8 @@ fn workload(kind: &str, replicas: u64, limits: Value) -> Value {
 }
 
 fn answers(world: World, objects: &[Value]) -> Vec<Answer> {
-    let workloads = objects.iter().map(|object| Workload::of(object, "ml").unwrap().unwrap()).collect_vec();
-    proposed::explain(&workloads, &world, Timestamp::UNIX_EPOCH)
+    let workloads = objects.iter().map(|object| workload::of(object, "ml").unwrap().unwrap()).collect_vec();
+    world.answer(Question { workloads, ..Question::default() }, Timestamp::UNIX_EPOCH)
 }
 
 fn advice(answer: &Answer) -> Vec<&str> {
@@ -60,17 +61,14 @@ fn replicas_take_room_from_each_other_and_the_rest_are_told_what_would_fit() {
     let answer =
         answers(world(6), &[workload("Deployment", 15, json!({resource::GPU_MEM: "10Gi"}))]).remove(0);
     let mut page = Page::new(80, false);
-    answer.render(&mut page);
+    render::answer(&answer, &mut page);
     assert_eq!((answer.verdict, answer.places.len()), (Verdict::Waits, 12));
     assert!(
         page.text.contains("n0: the largest free share is 6 GiB, on card 0\n    and 5 other nodes"),
         "{}",
         page.text
     );
-    assert_eq!(
-        advice(&answer)[..2],
-        ["Ask for 6 GiB or less.", "Free 4 GiB on n0/0, held by a pod yet to start (10 GiB)."]
-    );
+    assert_eq!(advice(&answer)[..2], ["Ask for 6 GiB or less.", "Add 1 node like n0 (2 × T4)."]);
 }
 
 #[test]
@@ -84,7 +82,7 @@ fn no_size_is_suggested_that_is_not_smaller() {
     let mut world = world_in(Unit::GiB, 1);
     world.settings.spellings.aliyun_unit = Unit::MiB;
     let answer = answers(world, &[workload("Deployment", 1, json!({resource::ALIYUN_MEM: 512}))]).remove(0);
-    assert_eq!(advice(&answer)[0], "Request less aliyun.com/gpu-mem, or free some on n0.");
+    assert_eq!(advice(&answer)[0], "Request at most 32 of aliyun.com/gpu-mem.");
 }
 
 #[test]
@@ -92,10 +90,7 @@ fn less_gpu_memory_is_not_suggested_where_cpu_is_what_lacks() {
     let answer = answers(world(1), &[workload("Deployment", 2, json!({resource::GPU_MEM: "1Gi", "cpu": 3}))])
         .remove(0);
     assert_eq!(answer.places.len(), 1);
-    assert_eq!(
-        advice(&answer),
-        ["Request less cpu, or free some on n0.", "Add a node with 1 card of 1 GiB or more."]
-    );
+    assert_eq!(advice(&answer), ["Request at most 1000m of cpu.", "Add 1 node like n0 (2 × T4)."]);
 }
 
 #[test]
@@ -139,7 +134,7 @@ fn the_installed_unit_decides_whether_512_is_too_much() {
 }
 
 fn with_quota(mut world: World, size: &str) -> World {
-    let quota: ResourceQuota = from_value(
+    let quota: k8s_openapi::api::core::v1::ResourceQuota = from_value(
         json!({"metadata": {"namespace": "ml", "name": "team"}, "spec": {"hard": {GPU_QUOTA: size}}}),
     )
     .unwrap();
@@ -169,18 +164,18 @@ fn a_misplaced_or_misspelt_field_is_named() {
 
     let mut object = workload("deployment", 1, json!({}));
     object["apiVersion"] = "apps/v1".into();
-    assert!(format!("{:#}", Workload::of(&object, "ml").unwrap_err()).contains("has no such kind"));
+    assert!(format!("{:#}", workload::of(&object, "ml").unwrap_err()).contains("has no such kind"));
 }
 
 #[test]
 fn the_templates_within_another_projects_kind_are_found() {
     let part = |replicas| workload("", replicas, json!({resource::GPU_MEM: "1Gi"}))["spec"].take();
     let object = json!({"kind": "Training", "metadata": {"name": "t"}, "spec": {"roles": {"lead": part(1), "worker": part(3)}}});
-    let found = Workload::all_in(&object, "ml").unwrap().into_iter().map(|it| (it.name, it.replicas));
+    let found = workload::all_in(&object, "ml").unwrap().into_iter().map(|it| (it.name, it.replicas));
     assert_eq!(found.collect_vec(), [("t (lead)".into(), Some(1)), ("t (worker)".into(), Some(3))]);
 
     let set = json!({"kind": "JobSet", "spec": {"replicatedJobs": [{"replicas": 4, "template": {"spec": part(2)}}]}});
-    assert_eq!(Workload::all_in(&set, "ml").unwrap()[0].replicas, Some(8));
+    assert_eq!(workload::all_in(&set, "ml").unwrap()[0].replicas, Some(8));
 }
 
 #[test]
@@ -197,7 +192,7 @@ fn a_workload_owns_no_pod_of_one_with_a_longer_name() {
         };
         let mut object = workload(kind, 1, json!({}));
         object["spec"]["jobTemplate"] = json!({"spec": object["spec"]});
-        Workload::of(&object, "ml").unwrap().unwrap().owns(&pod)
+        workload::of(&object, "ml").unwrap().unwrap().owns(&pod)
     };
     assert!(owns("Deployment", "w-h-abcde") && owns("StatefulSet", "w-0") && owns("CronJob", "w-123-abcde"));
     assert!(
@@ -242,4 +237,21 @@ fn a_pod_that_fits_only_where_others_have_borrowed_is_said_to_evict_them() {
         (answer.verdict, answer.summary.contains("would evict"))
     };
     assert_eq!(["7Gi", "8Gi"].map(verdict), [(Verdict::Fits, false), (Verdict::Waits, true)]);
+}
+
+#[test]
+fn no_node_is_suggested_that_would_not_help() {
+    let pod = |limits: Value, annotations: Value| {
+        let mut object = workload("Deployment", 3, limits);
+        object["spec"]["template"]["metadata"]["annotations"] = annotations;
+        let mut world = world(2);
+        let mut ledger = world.index.node("n1").unwrap().ledger.clone().unwrap();
+        ledger.spec.cards.iter_mut().for_each(|card| card.model = "L4".into());
+        world.index.apply_ledger(ledger);
+        answers(world, &[object]).remove(0)
+    };
+    let of_model = pod(json!({resource::GPU_MEM: "10Gi"}), json!({annotation::MODELS: "L4"}));
+    assert_eq!(advice(&of_model).last(), Some(&"Add 1 node like n1 (2 × L4)."));
+    let of_resource = pod(json!({resource::GPU_MEM: "1Gi", "example.com/nic": 1}), json!({}));
+    assert_eq!(advice(&of_resource), ["Request no example.com/nic."]);
 }

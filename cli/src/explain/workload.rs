@@ -3,161 +3,116 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::OwnerReference};
+use kube::ResourceExt;
 use serde_json::{Value, json};
 use vramshare_shared::{
     admission::strip::{containers, strip},
-    cluster::PodFacts,
+    cluster::JOB_INDEX,
+    explain::Workload,
+    request::{JOB_SET, REPLICATED_JOB},
     text::quote,
 };
 
-/// The API server cuts a generated name's prefix to this length.
-const MAX_STEM: usize = 58;
 const REPLICATED: [&str; 4] = ["Deployment", "StatefulSet", "ReplicaSet", "ReplicationController"];
 
-/// An object that makes pods.
-#[derive(Debug)]
-pub struct Workload {
-    pub kind: String,
-    pub name: String,
-    /// How many pods run at once. `None` for a DaemonSet.
-    pub replicas: Option<u64>,
-    /// As the webhook would first see it.
-    pub pod: Pod,
-    pub object: Value,
-    /// The fields of its pod that Kubernetes does not have.
-    pub unknown_fields: Vec<String>,
+/// The object, or else each pod template within it, as a PyTorchJob or a RayCluster has them.
+pub fn all_in(object: &Value, namespace: &str) -> Result<Vec<Workload>> {
+    if let Some(workload) = of(object, namespace)? {
+        return Ok(vec![workload]);
+    }
+    let (mut found, mut parts) = (Vec::new(), vec![("spec", &object["spec"], 1, "")]);
+    while let Some((key, part, copies, jobs)) = parts.pop() {
+        let inner =
+            of(&json!({"kind": object["kind"], "metadata": object["metadata"], "spec": part}), namespace)?;
+        match (inner, part) {
+            (Some(mut it), _) => {
+                if it.kind == "JobSet" {
+                    it.pod
+                        .labels_mut()
+                        .extend([(JOB_SET.into(), it.name.clone()), (REPLICATED_JOB.into(), jobs.into())]);
+                }
+                let replicas = it.replicas.map(|pods| pods.saturating_mul(copies));
+                found.insert(
+                    0,
+                    Workload {
+                        name: format!("{} ({})", it.name, if jobs.is_empty() { key } else { jobs }),
+                        replicas,
+                        ..it
+                    },
+                );
+            }
+            (None, Value::Object(fields)) => {
+                let copies = copies.saturating_mul(part["replicas"].as_u64().unwrap_or(1));
+                let jobs = part["name"].as_str().filter(|_| key == "replicatedJobs").unwrap_or(jobs);
+                parts.extend(fields.iter().map(|(key, part)| (key.as_str(), part, copies, jobs)));
+            }
+            (None, Value::Array(items)) => parts.extend(items.iter().map(|item| (key, item, copies, jobs))),
+            _ => {}
+        }
+    }
+    Ok(found)
 }
 
-impl Workload {
-    /// The object, or else each pod template within it, as a PyTorchJob or a RayCluster has them.
-    pub fn all_in(object: &Value, namespace: &str) -> Result<Vec<Self>> {
-        if let Some(workload) = Self::of(object, namespace)? {
-            return Ok(vec![workload]);
-        }
-        let (mut found, mut parts) = (Vec::new(), vec![("spec", &object["spec"], 1)]);
-        while let Some((key, part, copies)) = parts.pop() {
-            let inner = Self::of(
-                &json!({"kind": object["kind"], "metadata": object["metadata"], "spec": part}),
-                namespace,
-            )?;
-            match (inner, part) {
-                (Some(it), _) => {
-                    let replicas = it.replicas.map(|pods| pods.saturating_mul(copies));
-                    found.insert(0, Self { name: format!("{} ({key})", it.name), replicas, ..it });
-                }
-                (None, Value::Object(fields)) => {
-                    let copies = copies.saturating_mul(part["replicas"].as_u64().unwrap_or(1));
-                    parts.extend(fields.iter().map(|(key, part)| (key.as_str(), part, copies)));
-                }
-                (None, Value::Array(items)) => parts.extend(items.iter().map(|item| (key, item, copies))),
-                _ => {}
+/// `None` for an object that has no pod template in the usual place.
+pub fn of(object: &Value, namespace: &str) -> Result<Option<Workload>> {
+    let (kind, meta) = (object["kind"].as_str().unwrap_or_default(), &object["metadata"]);
+    let name = meta["name"].as_str().or(meta["generateName"].as_str()).unwrap_or("(unnamed)");
+    let namespace = meta["namespace"].as_str().filter(|name| !name.is_empty()).unwrap_or(namespace);
+    let read = || {
+        let spec = if kind == "CronJob" { &object["spec"]["jobTemplate"]["spec"] } else { &object["spec"] };
+        let number = |field: &str| match &spec[field] {
+            Value::Null => Ok(None),
+            value => {
+                let whole = value.as_f64().filter(|number| *number >= 0.0 && number.fract() == 0.0);
+                whole
+                    .map(|n| Some(n as u64))
+                    .with_context(|| format!("{field} is {value}, not a whole number"))
             }
-        }
-        Ok(found)
-    }
-
-    /// `None` for an object that has no pod template in the usual place.
-    pub fn of(object: &Value, namespace: &str) -> Result<Option<Self>> {
-        let (kind, meta) = (object["kind"].as_str().unwrap_or_default(), &object["metadata"]);
-        let name = meta["name"].as_str().or(meta["generateName"].as_str()).unwrap_or("(unnamed)");
-        let namespace = meta["namespace"].as_str().filter(|name| !name.is_empty()).unwrap_or(namespace);
-        let read = || {
-            let spec =
-                if kind == "CronJob" { &object["spec"]["jobTemplate"]["spec"] } else { &object["spec"] };
-            let number = |field: &str| match &spec[field] {
-                Value::Null => Ok(None),
-                value => {
-                    let whole = value.as_f64().filter(|number| *number >= 0.0 && number.fract() == 0.0);
-                    whole
-                        .map(|n| Some(n as u64))
-                        .with_context(|| format!("{field} is {value}, not a whole number"))
-                }
-            };
-            let is_built_in = ["apps/v1", "batch/v1"].iter().any(|version| object["apiVersion"] == *version);
-            let has_template = spec["template"]["spec"]["containers"].is_array();
-            let (template, replicas) = match kind {
-                "Pod" => (object, Some(1)),
-                "DaemonSet" => (&spec["template"], None),
-                "Job" | "CronJob" => {
-                    let at_once = number("parallelism")?.unwrap_or(1);
-                    (&spec["template"], Some(at_once.min(number("completions")?.unwrap_or(at_once))))
-                }
-                _ if is_built_in && has_template && !REPLICATED.contains(&kind) => {
-                    bail!("{} has no such kind; check its spelling", object["apiVersion"])
-                }
-                _ if has_template || REPLICATED.contains(&kind) => {
-                    (&spec["template"], Some(number("replicas")?.or(number("parallelism")?).unwrap_or(1)))
-                }
-                _ if object["apiVersion"] == "v1" && spec["containers"].is_array() => {
-                    bail!("its kind must be Pod")
-                }
-                _ => return Ok(None),
-            };
-            let (mut pod, unknown_fields) = pod_of(template)?;
-            (pod.metadata.name, pod.metadata.namespace) = (Some(name.to_owned()), Some(namespace.to_owned()));
-            let controller = if kind == "Deployment" { "ReplicaSet" } else { kind };
-            let owner = OwnerReference {
-                kind: controller.into(),
-                uid: format!("{kind}/{name}"),
-                controller: Some(true),
-                ..Default::default()
-            };
-            pod.metadata.owner_references = (kind != "Pod").then(|| vec![owner]);
-            anyhow::Ok(Some(Self {
-                kind: kind.to_owned(),
-                name: name.to_owned(),
-                replicas,
-                pod,
-                object: object.clone(),
-                unknown_fields,
-            }))
         };
-        read().with_context(|| format!("cannot read {kind} {name}"))
-    }
-
-    /// Whether a pod that exists is one of its own. Controllers name their pods after themselves.
-    pub fn owns(&self, pod: &PodFacts) -> bool {
-        let (name, label) = (&self.name, |key: &str| pod.labels.get(key).map_or("", String::as_str));
-        let stem = |text: &'_ str| text.rsplit_once('-').map(|(stem, _)| stem.to_owned());
-        let is_named_after = |owner: &str| match pod.name.get(..MAX_STEM).filter(|_| owner.len() >= MAX_STEM)
-        {
-            Some(cut) => owner.starts_with(cut),
-            None => stem(&pod.name).as_deref() == Some(owner),
-        };
-        Some(&pod.namespace) == self.pod.metadata.namespace.as_ref()
-            && match self.kind.as_str() {
-                "Pod" => pod.name == *name,
-                "Job" => label("job-name") == name,
-                "CronJob" => stem(label("job-name")).as_ref() == Some(name),
-                "Deployment" => {
-                    pod.is_replica && is_named_after(&format!("{name}-{}", label("pod-template-hash")))
-                }
-                "DaemonSet" => pod.is_daemon && is_named_after(name),
-                _ => pod.is_replica && is_named_after(name),
+        let is_built_in = ["apps/v1", "batch/v1"].iter().any(|version| object["apiVersion"] == *version);
+        let has_template = spec["template"]["spec"]["containers"].is_array();
+        let (template, replicas) = match kind {
+            "Pod" => (object, Some(1)),
+            "DaemonSet" => (&spec["template"], None),
+            "Job" | "CronJob" => {
+                let at_once = number("parallelism")?.unwrap_or(1);
+                (&spec["template"], Some(at_once.min(number("completions")?.unwrap_or(at_once))))
             }
-    }
-
-    pub fn keeps_its_replicas(&self) -> bool {
-        self.object["spec"]["replicas"].is_null() && !["Pod", "Job", "CronJob"].contains(&self.kind.as_str())
-    }
-
-    /// Whether its rollouts start a new pod before they end any old one.
-    pub fn surges_first(&self) -> bool {
-        let strategy = &self.object["spec"]["strategy"];
-        let unavailable = match &strategy["rollingUpdate"]["maxUnavailable"] {
-            Value::Number(pods) => pods.as_u64(),
-            other => other
-                .as_str()
-                .unwrap_or("25%")
-                .trim_end_matches('%')
-                .parse::<u64>()
-                .ok()
-                .zip(self.replicas)
-                .map(|(percent, all)| percent.saturating_mul(all) / 100),
+            _ if is_built_in && has_template && !REPLICATED.contains(&kind) => {
+                bail!("{} has no such kind; check its spelling", object["apiVersion"])
+            }
+            _ if has_template || REPLICATED.contains(&kind) => {
+                (&spec["template"], Some(number("replicas")?.or(number("parallelism")?).unwrap_or(1)))
+            }
+            _ if object["apiVersion"] == "v1" && spec["containers"].is_array() => {
+                bail!("its kind must be Pod")
+            }
+            _ => return Ok(None),
         };
-        let has_no_surge = [json!(0), json!("0%")].contains(&strategy["rollingUpdate"]["maxSurge"]);
-        self.kind == "Deployment" && strategy["type"] != "Recreate" && unavailable == Some(0) && !has_no_surge
-    }
+        let (mut pod, unknown_fields) = pod_of(template)?;
+        (pod.metadata.name, pod.metadata.namespace) = (Some(name.to_owned()), Some(namespace.to_owned()));
+        if spec["completionMode"] == "Indexed" || kind == "JobSet" {
+            pod.metadata.annotations.get_or_insert_default().insert(JOB_INDEX.into(), "0".into());
+        }
+        let controller = if kind == "Deployment" { "ReplicaSet" } else { kind };
+        let owner = OwnerReference {
+            kind: controller.into(),
+            uid: format!("{kind}/{name}"),
+            controller: Some(true),
+            ..Default::default()
+        };
+        pod.metadata.owner_references = (kind != "Pod").then(|| vec![owner]);
+        anyhow::Ok(Some(Workload {
+            kind: kind.to_owned(),
+            name: name.to_owned(),
+            replicas,
+            pod,
+            object: object.clone(),
+            gang: Value::Null,
+            unknown_fields,
+        }))
+    };
+    read().with_context(|| format!("cannot read {kind} {name}"))
 }
 
 /// With its unknown fields.

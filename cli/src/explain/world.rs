@@ -7,6 +7,7 @@ use k8s_openapi::api::{
     coordination::v1::Lease,
     core::v1::{LimitRange, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, ResourceQuota},
     policy::v1::PodDisruptionBudget,
+    scheduling::v1::PriorityClass,
     storage::v1::StorageClass,
 };
 use kube::{ResourceExt, api::ListParams};
@@ -14,6 +15,7 @@ use vramshare_shared::{
     Settings, SignedDuration,
     api::Decoded,
     cluster::{Cluster as Index, Kept, PodFacts},
+    explain::World,
     names::annotation,
 };
 
@@ -23,45 +25,34 @@ use crate::{
     install, view,
 };
 
-#[derive(Default)]
-pub struct World {
-    pub index: Index,
-    pub settings: Settings,
-    pub knows_volumes: bool,
-    /// What could not be read, and how that bears on the answer.
-    pub notes: Vec<String>,
-}
-
-impl World {
-    /// Only the ledgers and the nodes are indispensable.
-    pub async fn read(cluster: &Cluster, with_volumes: bool) -> Result<Self> {
-        let settings = Settings {
-            preemption: true,
-            claim_after: Some(SignedDuration::from_mins(5)),
-            ..Settings::default()
-        };
-        let mut world = Self { settings, ..Self::default() };
-        let index = &mut world.index;
-        view::ledgers(cluster).await?.into_iter().for_each(|ledger| index.apply_decoded_ledger(ledger));
-        each(cluster, |node: &Node| index.apply_node(node)).await?;
-        let mut note = |read: Result<()>, effect: &str| {
-            world.notes.extend(read.err().map(|error| format!("{effect}: {}", describe(&error))));
-        };
-
-        let pods = each(cluster, |pod: &Pod| index.apply_pod(PodFacts::of(pod))).await;
-        note(pods, "other pods' CPU, ports and affinity are not counted");
-        note(read_into::<Namespace>(cluster, index).await, "the namespace is taken to have opted in");
-        note(read_into::<PodDisruptionBudget>(cluster, index).await, "disruption budgets are not considered");
-        note(read_quotas(cluster, index).await, "quotas and LimitRanges are not considered");
-        if with_volumes {
-            let read = read_volumes(cluster, index).await;
-            world.knows_volumes = read.is_ok();
-            note(read, "volumes are not considered");
-        }
-        let installed = read_settings(cluster).await.map(|found| world.settings = found);
-        note(installed, "the chart's default settings are assumed");
-        Ok(world)
-    }
+/// With a note if the settings could not be read. `facts` makes what the index keeps of a pod.
+pub async fn read(
+    cluster: &Cluster,
+    mut facts: impl FnMut(&Pod) -> PodFacts,
+) -> Result<(World, Option<String>)> {
+    let mut index = Index::default();
+    view::ledgers(cluster).await?.into_iter().for_each(|ledger| index.apply_decoded_ledger(ledger));
+    each(cluster, |node: &Node| index.apply_node(node)).await?;
+    each(cluster, |pod: &Pod| index.apply_pod(facts(pod))).await?;
+    read_into::<Namespace>(cluster, &mut index).await?;
+    read_into::<PodDisruptionBudget>(cluster, &mut index).await?;
+    read_quotas(cluster, &mut index).await?;
+    read_into::<PriorityClass>(cluster, &mut index).await?;
+    read_into::<PersistentVolumeClaim>(cluster, &mut index).await?;
+    read_into::<PersistentVolume>(cluster, &mut index).await?;
+    read_into::<StorageClass>(cluster, &mut index).await?;
+    let (settings, note) = match read_settings(cluster).await {
+        Ok(settings) => (settings, None),
+        Err(error) => (
+            Settings {
+                preemption: true,
+                claim_after: Some(SignedDuration::from_mins(5)),
+                ..Settings::default()
+            },
+            Some(format!("the chart's default settings are assumed: {}", describe(&error))),
+        ),
+    };
+    Ok((World { index, settings, tenant: None }, note))
 }
 
 /// Visits every object of a kind, and keeps none.
@@ -82,12 +73,6 @@ pub async fn read_into<K: Listed + Kept>(cluster: &Cluster, index: &mut Index) -
 pub async fn read_quotas(cluster: &Cluster, index: &mut Index) -> Result<()> {
     read_into::<ResourceQuota>(cluster, index).await?;
     read_into::<LimitRange>(cluster, index).await
-}
-
-async fn read_volumes(cluster: &Cluster, index: &mut Index) -> Result<()> {
-    read_into::<PersistentVolumeClaim>(cluster, index).await?;
-    read_into::<PersistentVolume>(cluster, index).await?;
-    read_into::<StorageClass>(cluster, index).await
 }
 
 pub async fn read_settings(cluster: &Cluster) -> Result<Settings> {

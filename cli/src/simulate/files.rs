@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use vramshare_shared::{
     Fraction, Mib,
     api::{Amount, Compute, ModelPattern, Request},
-    cluster::Resources,
-    synthetic::SyntheticNode,
+    cluster::{PodFacts, Resources},
+    synthetic::{self, SyntheticNode},
     text::quote,
 };
 
@@ -16,9 +16,13 @@ use crate::terminal::some_of;
 
 pub const NODE_COLUMNS: [&str; 3] = ["cpu_milli", "memory_mib", "gpu"];
 pub const POD_COLUMNS: [&str; 3] = ["cpu_milli", "memory_mib", "num_gpu"];
-const OTHER_NODE_COLUMNS: [&str; 5] = ["sn", "name", "model", "gpu_memory_mib", "max_pods"];
+pub const KNOWN_NODE_COLUMNS: [&str; 8] =
+    ["cpu_milli", "memory_mib", "gpu", "sn", "name", "model", "gpu_memory_mib", "max_pods"];
 /// The last five are the traces' own, and mean nothing here.
-const OTHER_POD_COLUMNS: [&str; 11] = [
+pub const KNOWN_POD_COLUMNS: [&str; 14] = [
+    "cpu_milli",
+    "memory_mib",
+    "num_gpu",
     "sn",
     "name",
     "gpu_milli",
@@ -35,29 +39,25 @@ const OTHER_POD_COLUMNS: [&str; 11] = [
 /// For node lists that give no sizes. Thousandths of it are whole MiB, so nothing is rounded.
 const UNIT_CARD: Mib = Mib::new(16_000);
 /// The kubelet's default.
-const MAX_PODS: u64 = 110;
+const PODS_PER_NODE: u64 = 110;
 const LARGEST: u64 = 1_000_000_000;
 const LARGEST_CARD: u64 = 10_000_000;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct PodRow {
-    pub resources: Resources,
-    /// `None` for a pod that asks for no GPU.
-    pub request: Option<Request>,
-}
+/// Kubernetes' own limit.
+pub const MAX_NODES: usize = 5_000;
 
 /// A misspelt optional column would otherwise change the result in silence.
-pub fn warn_of_columns(nodes: &Sheet, pods: &Sheet) -> String {
-    let known =
-        [[&NODE_COLUMNS[..], &OTHER_NODE_COLUMNS].concat(), [&POD_COLUMNS[..], &OTHER_POD_COLUMNS].concat()];
-    let warning = |(sheet, known): (&Sheet, Vec<&str>)| {
-        let unread = Some(sheet.other_columns(&known)).filter(|names| !names.is_empty())?;
-        Some(format!("warning: these columns of {} are not read: {}\n", sheet.file(), some_of(&unread)))
-    };
-    [nodes, pods].into_iter().zip(known).filter_map(warning).collect()
+pub fn unread_columns(sheet: &Sheet, known: &[&str]) -> Option<String> {
+    let unread = Some(sheet.other_columns(known)).filter(|names| !names.is_empty())?;
+    Some(format!("these columns of {} are not read: {}", sheet.file(), some_of(&unread)))
 }
 
 pub fn nodes(sheet: &Sheet) -> Result<Vec<SyntheticNode>> {
+    ensure!(
+        sheet.rows().count() <= MAX_NODES,
+        "{} has more than the limit of {MAX_NODES} nodes; pass a part of it",
+        sheet.file()
+    );
     let mut lines = HashMap::new();
     let mut nodes = Vec::new();
     for row in sheet.rows() {
@@ -75,11 +75,10 @@ pub fn nodes(sheet: &Sheet) -> Result<Vec<SyntheticNode>> {
             UNIT_CARD
         };
         nodes.push(SyntheticNode {
-            // Ties go by name, and so here by the order of the file.
-            name: format!("{:07}", nodes.len()),
+            name: name_or_line(row, name),
             cpu_milli,
             memory: Mib::new(memory),
-            max_pods: row.optional("max_pods", 1..=1000)?.unwrap_or(MAX_PODS),
+            max_pods: row.optional("max_pods", 1..=1000)?.unwrap_or(PODS_PER_NODE),
             cards: vec![(row.text("model").to_owned(), size); cards],
         });
     }
@@ -89,20 +88,27 @@ pub fn nodes(sheet: &Sheet) -> Result<Vec<SyntheticNode>> {
 }
 
 /// `cards_have_sizes` says whether the node list gave any.
-pub fn pods(sheet: &Sheet, cards_have_sizes: bool) -> Result<Vec<PodRow>> {
+pub fn pods(sheet: &Sheet, cards_have_sizes: bool) -> Result<Vec<PodFacts>> {
     let pod = |row: Row<'_>| {
-        name(sheet, row)?;
+        let name = name_or_line(row, name(sheet, row)?.1);
         let resources = Resources {
             cpu_milli: row.number("cpu_milli", 0..=LARGEST)?,
             memory_bytes: Mib::new(row.number("memory_mib", 0..=LARGEST)?).bytes(),
             other: Vec::new(),
         };
-        Ok(PodRow { resources, request: request(row, cards_have_sizes)? })
+        Ok(PodFacts {
+            name,
+            ..synthetic::pod(&format!("row{}", row.line), resources, request(row, cards_have_sizes)?)
+        })
     };
     let pods = sheet.rows().map(pod).collect::<Result<Vec<_>>>()?;
-    let wants_cards = pods.iter().any(|pod| pod.request.is_some());
+    let wants_cards = pods.iter().any(|pod| pod.sharing.is_some());
     ensure!(wants_cards, "{} has no pod that asks for a card; put their numbers in num_gpu", sheet.file());
     Ok(pods)
+}
+
+fn name_or_line(row: Row<'_>, name: &str) -> String {
+    if name.is_empty() { format!("line {}", row.line) } else { name.to_owned() }
 }
 
 /// The row's name and its column. Names are optional.
@@ -176,10 +182,9 @@ mod tests {
         let sheet = |name, header: &str| {
             Sheet::parse(name, format!("cpu_milli,{header}\n1").as_bytes(), &["cpu_milli"]).unwrap()
         };
-        assert_eq!(
-            warn_of_columns(&sheet("n", "GPU,Model,"), &sheet("p", "qos,gpu_specs")),
-            "warning: these columns of p are not read: \"gpu_specs\"\n"
-        );
+        assert_eq!(unread_columns(&sheet("n", "GPU,Model,"), &KNOWN_NODE_COLUMNS), None);
+        let note = unread_columns(&sheet("p", "qos,gpu_specs"), &KNOWN_POD_COLUMNS);
+        assert_eq!(note.unwrap(), "these columns of p are not read: \"gpu_specs\"");
     }
 
     #[test]
@@ -196,6 +201,7 @@ mod tests {
             ("a,1,1,1\na,1,1,1", "line 3, column 1 (sn): \"a\" is on line 2 too"),
             ("a,1,1,1\nTotal,1,1,1", "a row of sums"),
             ("a,1,1,0", "no node with a card"),
+            (&",1,1,1\n".repeat(MAX_NODES + 1), "more than the limit of 5000 nodes"),
         ] {
             let text = format!("sn,cpu_milli,memory_mib,gpu\n{rows}");
             let error = nodes(&Sheet::parse("n", text.as_bytes(), &NODE_COLUMNS).unwrap()).unwrap_err();

@@ -11,7 +11,7 @@ use vramshare_shared::text::quote;
 use crate::input::{MAX_BYTES, read_text};
 
 const MAX_LINE_BYTES: usize = 64 << 10;
-const MAX_ROWS: usize = 500_000;
+pub const MAX_ROWS: usize = 100_000;
 const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// How many rows may come before the header.
 const TITLE_ROWS: usize = 30;

@@ -1,6 +1,7 @@
 //! `status` and `top`: the ledgers, joined with the usage that the agents report.
 
 mod model;
+mod room;
 mod shares;
 pub mod status;
 pub mod top;

@@ -157,7 +157,12 @@ impl NodeView {
                 booked_mib: spec.booked(card),
                 free_mib: room.free,
                 lent_mib: spec.borrowed(card),
-                outside_mib: card.outside_mib,
+                // The ledger's figure also has what pods use beyond their shares, which is shown with them.
+                outside_mib: reading.map_or(spec.unowned(card), |reading| {
+                    let strays = spec.strays.iter().filter(|stray| stray.violation.card == card.uuid);
+                    let strays: Mib = strays.map(|stray| stray.violation.used_mib).sum();
+                    card.outside_mib.min(reading.outside_mib - strays)
+                }),
                 short_mib: card.short_mib,
                 used_mib: reading.map(|reading| reading.used_mib),
                 booked_compute_percent: spec.booked_compute(card).percent(),

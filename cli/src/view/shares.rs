@@ -13,9 +13,9 @@ use vramshare_shared::{
 use super::usage::{self, Readings};
 use crate::{
     connection::{Cluster, list},
-    failure::is_access_denied,
-    install,
+    failure::lacks_right,
     objects::is_finished,
+    tenant::Webhook,
 };
 
 /// The unfinished pods of one namespace or of all that match a label selector.
@@ -28,12 +28,11 @@ pub async fn pods(cluster: &Cluster, namespace: Option<&str>, selector: &str) ->
 
 /// The ledgers have only the reservations of the namespace.
 pub async fn read(cluster: &Cluster, namespace: Option<&str>) -> Result<(Vec<GpuNode>, Readings)> {
-    let is_denied = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if is_access_denied(status));
     let mut ledgers = match (super::ledgers(cluster).await, namespace) {
-        (Err(denial), Some(namespace)) if is_denied(&denial) => {
+        (Err(denial), Some(namespace)) if lacks_right(&denial) => {
             return as_tenant(cluster, namespace)
                 .await
-                .map_err(|error| if is_denied(&error) { denial } else { error });
+                .map_err(|error| if lacks_right(&error) { denial } else { error });
         }
         (read, _) => read?.into_iter().map(|read| read.object).collect_vec(),
     };
@@ -46,16 +45,12 @@ pub async fn read(cluster: &Cluster, namespace: Option<&str>) -> Result<(Vec<Gpu
 }
 
 async fn as_tenant(cluster: &Cluster, namespace: &str) -> Result<(Vec<GpuNode>, Readings)> {
-    let (pods, home) =
-        (pods(cluster, Some(namespace), label::RESERVATION).await?, install::find_namespace(cluster).await);
+    let (pods, webhook) =
+        (pods(cluster, Some(namespace), label::RESERVATION).await?, Webhook::find(cluster).await);
     let (mut ledgers, mut readings) = (Vec::new(), Readings::default());
     for some in pods.chunks(MAX_OWN_PODS) {
         let uids = some.iter().filter_map(ResourceExt::uid).join(",");
-        let url =
-            format!("/api/v1/namespaces/{home}/services/https:{}:https/proxy/usage/{uids}", install::WEBHOOK);
-        let answer =
-            cluster.client.request::<Vec<OwnShares>>(http::Request::get(url).body(Vec::new())?).await;
-        for OwnShares { ledger, usage } in answer.context("cannot ask the webhook about your pods")? {
+        for OwnShares { ledger, usage } in webhook.get::<Vec<_>>(&format!("usage/{uids}")).await? {
             match usage {
                 Some(usage) => readings.by_node.entry(ledger.name_any()).or_default().add(usage),
                 None => readings

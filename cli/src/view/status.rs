@@ -16,6 +16,7 @@ use serde_json::json;
 use vramshare_shared::{
     Mib,
     cluster::PodFacts,
+    explain::NamespaceRoom,
     names::label,
     placement::Reason,
     text::{count, shorten},
@@ -27,8 +28,9 @@ use super::{
 };
 use crate::{
     connection::{self, Cluster, list, parse_name},
-    failure::describe_kube,
+    failure::{describe_kube, lacks_right},
     output::{self, Page, bar, cell, gib, percent_cell, state_cell},
+    tenant::Webhook,
 };
 
 /// With more nodes than this, cards are summed by model.
@@ -37,7 +39,9 @@ const MANY_NODES: usize = 16;
 const FEW: usize = 5;
 
 #[derive(clap::Args)]
-#[command(after_help = "Sizes are in GiB. -n limits the waiting pods; the cards are everyone's.")]
+#[command(
+    after_help = "Sizes are in GiB. -n limits the waiting pods. A tenant is shown the room that its namespace could get, in place of the cards."
+)]
 pub struct Args {
     /// Show only these nodes, with their pods
     #[arg(value_name = "NODE", value_parser = parse_name)]
@@ -52,6 +56,9 @@ pub struct Args {
 #[derive(Default, Serialize)]
 struct Status {
     nodes: Vec<NodeView>,
+    /// In place of the nodes, for a user who may not see those.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    room: Option<NamespaceRoom>,
     waiting: Vec<Waiter>,
     notes: Vec<String>,
 }
@@ -75,8 +82,14 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
 }
 
 async fn fetch(cluster: &Cluster, chosen: &[String], namespace: Option<&str>) -> Result<Status> {
-    let mut ledgers = super::ledgers(cluster).await?;
     let mut status = Status::default();
+    let (mut ledgers, namespace) = match super::ledgers(cluster).await {
+        Err(error) if lacks_right(&error) && chosen.is_empty() && !cluster.all_namespaces => {
+            status.room = Some(Webhook::find(cluster).await.room(&cluster.namespace).await?);
+            (Vec::new(), Some(cluster.namespace.as_str()))
+        }
+        read => (read?, namespace),
+    };
     let pending =
         ListParams::default().labels(label::RESERVATION).fields("spec.nodeName=,status.phase=Pending");
     let unbound = async |namespace: Option<&str>| {
@@ -105,6 +118,9 @@ async fn fetch(cluster: &Cluster, chosen: &[String], namespace: Option<&str>) ->
         Err(error) => status.notes.push(format!("waiting pods are not shown: {}", describe_kube(&error))),
     }
 
+    if status.room.is_some() {
+        return Ok(status);
+    }
     if let Some(name) = chosen.iter().find(|name| ledgers.iter().all(|ledger| ledger.name_any() != **name)) {
         bail!("{name} is not a node with a vramshare agent; `kubectl get gpunodes` lists those");
     }
@@ -150,7 +166,10 @@ fn render(status: &Status, is_full: bool, with_pods: bool, page: &mut Page) {
     let (is_full, with_pods) = (is_full || page.is_wide, with_pods || page.is_wide);
     let nodes = status.nodes.iter().collect_vec();
     let cards = nodes.iter().flat_map(|node| &node.cards).collect_vec();
-    if nodes.is_empty() {
+    if let Some(room) = &status.room {
+        super::room::render(room, page);
+        page.say(&format!("It has {} waiting.", count(status.waiting.len(), "pod")));
+    } else if nodes.is_empty() {
         page.say("No node has a vramshare agent. To give one an agent:");
         page.command("  ", &format!("kubectl label node NAME {}=true", label::ENABLED));
     } else {

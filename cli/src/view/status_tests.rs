@@ -68,7 +68,7 @@ fn fleet() -> Status {
         since: Timestamp::UNIX_EPOCH,
         why: None,
     });
-    Status { nodes: nodes.collect(), waiting: waiting.collect(), notes: Vec::new() }
+    Status { nodes: nodes.collect(), waiting: waiting.collect(), ..Default::default() }
 }
 
 fn shown(status: &Status, is_full: bool) -> String {

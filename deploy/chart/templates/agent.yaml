@@ -83,6 +83,18 @@ spec:
             {{- if .Values.migration.enabled }}
             - --adopt
             {{- end }}
+            {{- /* An upgrade with --reuse-values has no such value. */}}
+            {{- with .Values.billing }}
+            {{- range $model, $price := .prices }}
+            - {{ printf "--price=%s=%v" $model $price | quote }}
+            {{- end }}
+            {{- with .podLabels }}
+            - --bill-labels={{ join "," . }}
+            {{- end }}
+            {{- with .maxAccounts }}
+            - --max-accounts={{ int . }}
+            {{- end }}
+            {{- end }}
             - --log-format={{ .Values.log.format }}
           env:
             - name: NODE_NAME

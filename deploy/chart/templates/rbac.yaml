@@ -42,6 +42,10 @@ rules:
   - apiGroups: [scheduling.k8s.io]
     resources: [priorityclasses]
     verbs: [list, watch]
+  # For the sizes of other projects' gangs.
+  - {apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.volcano.sh], resources: [podgroups], verbs: [get]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
+  - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get]}
   # Labels and annotations go through the status too, so it needs no right to change a spec.
   - apiGroups: [""]
     resources: [nodes/status, pods/status]
@@ -124,6 +128,10 @@ rules:
   - apiGroups: [vramshare.io]
     resources: [gpunodes]
     verbs: [get, list, watch]
+  # What `explain` and `simulate` need beside the role `view`.
+  - {apiGroups: [""], resources: [nodes, namespaces, persistentvolumes], verbs: [get, list]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list]}
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

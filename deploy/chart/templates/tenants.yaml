@@ -1,6 +1,6 @@
 {{- /* An upgrade with --reuse-values has no such value. */ -}}
 {{- if ne (toString .Values.tenantUsage) "false" -}}
-# Anyone who is logged in may find the webhook, and ask it about the pods whose UIDs they know.
+# Anyone who is logged in may find the webhook, and ask it about the pods and namespaces whose UIDs they know.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -25,7 +25,8 @@ kind: Role
 metadata:
   {{- include "vramshare.metadata" (list . "vramshare-tenant") | nindent 2 }}
 rules:
-  - {apiGroups: [""], resources: [services/proxy], resourceNames: ["https:vramshare-webhook:https"], verbs: [get]}
+  # A question is sent with PUT. The webhook stores nothing of it, and takes reviews only by POST.
+  - {apiGroups: [""], resources: [services/proxy], resourceNames: ["https:vramshare-webhook:https"], verbs: [get, update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

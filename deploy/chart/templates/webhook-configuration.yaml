@@ -3,7 +3,8 @@
   (dict "name" "workloads" "path" "/workloads" "pods" false "optedIn" true) -}}
 {{- if and .Values.requireOptIn (not .Values.migration.enabled) -}}
 {{- $hooks = concat $hooks (list
-  (dict "name" "guard" "path" "/guard" "pods" true "optedIn" false)
+  (dict "name" "guard" "path" "/guard" "pods" true "optedIn" false "system" "NotIn")
+  (dict "name" "system-guard" "path" "/guard" "pods" true "optedIn" false "system" "In")
   (dict "name" "workloads-guard" "path" "/workloads/guard" "pods" false "optedIn" false)) -}}
 {{- end -}}
 {{- $annotations := deepCopy .Values.webhook.configurationAnnotations -}}
@@ -40,14 +41,20 @@ webhooks:
         - key: vramshare.io/enabled
           operator: {{ ternary "In" "NotIn" .optedIn }}
           values: ["true"]
-        {{- if not .optedIn }}
-        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system]}
+        {{- with .system }}
+        - {key: kubernetes.io/metadata.name, operator: {{ . }}, values: [kube-system]}
         {{- end }}
     {{- if .pods }}
     rules:
       - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+    {{- if eq (toString .system) "In" }}
+    # Nothing of ours may hold up a pod of kube-system.
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    {{- else }}
     failurePolicy: Fail
     timeoutSeconds: 10
+    {{- end }}
     {{- if .optedIn }}
     sideEffects: NoneOnDryRun
     reinvocationPolicy: IfNeeded

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use crate::{
     Mib, Settings,
     api::{Card, Request},
-    cluster::{Cluster, NodeState},
+    cluster::{Cluster, Demand, NodeState},
 };
 
 /// What a fraction is charged against while no card is known or configured.
@@ -20,6 +20,15 @@ pub(super) fn builds<'a>(
 ) -> impl Iterator<Item = Cow<'a, [Card]>> + use<'a> {
     let pools = settings.growing_pools().map(|pool| Cow::Owned(pool.cards())).collect_vec();
     cluster.nodes().filter_map(NodeState::spec).map(|spec| Cow::Borrowed(&spec.cards[..])).chain(pools)
+}
+
+/// The model of the smallest card, there or in a pool, that would do for the request, and what it would book of such cards.
+pub fn smallest_matching(cluster: &Cluster, request: &Request, settings: &Settings) -> Option<(String, Mib)> {
+    let of_pools = settings.growing_pools().map(|pool| pool.card(cluster));
+    let cards = cluster.models().iter().map(|model| model.card.clone()).chain(of_pools);
+    let request = Request { selector: Demand::of(request).selector, ..request.clone() };
+    let card = cards.filter(|card| request.suits(card)).min_by_key(|card| card.capacity_mib)?;
+    Some((card.model, request.amount.on(card.capacity_mib) * request.cards.into()))
 }
 
 /// The capacity of the largest card that the request accepts, there or in a pool.

@@ -3,10 +3,10 @@
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde_json::Value;
 
-use super::charge::{charge_of, is_lasting};
+use super::charge::charge_of;
 use crate::{
     Settings, Timestamp,
-    cluster::{Cluster, NodeState, PodFacts},
+    cluster::{Cluster, NodeState, PodFacts, is_lasting},
     containers::is_sidecar,
     ledger::choose_cards,
     names::{label, resource},

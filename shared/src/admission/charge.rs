@@ -5,7 +5,7 @@ use super::builds::{ASSUMED_CARD, largest_matching};
 use crate::{
     Mib, Settings,
     api::{Amount, Request, Shares},
-    cluster::{Cluster, NodeState, PodFacts},
+    cluster::{Cluster, NodeState, PodFacts, is_lasting},
 };
 
 /// By the request alone, for a pod that may go to any node.
@@ -42,9 +42,4 @@ pub fn charge_of(cluster: &Cluster, pod: &PodFacts, shares: Option<&Shares>, set
         Some(largest) => request.amount.on(largest) * request.cards.into(),
         None => charge(cluster, request, None, settings),
     }
-}
-
-/// Kubernetes' own taints mark a passing state, such as a cordon.
-pub(super) fn is_lasting(taint: &str) -> bool {
-    !taint.starts_with("node.kubernetes.io/")
 }

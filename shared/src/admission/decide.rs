@@ -92,12 +92,20 @@ pub fn decide(
         {
             Decision::Defer
         }
+        // Two replicas could each take the last of it.
+        Some(placement) if has_model_quota(cluster, pod, &placement) => Decision::Defer,
         Some(placement) if jumps_the_queue(cluster, pod, &placement, now) => Decision::Defer,
         Some(placement) if quota_refusal(cluster, pod, &placement, unseen(cluster, pod)).is_some() => {
             Decision::Defer
         }
         Some(placement) => Decision::Reserve(placement),
     })
+}
+
+fn has_model_quota(cluster: &Cluster, pod: &PodFacts, placement: &Placement) -> bool {
+    let rules = cluster.model_rules(&pod.namespace).unwrap_or_default();
+    let model = |uuid: &String| Some(&cluster.node(&placement.node)?.spec()?.card(uuid)?.model);
+    !rules.0.is_empty() && placement.cards.keys().filter_map(model).any(|model| rules.quota(model).is_some())
 }
 
 /// The reservations of the pod's namespace whose pods have not appeared.

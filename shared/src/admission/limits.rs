@@ -3,11 +3,13 @@
 
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 
+use super::builds::builds;
 use crate::{
     Mib, Settings,
-    cluster::{Bound, Cluster, GPU_QUOTA, max_gpu_mem},
+    api::Request,
+    cluster::{Bound, Cluster, GPU_QUOTA, ModelRules, max_gpu_mem},
     containers::{all_containers, effective, resource_of},
-    names::{label, resource},
+    names::{annotation, label, resource},
     quantity,
     request::{Asked, Denial, HAMI_RESOURCES},
 };
@@ -117,6 +119,28 @@ pub(super) fn check_size(
         ))),
         _ => Ok(()),
     }
+}
+
+/// Denies a pod that is too large for the whole quota of each model that could hold it.
+pub(super) fn check_model_quotas(
+    cluster: &Cluster,
+    rules: &ModelRules,
+    request: &Request,
+    settings: &Settings,
+) -> Result<(), Denial> {
+    let mut refusal = None;
+    for cards in builds(cluster, settings).take_while(|_| !rules.0.is_empty()) {
+        for card in cards.iter().filter(|card| request.suits(card)) {
+            let need = request.amount.on(card.capacity_mib) * request.cards.into();
+            let Some(quota) = rules.quota(&card.model).filter(|quota| *quota < need) else { return Ok(()) };
+            refusal = Some(Denial(format!(
+                "the pod would book {need} of {}, but its namespace's annotation {} allows {quota}; ask for less, or for another model",
+                card.model,
+                annotation::MODELS
+            )));
+        }
+    }
+    refusal.map_or(Ok(()), Err)
 }
 
 /// Kubernetes' quota still counts a resized pod at its first size.

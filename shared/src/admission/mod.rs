@@ -30,6 +30,7 @@ mod vet;
 
 pub use self::{
     borrowing::vet_resize,
+    builds::smallest_matching,
     cautions::warn_of_spelling,
     charge::{charge, charge_of},
     decide::{Decision, decide},

@@ -11,16 +11,11 @@ use crate::{
 
 const KUEUE_QUEUE: &str = "kueue.x-k8s.io/queue-name";
 
-/// Where a pod names its gang: the part of the pod, the key, and whose it is.
-const GANGS: [(&str, &str, &str); 9] = [
-    ("/metadata/annotations", "scheduling.k8s.io/group-name", "Volcano's PodGroup"),
-    ("/metadata/annotations", "scheduling.volcano.sh/group-name", "Volcano's PodGroup"),
+/// Where a pod names a gang that is not [read](crate::request::Gang): the part of the pod, the key, and whose it is.
+const GANGS: [(&str, &str, &str); 4] = [
     ("/metadata/annotations", "pod-group-name", "KAI's PodGroup"),
     ("/metadata/annotations", "gang.scheduling.koordinator.sh/name", "Koordinator's gang"),
-    ("/metadata/annotations", "yunikorn.apache.org/task-group-name", "YuniKorn's task group"),
-    ("/metadata/labels", "scheduling.x-k8s.io/pod-group", "the coscheduling plugin's PodGroup"),
     ("/metadata/labels", "pod-group.scheduling.sigs.k8s.io", "the coscheduling plugin's PodGroup"),
-    ("/spec", "schedulingGroup", "Kubernetes' PodGroup"),
     ("/spec", "workloadRef", "Kubernetes' Workload"),
 ];
 

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use k8s_openapi::api::core::v1::Pod;
+use kube_core::ResourceExt;
 use serde_json::Value;
 
 use super::{
@@ -13,11 +14,11 @@ use super::{
 };
 use crate::{
     Settings,
-    api::{Request, ticket::Ticket},
+    api::{CardSelector, Request, ticket::Ticket},
     cluster::{Cluster, PodFacts, Stretching},
     containers::{all_containers, resource_of},
     names::{annotation, label, resource},
-    request::{self, Asked, Denial, Spellings, Wish},
+    request::{self, Asked, Denial, Gang, Spellings, Wish},
     text::shorten,
 };
 
@@ -86,7 +87,9 @@ impl Proposal {
                 ));
             }
             if let Some(Ticket { request, .. }) = earlier.as_ref().filter(|it| {
-                let choice = |request: &Request| (request.cards, request.selector.clone());
+                let choice = |request: &Request| {
+                    (request.cards, CardSelector { allowed_models: Vec::new(), ..request.selector.clone() })
+                };
                 choice(&it.request) != choice(&asked.request)
             }) {
                 asked
@@ -96,6 +99,27 @@ impl Proposal {
             asked.warnings.extend(cautions::of_pod(&pod, asked, settings));
         }
         Ok(Self { object, pod, asked, earlier, was_folded: folded.is_some() })
+    }
+
+    /// The gang of another project that is to be its group, once [`Self::join`] has its size.
+    pub fn gang(&self) -> Option<Gang> {
+        let names_group = self.pod.annotations().contains_key(annotation::GROUP);
+        self.asked().ok()?.filter(|asked| asked.request.group.is_none() && !names_group)?;
+        Gang::of(&self.pod)
+    }
+
+    /// `object` is the one that has the gang's size, or null if there is none.
+    pub fn join(&mut self, gang: &Gang, object: &Value, settings: &Settings) {
+        let Ok(Some(asked)) = &mut self.asked else { return };
+        match gang.group(object, settings.spellings) {
+            Ok(group) => asked.request.group = group,
+            Err(why) => asked.warnings.push(format!("the pod is placed by itself, as {why}")),
+        }
+        if let Some(Err(denial)) =
+            asked.request.group.as_mut().map(|it| request::loosen(it, self.pod.annotations()))
+        {
+            self.asked = Err(denial);
+        }
     }
 
     /// Denies the request if no node could ever serve it, and adds what its namespace calls for.
@@ -110,6 +134,8 @@ impl Proposal {
             return Ok(());
         };
         let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
+        let rules = cluster.model_rules(namespace)?;
+        asked.request.selector.allowed_models = rules.allowed();
         fit_aliyun_units(cluster, pod, asked, settings);
         resolve_percentages(cluster, pod, asked, settings);
         enforcement::vet(cluster, pod, asked, settings)?;
@@ -119,6 +145,7 @@ impl Proposal {
         limits::check_ranges(cluster, namespace, spec, asked)?;
         let warning = vet(cluster, asked, settings)?;
         asked.warnings.extend(warning);
+        limits::check_model_quotas(cluster, &rules, &asked.request, settings)?;
         let charge = |asked: &Asked| charge_of(cluster, &facts(pod, asked, ""), None, settings);
         limits::check_size(cluster, namespace, || charge(asked))?;
         limits::check_growth(cluster, namespace, || charge(asked))?;

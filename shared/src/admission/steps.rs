@@ -51,6 +51,7 @@ pub struct Admission {
     proposal: Proposal,
     /// `None` unless there is a request to place.
     pod: Option<Arc<PodFacts>>,
+    over_quota: Option<Arc<PodFacts>>,
     is_dry_run: bool,
     stage: Stage,
 }
@@ -73,7 +74,13 @@ pub struct Booking {
 impl Admission {
     /// `id` is for the pod's reservation.
     pub fn new(proposal: Proposal, id: &str, is_dry_run: bool) -> Self {
-        Self { pod: proposal.facts(id).map(Arc::new), proposal, is_dry_run, stage: Stage::New }
+        Self {
+            pod: proposal.facts(id).map(Arc::new),
+            over_quota: None,
+            proposal,
+            is_dry_run,
+            stage: Stage::New,
+        }
     }
 
     /// See [`Picker::pick`] for `scatter`.
@@ -110,6 +117,11 @@ impl Admission {
         };
     }
 
+    /// The pod, if a quota of GPU memory has no room for it.
+    pub fn over_quota(&self) -> Option<&Arc<PodFacts>> {
+        self.over_quota.as_ref()
+    }
+
     /// Call it after [`Step::Answer`]. It needs no index, so a large pod holds up nobody else.
     pub fn answer(self, settings: &Settings) -> Result<Admitted, Denial> {
         let Proposal { mut object, pod, asked, .. } = self.proposal;
@@ -132,13 +144,18 @@ impl Admission {
 
     fn begin(&mut self, cluster: &Cluster, settings: &Settings) -> (Stage, Option<Step>) {
         self.proposal.vet(cluster, settings);
-        self.pod.take_if(|_| self.proposal.asked.is_err());
+        let denied = self.pod.take_if(|_| self.proposal.asked.is_err());
         if let (Some(pod), Ok(Some(asked))) = (&self.pod, &self.proposal.asked)
             // Vetting seldom changes the request, and the facts are best built before the index is locked.
             && (pod.sharing.as_ref().is_some_and(|sharing| sharing.request != asked.request) || pod.wish().limit != asked.limit)
         {
             self.pod = pod.id().and_then(|id| self.proposal.facts(id)).map(Arc::new);
         }
+        let is_over_quota = |pod: &Arc<PodFacts>| {
+            cluster.quotas().of(&pod.namespace).next().is_some()
+                && cluster.quota_refusal(&pod.namespace, charge_of(cluster, pod, None, settings)).is_some()
+        };
+        self.over_quota = self.pod.clone().or(denied).filter(is_over_quota);
         let Some((ticket, node)) = self.earlier() else { return (Stage::Placing, None) };
         // The first answer may have come from the other replica.
         let may_be_behind = cluster.holders(&ticket.id).is_empty() && cluster.node(node).is_some();

@@ -78,10 +78,8 @@ pub(super) fn resolve_percentages(cluster: &Cluster, pod: &Pod, asked: &mut Aske
 /// warning instead where such a node may yet join.
 pub fn vet(cluster: &Cluster, asked: &Asked, settings: &Settings) -> Result<Option<String>, Denial> {
     let request = &asked.request;
-    let would_do = |card: &&Card| {
-        request.amount.on(card.capacity_mib) <= card.capacity_mib && request.selector.accepts(card)
-    };
-    let mut by_node = builds(cluster, settings).map(|cards| cards.iter().filter(would_do).count());
+    let mut by_node =
+        builds(cluster, settings).map(|cards| cards.iter().filter(|card| request.suits(card)).count());
     let mut most = 0;
     if by_node.by_ref().inspect(|cards| most = most.max(*cards)).any(|cards| cards >= request.cards.into()) {
         return Ok(avoids_nothing(cluster, request, settings));
@@ -99,6 +97,8 @@ pub fn vet(cluster: &Cluster, asked: &Asked, settings: &Settings) -> Result<Opti
         ));
     } else if largest.is_none() && !request.selector.min_mib.is_zero() {
         "no matching card is that large, so ask for less".to_owned()
+    } else if largest.is_none() && !request.selector.allowed_models.is_empty() {
+        format!("no card is of a model that both allow; the cluster has {}", models(cluster, settings))
     } else if largest.is_none() {
         format!("no card matches; the cluster has {}, so choose among those", models(cluster, settings))
     } else {
@@ -142,7 +142,14 @@ fn avoids_nothing(cluster: &Cluster, request: &Request, settings: &Settings) -> 
 
 fn too_large(asked: &Asked, largest: Mib, unit: Unit) -> Denial {
     let size = asked.request.amount.on(largest);
-    let which = if asked.request.selector.is_any() { "largest card" } else { "largest matching card" };
+    let selector = &asked.request.selector;
+    let which = match &selector.allowed_models[..] {
+        [] if selector.is_any() => "largest card".into(),
+        [] => "largest matching card".into(),
+        models => {
+            format!("largest matching card that its namespace may use ({})", models.iter().format(", "))
+        }
+    };
     let whole_gib = Mib::gib(Unit::GiB.count(largest));
     let in_gib = asked.aliyun_units.filter(|_| unit == Unit::GiB);
     let has = match in_gib {

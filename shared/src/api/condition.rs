@@ -17,6 +17,7 @@ pub enum ConditionReason {
     NoGpuNodes,
     NoRoom,
     NoSuitableNode,
+    OverQuota,
     SchedulerRefused,
     UnreadableTicket,
     GroupIncomplete,

@@ -52,6 +52,8 @@ pub mod feature {
     /// It has the pods on each card take turns.
     pub const COMPUTE_SHARES: &str = "compute-shares";
 
+    /// Those that depend on the node and on the chart's values.
+    pub const OPTIONAL: [&str; 2] = [MEMORY_CAP, COMPUTE_SHARES];
     /// Those that every agent of this release has.
     pub const ALL: [&str; 4] = [UNKNOWN_FIELDS, TICKET_CHECKS, EXCLUSIVE, LOANS];
 }

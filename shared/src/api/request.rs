@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{compute::Compute, selector::CardSelector};
+use super::{card::Card, compute::Compute, reservation::is_default, selector::CardSelector};
 use crate::{Fraction, Mib, text::count};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -35,6 +35,11 @@ impl Request {
     pub fn of(amount: Amount) -> Self {
         let (selector, compute, requires) = Default::default();
         Self { amount, cards: 1, selector, policy: None, group: None, compute, requires }
+    }
+
+    /// Whether the card would do as one of its cards, if it were empty.
+    pub fn suits(&self, card: &Card) -> bool {
+        self.amount.on(card.capacity_mib) <= card.capacity_mib && self.selector.accepts(card)
     }
 
     /// Whether the webhook could have written it.
@@ -120,8 +125,26 @@ impl FromStr for Policy {
 
 /// Pods of one namespace that start together or not at all.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Group {
     pub name: String,
     /// How many members must fit before any is placed.
     pub size: u32,
+    /// NCCL refuses two ranks on one card.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub distinct_cards: bool,
+    /// All ranks go at the pace of the slowest.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub one_model: bool,
+    /// Whether the size also counts the pods that name the group and ask for no GPU, as a PodGroup's does.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub counts_all_pods: bool,
+}
+
+impl Group {
+    pub const MAX_SIZE: u32 = 1000;
+
+    pub fn new(name: impl Into<String>, size: u32) -> Self {
+        Self { name: name.into(), size, distinct_cards: true, one_model: true, counts_all_pods: false }
+    }
 }

@@ -15,6 +15,9 @@ pub struct CardSelector {
     pub models: Vec<ModelPattern>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub avoid_models: Vec<ModelPattern>,
+    /// Those that its namespace was kept to when the pod was created.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub allowed_models: Vec<ModelPattern>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub uuids: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -26,7 +29,8 @@ pub struct CardSelector {
 
 impl CardSelector {
     pub fn is_any(&self) -> bool {
-        self.models.is_empty() && self.avoid_models.is_empty() && self.goes_by_model()
+        [&self.models, &self.avoid_models, &self.allowed_models].iter().all(|list| list.is_empty())
+            && self.goes_by_model()
     }
 
     /// Whether cards of one model are all alike to it.
@@ -43,6 +47,7 @@ impl CardSelector {
             |patterns: &[ModelPattern]| patterns.iter().any(|pattern| pattern.matches(&card.model));
         let is_uuid = |uuids: &[String]| uuids.iter().any(|uuid| uuid.eq_ignore_ascii_case(&card.uuid));
         (self.models.is_empty() || is_model(&self.models))
+            && (self.allowed_models.is_empty() || is_model(&self.allowed_models))
             && (self.uuids.is_empty() || is_uuid(&self.uuids))
             && !is_model(&self.avoid_models)
             && !is_uuid(&self.avoid_uuids)
@@ -55,6 +60,7 @@ impl fmt::Display for CardSelector {
         let parts = [
             ("model", self.models.iter().join(" or ")),
             ("not model", self.avoid_models.iter().join(" or ")),
+            ("in a namespace kept to", self.allowed_models.iter().join(" or ")),
             ("card", self.uuids.join(" or ")),
             ("not card", self.avoid_uuids.join(" or ")),
             ("at least", if self.min_mib.is_zero() { String::new() } else { self.min_mib.to_string() }),

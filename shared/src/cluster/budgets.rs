@@ -33,11 +33,11 @@ impl From<&PodDisruptionBudget> for Budget {
             budget.status.as_ref().filter(|status| status.observed_generation >= budget.metadata.generation);
         let policy = budget.spec.as_ref().and_then(|spec| spec.unhealthy_pod_eviction_policy.as_deref());
         let is_met =
-            status.is_some_and(|it| it.desired_healthy > 0 && it.current_healthy >= it.desired_healthy);
+            status.is_some_and(|it| it.desired_healthy > Some(0) && it.current_healthy >= it.desired_healthy);
         Self {
             lets_unready_go: policy == Some("AlwaysAllow") || is_met,
             selector: budget.spec.as_ref().and_then(|spec| spec.selector.clone()?.try_into().ok()),
-            allowed: status.and_then(|status| status.disruptions_allowed.try_into().ok()).unwrap_or(0),
+            allowed: status.and_then(|status| status.disruptions_allowed?.try_into().ok()).unwrap_or(0),
             disrupted: status
                 .iter()
                 .flat_map(|it| &it.disrupted_pods)

@@ -9,6 +9,7 @@ use k8s_openapi::api::{
 use kube_core::ResourceExt;
 
 use super::Cluster;
+use crate::names::annotation;
 
 /// `namespace/name`, or the name alone.
 pub fn key(object: &impl ResourceExt) -> String {
@@ -38,7 +39,11 @@ macro_rules! kept_in {
     };
 }
 
-kept_in!(Namespace, namespaces, |namespace: &Namespace| namespace.labels().clone());
+kept_in!(Namespace, namespaces, |namespace: &Namespace| {
+    // A label cannot hold a list, so this one setting is an annotation. It is kept with the others.
+    let models = namespace.annotations().get_key_value(annotation::MODELS);
+    namespace.labels().iter().chain(models).map(|(key, value)| (key.clone(), value.clone())).collect()
+});
 kept_in!(PersistentVolumeClaim, volumes.claims, From::from);
 kept_in!(PersistentVolume, volumes.volumes, From::from);
 kept_in!(StorageClass, volumes.classes, From::from);

@@ -20,8 +20,8 @@ pub struct Demand {
 
 impl Demand {
     pub fn of(request: &Request) -> Self {
-        let (models, avoid_models) = (request.selector.models.clone(), request.selector.avoid_models.clone());
-        let selector = CardSelector { models, avoid_models, ..Default::default() };
+        let (uuids, avoid_uuids, min_mib) = Default::default();
+        let selector = CardSelector { uuids, avoid_uuids, min_mib, ..request.selector.clone() };
         Self { amount: request.amount, cards: request.cards, selector }
     }
 }

@@ -11,6 +11,7 @@ mod edits;
 mod holdings;
 mod kept;
 mod mix;
+mod model_rules;
 mod movable;
 mod namespaced;
 mod node;
@@ -39,9 +40,10 @@ pub use self::{
     holdings::{Holding, Holdings, Stay},
     kept::{Kept, key},
     mix::{Demand, Mix, RequestTotals},
-    node::{NodeFacts, NodeState, PUBLISHED},
-    offers::{Lending, Offer},
-    pod::{HostPort, PodFacts, Presence, QueueKey, Sharing, Stretching, Unbound, version},
+    model_rules::{ModelQuotas, ModelRule, ModelRules},
+    node::{NodeFacts, NodeState, PUBLISHED, is_lasting},
+    offers::{Lending, Model, Offer},
+    pod::{HostPort, JOB_INDEX, PodFacts, Presence, QueueKey, Sharing, Stretching, Unbound, version},
     pods::Pods,
     quotas::{Bound, Bounds, GPU_QUOTA, Quota, QuotaUse, Quotas, max_gpu_mem},
     resources::Resources,
@@ -99,6 +101,11 @@ impl Cluster {
         only.map_or(self.offers.all(), |node| self.offers.of(node))
     }
 
+    /// The kinds of card that the GPU nodes have.
+    pub fn models(&self) -> &[Model] {
+        self.offers.models()
+    }
+
     /// Whether the replicas should keep to different nodes during a burst.
     pub fn has_room_to_keep_apart(&self) -> bool {
         self.offers.all().len() >= NODES_TO_KEEP_APART
@@ -116,6 +123,14 @@ impl Cluster {
 
     pub fn pods(&self) -> &Pods {
         &self.pods
+    }
+
+    /// The pods that a scheduler has tried and that hold nothing, in the queue's order.
+    pub fn queue(&self) -> impl Iterator<Item = &Arc<PodFacts>> {
+        self.pods.unbound().filter(|pod| {
+            pod.id().is_some_and(|id| self.holders(id).is_empty())
+                && pod.unbound().is_some_and(Unbound::is_schedulable)
+        })
     }
 
     pub fn request_totals(&self) -> &RequestTotals {

@@ -92,6 +92,11 @@ impl NodeFacts {
     }
 }
 
+/// Kubernetes' own taints mark a passing state, such as a cordon.
+pub fn is_lasting(taint: &str) -> bool {
+    !taint.starts_with("node.kubernetes.io/")
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct NodeState {
     pub name: String,

@@ -20,7 +20,7 @@ pub struct Offer {
     pub lending: Box<[Lending]>,
     /// See [`NodeState::spare`].
     pub spare: [u64; 2],
-    /// Its cards with only their models and links, in one copy for all nodes that are built alike.
+    /// Its cards with only their models, capacities and links, in one copy for all nodes that are built alike.
     pub build: Arc<[Card]>,
 }
 
@@ -43,16 +43,30 @@ impl Lending {
     }
 }
 
+/// The cards of one model and capacity.
+#[derive(Clone, Debug)]
+pub struct Model {
+    /// With nothing else set.
+    pub card: Card,
+    pub count: usize,
+}
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct Offers {
     /// By node name.
     list: Vec<Offer>,
     builds: Vec<Arc<[Card]>>,
+    /// By capacity, and then by name.
+    models: Vec<Model>,
 }
 
 impl Offers {
     pub fn all(&self) -> &[Offer] {
         &self.list
+    }
+
+    pub fn models(&self) -> &[Model] {
+        &self.models
     }
 
     /// One offer, or none.
@@ -70,6 +84,14 @@ impl Offers {
                 spare: node.spare(),
                 build: self.build_of(&spec.cards),
             });
+        let builds =
+            [self.of(&node.name).first(), offer.as_ref()].map(|offer| offer.map(|it| it.build.clone()));
+        if !matches!(&builds, [Some(old), Some(new)] if Arc::ptr_eq(old, new)) {
+            let [old, new] = builds.map(Option::unwrap_or_default);
+            old.iter().for_each(|card| self.model_of(card).count -= 1);
+            new.iter().for_each(|card| self.model_of(card).count += 1);
+            self.models.retain(|model| model.count > 0);
+        }
         match (self.position(&node.name), offer) {
             (Ok(at), Some(offer)) => self.list[at] = offer,
             (Ok(at), None) => drop(self.list.remove(at)),
@@ -82,16 +104,32 @@ impl Offers {
         self.list.binary_search_by(|offer| offer.node.as_str().cmp(node))
     }
 
+    fn model_of(&mut self, card: &Card) -> &mut Model {
+        let key = (card.capacity_mib, &card.model);
+        let found = self.models.binary_search_by(|it| (it.card.capacity_mib, &it.card.model).cmp(&key));
+        let at = found.unwrap_or_else(|at| {
+            self.models.insert(at, Model { card: Card { links: Vec::new(), ..card.clone() }, count: 0 });
+            at
+        });
+        &mut self.models[at]
+    }
+
     fn build_of(&mut self, cards: &[Card]) -> Arc<[Card]> {
         let is_alike = |build: &&Arc<[Card]>| {
             build.len() == cards.len()
-                && build.iter().zip(cards).all(|(a, b)| (&a.model, &a.links) == (&b.model, &b.links))
+                && build.iter().zip(cards).all(|(a, b)| {
+                    (a.capacity_mib, &a.model, &a.links) == (b.capacity_mib, &b.model, &b.links)
+                })
         };
         if let Some(known) = self.builds.iter().find(is_alike) {
             return known.clone();
         }
-        let bare =
-            |card: &Card| Card { model: card.model.clone(), links: card.links.clone(), ..Default::default() };
+        let bare = |card: &Card| Card {
+            model: card.model.clone(),
+            capacity_mib: card.capacity_mib,
+            links: card.links.clone(),
+            ..Default::default()
+        };
         let build: Arc<[Card]> = cards.iter().map(bare).collect();
         self.builds.retain(|known| Arc::strong_count(known) > 1);
         self.builds.push(build.clone());

@@ -20,9 +20,12 @@ use crate::{
     api::{Condition, Request, Resize, affinity::Terms, annotations, ticket::Ticket},
     containers::{all_containers, charged, is_sidecar},
     names::{self, label},
-    request::{Denial, Wish},
+    request::{Denial, Gang, JOB_SET, REPLICATED_JOB, Wish},
     text::digest,
 };
+
+pub const JOB_INDEX: &str = "batch.kubernetes.io/job-completion-index";
+const RAY_NODE: &str = "ray.io/node-type";
 
 /// What is known of the pod that a reservation is for.
 #[derive(Clone, Copy, Debug)]
@@ -57,6 +60,8 @@ pub struct PodFacts {
     pub is_daemon: bool,
     /// Whether it is a ReplicaSet's or a StatefulSet's, and so one of several that serve alike.
     pub is_replica: bool,
+    /// Whether it is an indexed Job's or a Ray worker, and so may be one of several that compute together.
+    pub is_rank: bool,
     pub node: Option<String>,
     /// Whether nothing says that it will finish: it is restarted, and it is no Job's.
     pub is_server: bool,
@@ -70,6 +75,8 @@ pub struct PodFacts {
     /// See [`annotations::fingerprint`].
     pub fingerprint: u64,
     pub sharing: Option<Box<Sharing>>,
+    /// For a pod that has no share: the PodGroup that it names.
+    pub pod_group: Option<Box<str>>,
     /// See [`Ticket::of`].
     pub has_unreadable_ticket: bool,
     /// Whether it asks for `vramshare.io/gpu-mem` and the webhook never saw it.
@@ -120,6 +127,8 @@ pub struct Unbound {
     /// Whether it asks for devices by Dynamic Resource Allocation, of which the picker knows nothing.
     pub has_resource_claims: bool,
     pub priority_class: Option<String>,
+    /// While the models are tried for its group one after another: the present one.
+    pub model: Option<String>,
 }
 
 impl Unbound {
@@ -187,6 +196,8 @@ impl PodFacts {
             is_replica: controller.is_some_and(|owner| {
                 matches!(owner.kind.as_str(), "ReplicaSet" | "StatefulSet" | "ReplicationController")
             }),
+            is_rank: annotated(JOB_INDEX).is_some()
+                || labels.get(RAY_NODE).is_some_and(|kind| kind == "worker"),
             node: spec.node_name.clone().filter(|node| !node.is_empty()),
             is_server: restart != Some("Never") && controller.is_none_or(|owner| owner.kind != "Job"),
             terminating: meta.deletion_timestamp.is_some(),
@@ -197,6 +208,9 @@ impl PodFacts {
             anti_affinity: anti_affinity.map(|term| PodTerm::of(term, &namespace, &labels)).collect(),
             fingerprint: annotations::fingerprint(annotated, labelled_id.as_deref()),
             sharing: None,
+            pod_group: Gang::of(pod)
+                .filter(|it| ticket.is_none() && it.counts_all_pods())
+                .map(|it| it.name.into()),
             has_unreadable_ticket: ticket.as_ref().is_some_and(|ticket| !ticket.is_readable()),
             lacks_ticket: ticket.is_none() && !charged(spec).is_zero(),
             start: start(status, created),
@@ -243,6 +257,7 @@ impl PodFacts {
                 priority_class: spec.priority_class_name.clone(),
                 nominated: status.nominated_node_name.clone().filter(|node| !node.is_empty()),
                 attempt,
+                model: None,
                 scheduler: spec.scheduler_name.clone().unwrap_or_default(),
                 has_resource_claims: spec.resource_claims.as_ref().is_some_and(|claims| !claims.is_empty()),
             })
@@ -260,12 +275,23 @@ impl PodFacts {
         facts
     }
 
+    /// Another pod like it, with this as its UID and its id.
+    pub fn copy(&self, id: String) -> Self {
+        let mut pod = self.clone();
+        pod.sharing.iter_mut().for_each(|sharing| sharing.id.clone_from(&id));
+        Self { uid: id, ..pod }
+    }
+
     pub fn id(&self) -> Option<&str> {
         self.sharing.as_ref().map(|sharing| sharing.id.as_str())
     }
 
     pub fn unbound(&self) -> Option<&Unbound> {
         self.sharing.as_ref()?.unbound.as_deref()
+    }
+
+    pub fn unbound_mut(&mut self) -> Option<&mut Unbound> {
+        self.sharing.as_mut()?.unbound.as_deref_mut()
     }
 
     pub fn condition(&self) -> Option<&Condition> {
@@ -298,9 +324,11 @@ impl PodTerm {
 }
 
 fn owner(controller: Option<&OwnerReference>, namespace: &str, labels: &Labels) -> String {
-    let digest = match controller {
-        Some(controller) => digest([namespace, &controller.uid]),
-        None => digest(labels.iter().flat_map(|(key, value)| [key.as_str(), value]).chain([namespace])),
+    let digest = match (controller, [JOB_SET, REPLICATED_JOB].map(|key| labels.get(key))) {
+        // These Jobs are made from one template.
+        (Some(_), [Some(set), Some(jobs)]) => digest([namespace, set, jobs]),
+        (Some(controller), _) => digest([namespace, &controller.uid]),
+        (None, _) => digest(labels.iter().flat_map(|(key, value)| [key.as_str(), value]).chain([namespace])),
     };
     format!("{:012x}", digest >> 16)
 }

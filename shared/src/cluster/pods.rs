@@ -44,7 +44,7 @@ impl<const BY_UID: bool> Eq for Keyed<BY_UID> {}
 
 #[derive(Clone, Debug, Default)]
 pub struct Pods {
-    /// The unfinished pods, and the few finished ones that are in `groups`.
+    /// The unfinished pods, and the few finished ones that a group counts.
     by_uid: HashSet<Keyed<true>>,
     by_id: HashSet<Keyed<false>>,
     /// Two generations of ids whose pods are gone, with their charges. A ledger event can arrive after its pod's
@@ -55,7 +55,11 @@ pub struct Pods {
     waiting: HashMap<u64, Queue>,
     /// By namespace and group: the members that run, or ran to success.
     groups: HashMap<(String, String), BTreeMap<String, Arc<PodFacts>>>,
-    /// By owner: the ids of the replicas that are not terminating.
+    /// By namespace and group: the ids of the members that are neither finished nor terminating.
+    members: HashMap<(String, String), BTreeSet<String>>,
+    /// By namespace and PodGroup: the UIDs of its pods that have no share, and have not failed.
+    without_share: HashMap<(String, String), BTreeSet<String>>,
+    /// By owner: the ids of the replicas and ranks that are not terminating.
     replicas: HashMap<String, BTreeSet<String>>,
     /// By name.
     placeholders: BTreeMap<String, Arc<PodFacts>>,
@@ -108,6 +112,22 @@ impl Pods {
     /// The ids of the pod's fellow replicas, the oldest first.
     pub fn siblings<'a>(&'a self, pod: &'a PodFacts) -> impl Iterator<Item = &'a String> {
         self.replicas.get(&pod.owner).into_iter().flatten().filter(|id| Some(id.as_str()) != pod.id())
+    }
+
+    /// How many members of the pod's group must have room before any starts.
+    pub fn group_size(&self, pod: &PodFacts) -> usize {
+        let Some(group) = pod.sharing.as_ref().and_then(|sharing| sharing.request.group.as_ref()) else {
+            return 1;
+        };
+        let others =
+            group_of(pod).filter(|_| group.counts_all_pods).and_then(|key| self.without_share.get(&key));
+        (group.size as usize).saturating_sub(others.map_or(0, BTreeSet::len)).max(1)
+    }
+
+    /// The ids of the other members of the pod's group, placed or not.
+    pub fn other_members<'a>(&'a self, pod: &'a PodFacts) -> impl Iterator<Item = &'a String> {
+        let members = group_of(pod).and_then(|key| self.members.get(&key)).into_iter().flatten();
+        members.filter(|id| Some(id.as_str()) != pod.id())
     }
 
     pub fn placeholders(&self) -> &BTreeMap<String, Arc<PodFacts>> {
@@ -182,8 +202,11 @@ impl Pods {
                 self.by_id.insert(Keyed(pod.clone()));
                 self.mix.add(pod);
                 *self.priorities.entry(pod.priority).or_default() += 1;
-                if pod.is_replica && !pod.terminating {
+                if (pod.is_replica || pod.is_rank) && !pod.terminating {
                     self.replicas.entry(pod.owner.clone()).or_default().insert(sharing.id.clone());
+                }
+                if let Some(key) = group_of(pod).filter(|_| !pod.terminating) {
+                    self.members.entry(key).or_default().insert(sharing.id.clone());
                 }
                 if pod.node.is_none() {
                     self.unbound.insert(pod.queue_key(), pod.clone());
@@ -195,6 +218,16 @@ impl Pods {
                 self.groups.entry(key).or_default().insert(pod.uid.clone(), pod.clone());
                 keep = true;
             }
+        }
+        if let Some(name) = &pod.pod_group
+            && !pod.terminating
+            && matches!(pod.end, None | Some(End::Succeeded(_)))
+        {
+            self.without_share
+                .entry((pod.namespace.clone(), name.to_string()))
+                .or_default()
+                .insert(pod.uid.clone());
+            keep = true;
         }
         if keep && pod.namespace == PLACEHOLDERS {
             self.placeholders.insert(pod.name.clone(), pod.clone());
@@ -208,6 +241,9 @@ impl Pods {
         if self.placeholders.get(&pod.name).is_some_and(|known| known.uid == pod.uid) {
             self.placeholders.remove(&pod.name);
         }
+        if let Some(name) = &pod.pod_group {
+            take_out(&mut self.without_share, &(pod.namespace.clone(), name.to_string()), &pod.uid);
+        }
         let Some(id) = pod.id() else { return };
         if self.with_id(id).is_some_and(|known| known.uid == pod.uid) {
             self.set_held(id, true);
@@ -217,9 +253,8 @@ impl Pods {
                 Some(count) if *count > 1 => *count -= 1,
                 _ => _ = self.priorities.remove(&pod.priority),
             }
-            if self.replicas.get_mut(&pod.owner).is_some_and(|ids| ids.remove(id) && ids.is_empty()) {
-                self.replicas.remove(&pod.owner);
-            }
+            take_out(&mut self.replicas, &pod.owner, id);
+            group_of(pod).inspect(|key| take_out(&mut self.members, key, id));
             self.unbound.remove(&pod.queue_key());
         }
         if let Some(key) = group_of(pod)
@@ -245,6 +280,12 @@ impl Pods {
         if queue.is_empty() {
             self.waiting.remove(&unbound.shape);
         }
+    }
+}
+
+fn take_out<K: Hash + Eq>(sets: &mut HashMap<K, BTreeSet<String>>, key: &K, item: &str) {
+    if sets.get_mut(key).is_some_and(|set| set.remove(item) && set.is_empty()) {
+        sets.remove(key);
     }
 }
 

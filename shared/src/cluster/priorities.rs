@@ -14,7 +14,7 @@ pub(super) struct PriorityFacts {
 impl From<&PriorityClass> for PriorityFacts {
     fn from(class: &PriorityClass) -> Self {
         Self {
-            value: class.value,
+            value: class.value.unwrap_or(0),
             never_preempts: class.preemption_policy.as_deref() == Some("Never"),
             is_default: class.global_default == Some(true),
         }

@@ -8,6 +8,7 @@ use k8s_openapi::{
 };
 
 use crate::{
+    Mib,
     containers::{all_containers, effective},
     names, quantity,
 };
@@ -82,6 +83,24 @@ impl Resources {
         self.cpu_milli = self.cpu_milli.saturating_sub(less.cpu_milli);
         self.memory_bytes = self.memory_bytes.saturating_sub(less.memory_bytes);
         self.other.iter_mut().for_each(|(name, amount)| *amount = amount.saturating_sub(less.get(name)));
+    }
+
+    pub fn set(&mut self, name: &str, amount: u64) {
+        match name {
+            "cpu" => self.cpu_milli = 0,
+            "memory" => self.memory_bytes = 0,
+            _ => self.other.retain(|(other, _)| other != name),
+        }
+        self.add_one(name, amount);
+    }
+
+    /// An amount of a resource, for people. `round` makes MiB of bytes.
+    pub fn show(name: &str, amount: u64, round: fn(u64) -> Mib) -> String {
+        match name {
+            "cpu" => format!("{amount}m"),
+            "memory" | "ephemeral-storage" => round(amount).to_string(),
+            _ => amount.to_string(),
+        }
     }
 
     fn add_one(&mut self, name: &str, amount: u64) {

@@ -10,7 +10,7 @@ use crate::{
 };
 
 impl Cluster {
-    fn label(&self, namespace: &str, key: &str) -> Option<&String> {
+    pub(super) fn label(&self, namespace: &str, key: &str) -> Option<&String> {
         self.namespace(namespace)?.get(key)
     }
 
@@ -74,11 +74,34 @@ impl Cluster {
         size: Mib,
     ) -> Option<String> {
         let rooms = self.rooms_for(node, pod);
-        node.spec()?.cards.iter().zip(rooms.iter()).find_map(|(card, room)| {
-            let more = size - held.booked_on(&card.uuid)?;
-            (more > room.free).then(|| {
-                format!("it needs {more} more, and card {}/{} has {} free", node.name, card.index, room.free)
+        node.spec()?
+            .cards
+            .iter()
+            .zip(rooms.iter())
+            .find_map(|(card, room)| {
+                let more = size - held.booked_on(&card.uuid)?;
+                (more > room.free).then(|| {
+                    format!(
+                        "it needs {more} more, and card {}/{} has {} free",
+                        node.name, card.index, room.free
+                    )
+                })
             })
+            .or_else(|| self.model_quota_refusal(node, pod, held, size))
+    }
+
+    /// Why its namespace's quota of its cards' model has no room for a pod of this size.
+    fn model_quota_refusal(
+        &self,
+        node: &NodeState,
+        pod: &PodFacts,
+        held: &Reservation,
+        size: Mib,
+    ) -> Option<String> {
+        let (spec, quotas) = (node.spec()?, self.model_quotas_for(pod));
+        held.cards.keys().filter_map(|uuid| spec.card(uuid)).find_map(|card| {
+            let left = quotas.left(&card.model).filter(|left| size * held.cards.len() as u64 > *left)?;
+            Some(format!("the namespace's quota of {} leaves the pod {left}", card.model))
         })
     }
 

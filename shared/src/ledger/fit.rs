@@ -71,26 +71,43 @@ pub fn choose_cards(
     request: &Request,
     mut cost: impl FnMut(usize) -> i64,
 ) -> Option<Vec<usize>> {
-    let wanted = usize::from(request.cards);
-    let fitting =
-        (0..rooms.len()).filter(|&at| rooms[at].fits(request) && request.selector.accepts(&cards[at]));
-    if wanted == 1 {
+    let fitting = fitting(cards, rooms, request);
+    if request.cards == 1 {
         return fitting.min_by_key(|&at| cost(at)).map(|at| vec![at]);
     }
+    best_linked(cards, fitting.map(|at| (cost(at), at)), request.cards.into(), &[])
+}
 
-    let mut fitting = fitting.map(|at| (cost(at), at)).sorted().collect_vec();
-    fitting.truncate(MAX_CANDIDATES.max(wanted));
-    let link = |a: usize, b: usize| u32::from(cards[a].links.get(b).copied().unwrap_or(0));
-    let pairs = fitting.iter().array_combinations();
-    if pairs.map(|[a, b]| link(a.1, b.1)).all_equal() {
-        return fitting.get(..wanted).map(|set| set.iter().map(|(_, at)| *at).sorted().collect());
-    }
-    // A collective runs at the speed of its slowest link, so that counts before the sum.
-    let best = fitting.iter().combinations(wanted).min_by_key(|set| {
-        let links = || set.iter().array_combinations().map(|[a, b]| link(a.1, b.1));
-        (Reverse(links().min()), Reverse(links().sum::<u32>()), set.iter().map(|(cost, _)| cost).sum::<i64>())
-    });
-    best.map(|set| set.into_iter().map(|(_, at)| *at).sorted().collect())
+/// The positions of the cards that the request accepts, and that have room for it.
+pub fn fitting(cards: &[Card], rooms: &[Room], request: &Request) -> impl Iterator<Item = usize> {
+    (0..rooms.len()).filter(|&at| rooms[at].fits(request) && request.selector.accepts(&cards[at]))
+}
+
+/// So many of the `candidates`, each a cost and a position, as are best linked to each other and to the cards `beside`.
+pub fn best_linked(
+    cards: &[Card],
+    candidates: impl Iterator<Item = (i64, usize)>,
+    wanted: usize,
+    beside: &[usize],
+) -> Option<Vec<usize>> {
+    let candidates = candidates.k_smallest(MAX_CANDIDATES.max(wanted)).collect_vec();
+    let with_those_beside =
+        |set: &[(i64, usize)]| set.iter().map(|(_, at)| at).chain(beside).copied().collect_vec();
+    let best = if links(cards, &with_those_beside(&candidates)).all_equal() {
+        candidates.get(..wanted)?.to_vec()
+    } else {
+        // A collective runs at the speed of its slowest link, so that counts before the sum.
+        candidates.into_iter().combinations(wanted).min_by_key(|set| {
+            let (all, cost) = (with_those_beside(set), set.iter().map(|(cost, _)| cost).sum::<i64>());
+            (Reverse(links(cards, &all).min()), Reverse(links(cards, &all).sum::<u32>()), cost)
+        })?
+    };
+    Some(best.into_iter().map(|(_, at)| at).sorted().collect())
+}
+
+/// How well each pair of the cards at these positions is linked.
+pub fn links(cards: &[Card], positions: &[usize]) -> impl Iterator<Item = u32> {
+    positions.iter().array_combinations().map(|[a, b]| cards[*a].links.get(*b).copied().unwrap_or(0).into())
 }
 
 impl GpuNodeSpec {

@@ -15,7 +15,7 @@ mod summary;
 
 pub use self::{
     aliyun::MAX_ALIYUN_DEVICES,
-    fit::{Placement, Shortfall, choose_cards},
+    fit::{Placement, Shortfall, best_linked, choose_cards, fitting, links},
     release::{EndedPod, Ending},
     room::{Portion, Room},
     start::{Arrival, Started},

@@ -2,7 +2,7 @@
 
 use crate::{
     Mib,
-    api::{GpuNodeSpec, PodRef, Violation, ViolationKind},
+    api::{Card, GpuNodeSpec, PodRef, Violation, ViolationKind},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +35,12 @@ impl Offender<'_> {
 }
 
 impl GpuNodeSpec {
+    /// The card's outside memory, less what its offenders are named for.
+    pub fn unowned(&self, card: &Card) -> Mib {
+        card.outside_mib
+            - self.offenders().filter(|it| it.violation.card == card.uuid).map(|it| it.excess()).sum()
+    }
+
     pub fn offenders(&self) -> impl Iterator<Item = Offender<'_>> {
         let sharers = self.reservations.iter().filter_map(|held| {
             let (pod, violation) = (held.pod.as_ref()?, held.violation.as_ref()?);

@@ -143,6 +143,18 @@ impl Room {
         self.beside(Portion::of(request, self.capacity))
     }
 
+    /// How many pods with this request it has room for.
+    pub fn copies(self, request: &Request) -> usize {
+        let by_memory = (self.free.get() / request.amount.on(self.capacity).get().max(1)).max(1);
+        let by_compute = self.compute.millionths().checked_div(request.compute.booked().millionths());
+        if self.fits(request) { by_memory.min(by_compute.map_or(u64::MAX, u64::from)) as usize } else { 0 }
+    }
+
+    /// With nothing to give.
+    pub fn closed(self) -> Self {
+        Self { free: Mib::ZERO, idle: false, ..self }
+    }
+
     /// The one rule for whether something fits on a card.
     pub fn takes(self, portion: Portion) -> bool {
         let has_memory =

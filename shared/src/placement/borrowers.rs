@@ -31,7 +31,7 @@ impl Squeeze {
                 Self::Loans => Mib::ZERO,
             };
             let fits = Room { free: room.free - kept, ..*room }.fits(request);
-            if fits { *room } else { Room { free: Mib::ZERO, idle: false, ..*room } }
+            if fits { *room } else { room.closed() }
         };
         Offer { rooms: offer.rooms.iter().enumerate().map(narrow).collect(), ..offer.clone() }
     }

@@ -3,7 +3,7 @@
 use crate::{api::Request, ledger::Room};
 
 /// Lower is better; each number breaks the ties of the one before.
-pub(super) type Cost = [i64; 4];
+pub(super) type Cost = [i64; 5];
 
 /// The MiB that the request would leave on one card.
 pub(super) fn leftover(room: Room, request: &Request) -> i64 {

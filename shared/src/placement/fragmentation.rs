@@ -1,5 +1,6 @@
 //! The fragmentation-aware policy. A pod takes the place that costs the cluster's usual pods the least usable GPU memory.
-//! Unless idle cards are plenty, it goes on a card that is already in use if one has room.
+//! It keeps to the [lowest grade](super::grades) of card that has room. Unless idle cards are plenty, it goes on one that is
+//! already in use if it can.
 //!
 //! That cost has two parts, both in MiB, and they are simply added:
 //!
@@ -18,6 +19,7 @@ use itertools::Itertools;
 use super::{
     Picker,
     cost::{Cost, free_on, leftover},
+    grades::Grades,
 };
 use crate::{
     Mib,
@@ -43,6 +45,7 @@ pub(super) struct Fragmentation<'a> {
     demands: Vec<(&'a Demand, f64)>,
     /// Those for several cards, for which it also matters how many of a node's cards have room.
     wide: Vec<(&'a Demand, f64)>,
+    grades: Grades<'a>,
     models_matter: bool,
     look_ahead: i32,
     spares_idle_cards: bool,
@@ -54,6 +57,7 @@ pub(super) struct Fragmentation<'a> {
 struct CardType<'a> {
     capacity: Mib,
     model: &'a str,
+    grade: i64,
     /// The demands that accept it, with their sizes on it and their weights. A whole card has no size.
     takers: Vec<(Option<Mib>, f64)>,
     /// Whether each of the wide demands accepts it.
@@ -68,12 +72,14 @@ impl<'a> Fragmentation<'a> {
         let counts = cluster.pods().mix().commonest(DEMANDS);
         let pods: f64 = counts.iter().map(|(_, count)| f64::from(*count)).sum();
         let demands: Vec<_> = counts.iter().map(|(demand, n)| (*demand, f64::from(*n) / pods)).collect();
+        let grades = Grades::new(cluster, request);
         Self {
             request,
             resources,
             rates: GpuPerHostResource::new(cluster),
             wide: demands.iter().filter(|(demand, _)| demand.cards > 1).copied().collect(),
-            models_matter: demands.iter().any(|(demand, _)| !demand.selector.is_any()),
+            models_matter: !grades.are_alike() || demands.iter().any(|(demand, _)| !demand.selector.is_any()),
+            grades,
             look_ahead: pods.min(LOOK_AHEAD) as i32,
             spares_idle_cards: request.amount != Amount::Whole && !picker.has_idle_cards(PLENTY),
             demands,
@@ -85,21 +91,25 @@ impl<'a> Fragmentation<'a> {
         let (request, rooms, spares) = (self.request, &offer.rooms[..], self.spares_idle_cards);
         let chosen = choose_cards(cards, rooms, request, |at| {
             // One number that orders cards as a cost orders nodes. No card has 2^24 MiB.
-            let loss = self.card_loss(&cards[at], rooms[at]);
-            (i64::from(spares && rooms[at].idle) << 52) + (loss << 24) + leftover(rooms[at], request)
+            let (grade, loss) = self.card_loss(&cards[at], rooms[at]);
+            (grade << 53)
+                + (i64::from(spares && rooms[at].idle) << 52)
+                + (loss << 24)
+                + leftover(rooms[at], request)
         })?;
 
-        let (mut opened, mut loss, mut left, mut taken) = (0, 0, 0, 0);
+        let (mut grades, mut opened, mut loss, mut left, mut taken) = (0, 0, 0, 0, 0);
         for &at in &chosen {
             opened += i64::from(spares && rooms[at].idle);
-            loss += self.card_loss(&cards[at], rooms[at]);
+            let (grade, lost) = self.card_loss(&cards[at], rooms[at]);
+            (grades, loss) = (grades + grade, loss + lost);
             left += leftover(rooms[at], request);
             taken += request.amount.on(rooms[at].capacity).get() as i64;
         }
         let free = free_on(rooms);
         loss += self.set_loss(rooms, cards, &chosen) as i64;
         loss += self.rates.growth(offer.spare, self.resources, free, taken);
-        Some((chosen, [opened, loss, left, free]))
+        Some((chosen, [grades, opened, loss, left, free]))
     }
 
     #[inline]
@@ -116,6 +126,7 @@ impl<'a> Fragmentation<'a> {
         self.types.push(CardType {
             capacity,
             model: &card.model,
+            grade: self.grades.of(card),
             takers: takers.map(|(demand, weight)| (size(demand.amount, capacity), *weight)).collect(),
             suits_wide: self.wide.iter().map(|(demand, _)| demand.selector.accepts(card)).collect(),
             losses: vec![None; REMEMBERED],
@@ -123,21 +134,21 @@ impl<'a> Fragmentation<'a> {
         self.types.len() - 1
     }
 
-    /// The usable memory that one card loses if the pod goes there.
+    /// A card's grade, and the usable memory that it loses if the pod goes there.
     #[inline(always)]
-    fn card_loss(&mut self, card: &'a Card, room: Room) -> i64 {
+    fn card_loss(&mut self, card: &'a Card, room: Room) -> (i64, i64) {
         let (amount, at) = (self.request.amount, self.type_of(card, room.capacity));
-        let CardType { takers, losses, .. } = &mut self.types[at];
+        let CardType { takers, losses, grade, .. } = &mut self.types[at];
         // Sizes are often multiples of a power of two, so the low bits alone would collide.
         let slot = (room.free.get().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize % REMEMBERED;
         if let Some((_, known)) = losses[slot].filter(|(known, _)| *known == room) {
-            return known;
+            return (*grade, known);
         }
         let loss = (worth(takers, room, self.look_ahead)
             - worth(takers, after(room, amount), self.look_ahead))
         .round() as i64;
         losses[slot] = Some((room, loss));
-        loss
+        (*grade, loss)
     }
 
     /// Pods that take cards in sets leave some cards over, which they cannot use either.

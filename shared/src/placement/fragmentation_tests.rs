@@ -174,6 +174,7 @@ fn a_fraction_is_weighed_at_its_size_on_each_card() {
     let half = || Request::of(Amount::Fraction(Fraction::from_millionths(500_000).unwrap()));
     let mut farm = Farm::default().node("a", "T4", &[16]).node("b", "A100", &[80, 80]);
     farm.put("a", 0, half(), cores(0));
+    farm.put("a", 0, half(), cores(0));
     farm.put("b", 0, half(), cores(0));
     farm.put("b", 1, gib(50), cores(0));
     // The 30 GiB on the last card are the only gap that is of no use to a half.
@@ -230,7 +231,7 @@ fn what_was_learnt_is_forgotten_with_the_pods() {
 
 proptest! {
     #[test]
-    fn an_idle_card_is_opened_only_when_no_card_in_use_has_room(
+    fn an_idle_card_is_opened_only_when_no_card_in_use_that_is_as_small_has_room(
         pods in prop::collection::vec((1..=20u64, 0..=1u64), 1..24),
     ) {
         let mut farm = Farm::default().node("a", "T4", &[16, 16]).node("b", "A10", &[24, 24]);
@@ -239,7 +240,8 @@ proptest! {
             let fitting: Vec<_> = farm.rooms().into_iter().filter(|card| card.free >= Mib::gib(size)).collect();
             let before = idle(&farm);
             prop_assert_eq!(farm.place_with(gib(size), cores(cpu)).is_some(), !fitting.is_empty());
-            if fitting.iter().any(|card| !card.idle) {
+            let smallest = fitting.iter().map(|card| card.capacity).min();
+            if fitting.iter().any(|card| !card.idle && Some(card.capacity) == smallest) {
                 prop_assert_eq!(idle(&farm), before);
             }
         }

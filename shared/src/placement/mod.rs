@@ -7,50 +7,32 @@
 mod borrowers;
 mod cost;
 mod fragmentation;
+mod grades;
+mod members;
 mod neighbours;
 mod policy;
 mod prepare;
 mod refusal;
+mod search;
 mod siblings;
 
-use std::borrow::Cow;
+use std::{borrow::Cow, cell::OnceCell};
 
 use itertools::Itertools;
 use jiff::Timestamp;
 
-use self::{borrowers::Squeeze, cost::Cost, neighbours::Neighbours, policy::Scorer, siblings::Siblings};
 pub use self::{
+    grades::Grades,
     policy::host_for,
     refusal::{Reason, Refusal},
 };
+use self::{members::Members, neighbours::Neighbours};
 use crate::{
     Mib,
-    api::{AgentState, GpuNodeSpec, Policy, Request, Shares},
-    cluster::{Cluster, NodeFacts, NodeState, Offer, PodFacts, Reach, Unbound, term_matches},
-    ledger::{Placement, Room, choose_cards},
-    text::digest,
+    api::{AgentState, Card, GpuNodeSpec, Policy, Request, Shares},
+    cluster::{Cluster, ModelQuotas, NodeFacts, NodeState, PodFacts, Reach, Unbound, term_matches},
+    ledger::{Placement, Room, choose_cards, fitting},
 };
-
-/// Lower is better, and each field breaks the ties of those before it.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Rank {
-    takes_loans_back: bool,
-    /// The opposite of the pod's preference.
-    dislike: i64,
-    /// Whether an autoscaler could otherwise remove the node.
-    could_go: bool,
-    /// The siblings on the node and on the cards.
-    crowd: [u32; 2],
-    cramps_borrowers: bool,
-    is_contested: bool,
-    cost: Cost,
-}
-
-/// The search ends once this many nodes have had room, from the first that could take the pod, unless the best so far
-/// falls short in something other than its cost.
-const ENOUGH_NODES: usize = 1500;
-/// In a cluster of more, the replicas' searches begin at most this far apart, so that pods of one burst still meet.
-const SCATTERED_NODES: u64 = 64;
 
 /// Answers questions about where one pod can go.
 pub struct Picker<'a> {
@@ -62,6 +44,9 @@ pub struct Picker<'a> {
     neighbours: Neighbours<'a>,
     volumes: Vec<(&'a str, Option<Reach>)>,
     avoid: Vec<&'a str>,
+    // These two cost a look at many pods, and most questions need neither.
+    members: OnceCell<Option<Members<'a>>>,
+    quotas: OnceCell<ModelQuotas>,
 }
 
 impl<'a> Picker<'a> {
@@ -77,6 +62,8 @@ impl<'a> Picker<'a> {
             neighbours: Neighbours::new(cluster, pod, &unbound.constraints),
             volumes: cluster.volumes().reaches(&pod.namespace, &unbound.constraints),
             avoid: Vec::new(),
+            members: OnceCell::new(),
+            quotas: OnceCell::new(),
         })
     }
 
@@ -102,79 +89,62 @@ impl<'a> Picker<'a> {
         if let Some((node, claim)) = claims.find(|(node, claim)| self.confirms(&node.name, &claim.cards)) {
             return Some(Placement { node: node.name.clone(), cards: claim.cards.clone() });
         }
-        let mut scorer = Scorer::new(policy, self);
-        let scatter = scatter.filter(|_| self.cluster.has_room_to_keep_apart());
-        let offers = self.cluster.offers(self.pod.node.as_deref());
-        let start = match scatter.unwrap_or(0) {
-            random if offers.len() > ENOUGH_NODES => {
-                digest([self.pod.owner.as_str()]) / 2 + random % SCATTERED_NODES
-            }
-            random => random,
-        };
-        let (last, first) = offers.split_at(start.checked_rem(offers.len() as u64)? as usize);
-        let (goes_by_model, most_preferred) =
-            (self.request.selector.goes_by_model(), self.greatest_preference());
-        let siblings = Siblings::of(self.cluster, self.pod, policy);
+        let (node, cards) = search::best_place(self, policy, scatter)?;
+        Some(Placement { node: node.name.clone(), cards: node.spec()?.shares(&cards, self.request.amount) })
+    }
 
-        let (limit, ideal) =
-            (self.cluster.limit_for(self.pod).0, Rank { dislike: -most_preferred, ..Default::default() });
-        // A borrower that cannot have all of its limit anywhere goes where it can have most.
-        let mut cramped =
-            limit.map(|_| Scorer::new(if policy == Policy::Pack { policy } else { Policy::Spread }, self));
+    fn members(&self) -> Option<&Members<'a>> {
+        self.members.get_or_init(|| Members::of(self.cluster, self.pod)).as_ref()
+    }
 
-        let mut best: Option<(Rank, &NodeState, Vec<usize>)> = None;
-        let mut with_room = 0;
-        for offer in first.iter().chain(last) {
-            if with_room >= ENOUGH_NODES
-                && let Some((rank @ Rank { cost, .. }, ..)) = best
-                && rank == (Rank { cost, ..ideal })
-                && !scorer.is_last_resort(cost)
-            {
-                break;
-            }
-            let node = || self.cluster.node(&offer.node);
-            let own_cards = (!goes_by_model).then(|| Some(&node()?.spec()?.cards[..])).flatten();
-            let unclaimed = offer.has_claims.then(node).flatten().map(|node| Offer {
-                rooms: self.cluster.rooms_for(node, self.pod)[..].into(),
-                ..offer.clone()
-            });
-            let (rooms, build) = (unclaimed.as_ref().unwrap_or(offer), own_cards.unwrap_or(&offer.build));
-            let best_of = |rooms: &Offer, scorer: &mut Scorer<'a>| match siblings.on(&offer.node) {
-                None => scorer.best_cards(rooms, build).map(|best| ([0; 2], best)),
-                Some(crowd) => crowd.narrow(rooms).find_map(|(on_cards, rooms)| {
-                    Some(([crowd.on_node, on_cards], scorer.best_cards(&rooms, build)?))
-                }),
-            };
-            let found = if limit.is_none() && offer.lending.is_empty() {
-                best_of(rooms, &mut scorer).map(|best| (Squeeze::None, best))
-            } else {
-                Squeeze::ALL.into_iter().skip((policy == Policy::Pack).into()).find_map(|squeeze| {
-                    let scorer = cramped.as_mut().filter(|_| squeeze > Squeeze::None).unwrap_or(&mut scorer);
-                    Some((squeeze, best_of(&squeeze.narrow(rooms, self.request, limit), scorer)?))
-                })
-            };
-            let Some((squeeze, (crowd, (cards, cost)))) = found else { continue };
-            let cramps_borrowers = squeeze > Squeeze::None && policy != Policy::Pack;
-            let rank =
-                Rank { takes_loans_back: squeeze == Squeeze::Loans, crowd, cramps_borrowers, cost, ..ideal };
-            with_room += usize::from(best.is_some());
-            let wins = |rank: Rank| best.as_ref().is_none_or(|(other, ..)| rank < *other);
-            // Few nodes get further, so the other rules cost little however many the pod has.
-            if !wins(rank) {
-                continue;
-            }
-            let Some((node, facts)) = node().and_then(|node| Some((node, node.facts.as_ref()?))) else {
-                continue;
-            };
-            let is_contested = scatter.is_some() && self.cluster.is_contested(&node.name, self.now);
-            let could_go = policy != Policy::Spread && facts.has_pool_taint() && node.is_vacant();
-            let rank = Rank { dislike: -self.preference(node, facts), could_go, is_contested, ..rank };
-            if wins(rank) && self.admits(node).is_ok() && self.has_space(node).is_ok() {
-                best = Some((rank, node, cards));
+    fn quotas(&self) -> &ModelQuotas {
+        self.quotas.get_or_init(|| self.cluster.model_quotas_for(self.pod))
+    }
+
+    fn has_bars(&self) -> bool {
+        self.members().is_some() || !self.quotas().is_empty()
+    }
+
+    /// Why its group or its namespace keeps the pod off the card at this position, whatever room that has.
+    pub fn bar(&self, node: &str, at: usize, card: &Card) -> Option<Reason> {
+        let need = self.request.amount.on(card.capacity_mib) * self.request.cards.into();
+        self.members().and_then(|members| members.bar(node, at, card)).or_else(|| {
+            let left = self.quotas().left(&card.model).filter(|left| *left < need)?;
+            Some(Reason::ModelQuota { model: card.model.clone(), left })
+        })
+    }
+
+    /// Whether the pod could have the card at this position, if it had room.
+    pub(crate) fn accepts(&self, node: &NodeState, at: usize) -> bool {
+        let accepts =
+            |card: &Card| self.request.selector.accepts(card) && self.bar(&node.name, at, card).is_none();
+        (self.request.selector.is_any() && !self.has_bars())
+            || node.spec().is_some_and(|spec| accepts(&spec.cards[at]))
+    }
+
+    /// Whether none of the cards at these positions is [barred](Self::bar).
+    pub(crate) fn may_have(
+        &self,
+        node: &NodeState,
+        mut cards: impl Iterator<Item = usize>,
+    ) -> Result<(), Reason> {
+        cards.find_map(|at| self.bar(&node.name, at, &node.spec()?.cards[at])).map_or(Ok(()), Err)
+    }
+
+    /// Closes the rooms of the cards that are [barred](Self::bar).
+    fn without_barred<'r>(&self, node: &str, cards: &[Card], mut rooms: Cow<'r, [Room]>) -> Cow<'r, [Room]> {
+        for (at, card) in cards.iter().enumerate().filter(|_| self.has_bars()) {
+            if self.bar(node, at, card).is_some() {
+                rooms.to_mut()[at] = rooms[at].closed();
             }
         }
-        let (_, node, cards) = best?;
-        Some(Placement { node: node.name.clone(), cards: node.spec()?.shares(&cards, self.request.amount) })
+        rooms
+    }
+
+    /// What the pod can have of each of a node's cards.
+    pub fn rooms<'n>(&self, node: &'n NodeState) -> Cow<'n, [Room]> {
+        let cards = node.spec().map_or(&[][..], |spec| &spec.cards);
+        self.without_barred(&node.name, cards, self.cluster.rooms_for(node, self.pod))
     }
 
     /// The fullest cards that will do among the `allowed` ones of these nodes, whatever the pod prefers. It takes no loan back.
@@ -184,12 +154,12 @@ impl<'a> Picker<'a> {
         allowed: impl Fn(&NodeState, usize) -> bool,
     ) -> Option<(&'n NodeState, Vec<usize>)> {
         let places = nodes.filter_map(|node| {
-            let mut rooms = self.cluster.rooms_for(node, self.pod).into_owned();
+            let mut rooms = self.rooms(node).into_owned();
             let spec = node.spec()?;
             for (at, (room, card)) in rooms.iter_mut().zip(&spec.cards).enumerate() {
                 room.free = room.free - spec.borrowed(card);
                 if !allowed(node, at) {
-                    (room.free, room.idle) = (Mib::ZERO, false);
+                    *room = room.closed();
                 }
             }
             let cards = choose_cards(&spec.cards, &rooms, self.request, |at| rooms[at].free.get() as i64)?;
@@ -210,18 +180,22 @@ impl<'a> Picker<'a> {
     /// Whether the pod could be reserved on this node now.
     pub fn check(&self, node: &NodeState) -> Result<(), Reason> {
         let (_, spec) = self.admits(node)?;
-        let are_enough = |rooms: &[Room]| {
-            let cards = spec.cards.iter().zip(rooms);
-            let fitting =
-                cards.filter(|(card, room)| room.fits(self.request) && self.request.selector.accepts(card));
-            fitting.count() >= self.request.cards.into()
-        };
-        if !are_enough(&node.rooms) {
-            return Err(Reason::Cards(spec.shortfall(&node.rooms, self.request)));
+        let wanted = usize::from(self.request.cards);
+        let are_enough = |rooms: &[Room]| fitting(&spec.cards, rooms, self.request).count() >= wanted;
+        let rooms = self.without_barred(&node.name, &spec.cards, Cow::Borrowed(&node.rooms));
+        if !are_enough(&rooms) {
+            let shortfall = spec.shortfall(&rooms, self.request);
+            // A bar is the cause if the node would not do even when empty.
+            let suitable = fitting(&spec.cards, &node.holdings.empty_rooms, self.request);
+            let (open, bars): (Vec<_>, Vec<_>) = suitable
+                .map(|at| self.bar(&node.name, at, &spec.cards[at]).map_or(Ok(()), Err))
+                .partition_result();
+            let bar = bars.into_iter().next().filter(|_| open.len() < wanted && shortfall.is_for_now());
+            return Err(bar.unwrap_or(Reason::Cards(shortfall)));
         }
         if let Some(claim) =
             self.cluster.claims_against(node, self.pod).min_by_key(|claim| claim.empties().is_none())
-            && !are_enough(&self.cluster.rooms_for(node, self.pod))
+            && !are_enough(&self.rooms(node))
         {
             // Pods are not to stop moving for one that could not use the room.
             if !claim.is_a_waiters() {
@@ -237,9 +211,7 @@ impl<'a> Picker<'a> {
     pub fn confirms(&self, node: &str, cards: &Shares) -> bool {
         self.cluster.node(node).is_some_and(|node| {
             self.check(node).is_ok()
-                && node
-                    .spec()
-                    .is_some_and(|s| s.confirms(&self.cluster.rooms_for(node, self.pod), cards, self.request))
+                && node.spec().is_some_and(|s| s.confirms(&self.rooms(node), cards, self.request))
         })
     }
 

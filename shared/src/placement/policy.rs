@@ -32,7 +32,7 @@ impl<'a> Scorer<'a> {
 
     /// Whether it must not be settled for while some node has not been looked at.
     pub(super) fn is_last_resort(&self, cost: Cost) -> bool {
-        matches!(self, Self::Fragmentation(_)) && cost[0] > 0
+        matches!(self, Self::Fragmentation(_)) && cost[..2] != [0, 0]
     }
 
     /// The positions of the node's best cards for the request, if it has enough with room.
@@ -42,7 +42,7 @@ impl<'a> Scorer<'a> {
             Self::Leftover { request, sign } => {
                 let left = |at: usize| *sign * leftover(offer.rooms[at], request);
                 let chosen = choose_cards(cards, &offer.rooms, request, left)?;
-                let cost = [chosen.iter().map(|&at| left(at)).sum(), *sign * free_on(&offer.rooms), 0, 0];
+                let cost = [chosen.iter().map(|&at| left(at)).sum(), *sign * free_on(&offer.rooms), 0, 0, 0];
                 Some((chosen, cost))
             }
         }
@@ -51,8 +51,7 @@ impl<'a> Scorer<'a> {
 
 /// Where a policy would put a pod that asks for no GPU, going by resources alone.
 ///
-/// In a cluster those pods are the scheduler's business. `kubectl vramshare simulate` places them too, because the
-/// published figures that it is compared with do.
+/// In a cluster those pods are the scheduler's business. Simulations place them too.
 pub fn host_for<'a>(cluster: &'a Cluster, resources: &Resources, policy: Policy) -> Option<&'a NodeState> {
     let rates = GpuPerHostResource::new(cluster);
     let costs = cluster.nodes().filter_map(|node| {

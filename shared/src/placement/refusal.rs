@@ -7,6 +7,7 @@ use itertools::Itertools;
 use crate::{
     Mib,
     api::{AgentState, ConditionReason, Request},
+    cluster::Resources,
     ledger::Shortfall,
     text::{count, quote},
 };
@@ -45,6 +46,15 @@ pub enum Reason {
     Claimed(String),
     /// There is room, but on cards whose pods are being moved away.
     BeingEmptied,
+    /// Other members of the pod's group have the cards that would do.
+    GroupCards,
+    /// The pod's group is on this model.
+    GroupModel(String),
+    /// This much is left of the namespace's quota of the model.
+    ModelQuota {
+        model: String,
+        left: Mib,
+    },
 }
 
 impl fmt::Display for Reason {
@@ -89,15 +99,13 @@ impl fmt::Display for Reason {
             Self::Claimed(pod) if pod.is_empty() => f.write_str("its free memory is claimed by a pod of another namespace"),
             Self::Claimed(pod) => write!(f, "its free memory is claimed by pod {}", pod.escape_debug()),
             Self::BeingEmptied => f.write_str("its cards are being emptied"),
+            Self::GroupCards => f.write_str("other members of its group have the cards, and each needs its own"),
+            Self::GroupModel(model) => write!(f, "its group keeps to one model, {model}"),
+            Self::ModelQuota { model, left } => write!(f, "the namespace has {left} left of its quota of {model}"),
             Self::PodLimit(pods) => write!(f, "at its limit of {pods} pods"),
             Self::Resource { name, need, free } => {
-                let (need, free) = match name.as_str() {
-                    "cpu" => (format!("{need}m"), format!("{free}m")),
-                    "memory" | "ephemeral-storage" => {
-                        (Mib::from_bytes_up(*need).to_string(), Mib::from_bytes_down(*free).to_string())
-                    }
-                    _ => (need.to_string(), free.to_string()),
-                };
+                let need = Resources::show(name, *need, Mib::from_bytes_up);
+                let free = Resources::show(name, *free, Mib::from_bytes_down);
                 write!(f, "not enough {} (needs {need}, {free} free)", name.escape_debug())
             }
             Self::HostPort(port) => write!(f, "host port {port} is taken"),
@@ -187,7 +195,8 @@ impl Refusal {
             () if reasons.clone().any(|it| *it == Reason::SchedulerRefused) => {
                 ConditionReason::SchedulerRefused
             }
-            () if reasons.any(Reason::is_full) => ConditionReason::NoRoom,
+            () if reasons.clone().any(Reason::is_full) => ConditionReason::NoRoom,
+            () if reasons.any(|it| matches!(it, Reason::ModelQuota { .. })) => ConditionReason::OverQuota,
             () => ConditionReason::NoSuitableNode,
         }
     }

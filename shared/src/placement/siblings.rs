@@ -1,4 +1,5 @@
-//! Keeping the replicas of one workload apart, so that one failed card or node does not take them all.
+//! Keeping the pods of one workload apart: replicas so that one failed card or node does not take them all, and ranks
+//! because NCCL refuses two on one card.
 
 use std::collections::BTreeMap;
 
@@ -6,8 +7,7 @@ use itertools::Itertools;
 use jiff::Timestamp;
 
 use crate::{
-    Mib,
-    api::Policy,
+    api::{Group, Policy},
     cluster::{Cluster, NodeState, Offer, PodFacts},
     ledger::Room,
 };
@@ -23,14 +23,18 @@ pub(super) struct Crowd {
 }
 
 impl<'a> Siblings<'a> {
-    /// With `spread` each sibling counts. Otherwise only a node or a card does that has them all, or all but one, so that
-    /// packing loses little. That one may be the pod that this one replaces, whose eviction has yet to show. A group's members work together, and are left together.
+    /// With `spread` each sibling counts, and a rank counts against its cards. Otherwise only a node or a card does that has
+    /// them all, or all but one, so that packing loses little. That one may be the pod that this one replaces, whose eviction
+    /// has yet to show. A group has [rules of its own](super::members).
     pub fn of(cluster: &'a Cluster, pod: &'a PodFacts, policy: Policy) -> Self {
         let is_grouped = pod.sharing.as_ref().is_some_and(|sharing| sharing.request.group.is_some());
-        if !pod.is_replica || is_grouped || policy == Policy::Pack {
+        if !(pod.is_replica || pod.is_rank) || is_grouped || policy == Policy::Pack {
             return Self::default();
         }
-        let seen = cluster.pods().siblings(pod).filter_map(|id| {
+        let each_counts = policy == Policy::Spread || pod.is_rank;
+        // A Job with more pods than a group can have is no training.
+        let most = if pod.is_rank { Group::MAX_SIZE as usize } else { usize::MAX };
+        let seen = cluster.pods().siblings(pod).take(most).filter_map(|id| {
             let node = cluster.node(cluster.holders(id).last()?)?;
             Some((node, node.reservations().find(|held| held.id == *id)?))
         });
@@ -41,21 +45,21 @@ impl<'a> Siblings<'a> {
             .chain(unseen.filter(|(_, held)| held.owner == pod.owner && Some(held.id.as_str()) != pod.id()))
         {
             let crowd = crowds.entry(node.name.as_str()).or_insert_with(|| Crowd::none(node));
-            crowd.on_node += 1;
+            crowd.on_node += u32::from(policy == Policy::Spread || !pod.is_rank);
             node.positions(&held.cards).for_each(|at| crowd.on_cards[at] += 1);
-            if policy != Policy::Spread && crowds.len() > 2 {
+            if !each_counts && crowds.len() > 2 {
                 return Self::default();
             }
         }
         let all: u32 = crowds.values().map(|crowd| crowd.on_node).sum();
-        for Crowd { on_node, on_cards } in crowds.values_mut().filter(|_| policy != Policy::Spread) {
+        for Crowd { on_node, on_cards } in crowds.values_mut().filter(|_| !each_counts) {
             on_cards
                 .iter_mut()
                 .chain([on_node])
                 .filter(|count| **count + 1 < all)
                 .for_each(|count| *count = 0);
         }
-        crowds.retain(|_, crowd| crowd.on_node > 0);
+        crowds.retain(|_, crowd| each_counts || crowd.on_node > 0);
         Self(crowds)
     }
 
@@ -73,7 +77,7 @@ impl Crowd {
     pub fn narrow<'a>(&'a self, offer: &'a Offer) -> impl Iterator<Item = (u32, Offer)> + 'a {
         self.on_cards.iter().copied().sorted().dedup().map(|most| {
             let room = |(room, count): (&Room, &u32)| {
-                if *count > most { Room { free: Mib::ZERO, idle: false, ..*room } } else { *room }
+                if *count > most { room.closed() } else { *room }
             };
             (
                 most,

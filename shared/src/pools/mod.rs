@@ -5,6 +5,7 @@
 //! node's pods are [moved](Emptying) to other nodes, and the autoscaler finds it empty.
 
 mod emptying;
+mod kinds;
 mod packing;
 mod placeholder;
 mod pool;
@@ -12,6 +13,7 @@ mod replacement;
 
 pub use self::{
     emptying::{Emptying, Move},
+    kinds::{NodeKind, fewest},
     packing::{Packing, pack},
     placeholder::Placeholder,
     pool::{Requirements, choose},

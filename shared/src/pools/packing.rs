@@ -86,21 +86,30 @@ pub fn pack(cluster: &Cluster, waiting: &[Waiters], settings: &Settings, now: Ti
 }
 
 impl<'a> Packer<'a> {
-    /// Part of a group may have room already. No node is bought unless all the members that it needs would then fit.
+    /// On the first model that will do.
     fn add_group(&mut self, group: &Waiters) {
+        let models = self.settings.growing_pools().map(|pool| pool.model_in(&self.trial));
+        let mut outcome = Err(String::new());
+        for group in group.on_each_model(&self.trial, models) {
+            outcome = outcome.or_else(|_| self.add_members(&group));
+        }
+        let outcome = outcome.transpose();
+        self.pools.extend(group.pods.iter().filter_map(|pod| Some((pod.id()?.into(), outcome.clone()?))));
+    }
+
+    /// Part of a group may have room already. No node is bought unless all the members that it needs would then fit.
+    /// Returns the name of the pool that grows, if one does.
+    fn add_members(&mut self, group: &Waiters) -> Result<Option<String>, String> {
         let mut trial = self.clone();
         let results = largest_first(&group.pods)
             .into_iter()
             .map(|pod| trial.add_where_there_is_room(pod).map_or_else(|| trial.add(pod).map(Some), Ok));
         let (pools, failures): (Vec<_>, Vec<_>) = results.partition_result();
-        let outcome = match failures.into_iter().next().filter(|_| pools.len() < group.needed) {
-            Some(why) => Some(Err(why)),
-            None => {
-                *self = trial;
-                pools.into_iter().flatten().next().map(Ok)
-            }
-        };
-        self.pools.extend(group.pods.iter().filter_map(|pod| Some((pod.id()?.into(), outcome.clone()?))));
+        if let Some(why) = failures.into_iter().next().filter(|_| pools.len() < group.needed) {
+            return Err(why);
+        }
+        *self = trial;
+        Ok(pools.into_iter().flatten().next())
     }
 
     /// An autoscaler would count an empty node that is there toward the other members' placeholders, so it gets some too.
@@ -165,10 +174,11 @@ impl<'a> Packer<'a> {
     }
 
     fn imagine(&mut self, pool: &Pool) -> String {
+        let pool = Pool { model: pool.model_in(&self.trial).into(), ..pool.clone() };
         let synthetic = pool.node(format!("new node {:02}", self.bins.len()));
         let (mut node, mut ledger) = (synthetic.node(), synthetic.ledger());
         node.metadata.labels.get_or_insert_default().insert(HOSTNAME.into(), synthetic.name.clone());
-        ledger.spec.agent.features.extend([feature::MEMORY_CAP, feature::COMPUTE_SHARES].map(String::from));
+        ledger.spec.agent.features.extend(feature::OPTIONAL.map(String::from));
         self.trial.apply_node(&node);
         self.trial.apply_ledger(ledger);
         synthetic.name

@@ -4,12 +4,12 @@ use itertools::Itertools;
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, Taint};
 
 use crate::{
-    Mib, Pool, Settings,
+    Mib, Pool, Settings, Timestamp,
     api::{Card, GpuNodeSpec},
     cluster::{Cluster, Labels, NodeState, PodFacts, Reach, Resources, term_matches},
     ledger::choose_cards,
     names::{POOL_TAINT, label},
-    placement::Reason,
+    placement::{Picker, Reason},
     synthetic::SyntheticNode,
     text::shorten,
 };
@@ -46,10 +46,11 @@ pub fn choose<'a>(
     pod: &PodFacts,
     settings: &'a Settings,
 ) -> Option<Result<&'a Pool, String>> {
-    let mut refusals = Vec::new();
+    let (mut refusals, picker) = (Vec::new(), Picker::new(cluster, pod, Timestamp::UNIX_EPOCH));
     for pool in settings.growing_pools() {
-        match pool.could_hold(cluster, pod, settings) {
-            Ok(_) => return Some(Ok(pool)),
+        let bar = picker.as_ref().and_then(|picker| picker.bar("", 0, &pool.card(cluster)));
+        match pool.could_hold(cluster, pod, settings).and_then(|_| bar.map_or(Ok(()), Err)) {
+            Ok(()) => return Some(Ok(pool)),
             Err(reason) => refusals.push(format!("{}: {reason}", pool.name)),
         }
     }
@@ -64,6 +65,17 @@ impl Pool {
 
     pub fn selects(&self, labels: &Labels) -> bool {
         self.node_selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+    }
+
+    /// As its nodes' agents name it, if it has any. The chart's values may abbreviate it.
+    pub fn model_in<'a>(&'a self, cluster: &'a Cluster) -> &'a str {
+        let mut cards =
+            cluster.nodes().filter(|node| self.has(node)).filter_map(|node| node.spec()?.cards.first());
+        cards.next().map_or(&self.model, |card| &card.model)
+    }
+
+    pub fn card(&self, cluster: &Cluster) -> Card {
+        Card { model: self.model_in(cluster).into(), capacity_mib: self.card_memory, ..Default::default() }
     }
 
     /// A card's total is not declared. It is a whole number of GiB on most, of which the driver keeps less than one.
@@ -88,6 +100,15 @@ impl Pool {
             memory: self.memory.unwrap_or(Mib::new(1 << 40)),
             max_pods: MAX_PODS,
             cards: vec![(self.model.clone(), self.card_memory); self.cards.into()],
+        }
+    }
+
+    pub(super) fn taint() -> Taint {
+        Taint {
+            key: POOL_TAINT.into(),
+            value: Some("true".into()),
+            effect: "NoSchedule".into(),
+            time_added: None,
         }
     }
 
@@ -128,12 +149,7 @@ impl Pool {
         settings: &Settings,
     ) -> Result<Requirements, Reason> {
         let constraints = &pod.unbound().ok_or(Reason::NoNode)?.constraints;
-        if !constraints.tolerates(&Taint {
-            key: POOL_TAINT.into(),
-            value: Some("true".into()),
-            effect: "NoSchedule".into(),
-            time_added: None,
-        }) {
+        if !constraints.tolerates(&Self::taint()) {
             return Err(Reason::Taint(POOL_TAINT.into()));
         }
         let declared =

@@ -15,6 +15,7 @@ pub(super) fn replacement(cluster: &Cluster, pod: &PodFacts) -> Option<PodFacts>
     let mut next = PodFacts { uid: id.clone(), node: None, ..pod.clone() };
     let sharing = next.sharing.as_mut()?;
     (sharing.id, sharing.unbound) = (id, Some(Box::new(Unbound { constraints, ..Default::default() })));
+    sharing.request.selector.allowed_models = cluster.model_rules(&pod.namespace).ok()?.allowed();
     let cap = cluster.namespace(&pod.namespace).and_then(|labels| labels.get(label::MEMORY_CAP));
     sharing.request.requires.extend(cap.filter(|it| *it == "required").map(|_| feature::MEMORY_CAP.into()));
     Some(next)

@@ -52,10 +52,5 @@ pub fn jumps_the_queue(cluster: &Cluster, pod: &PodFacts, placement: &Placement,
 
 /// About how many pods with this request fit on these cards.
 fn copies(rooms: &[Room], request: &Request) -> usize {
-    let on_card = |room: &Room| {
-        let by_memory = (room.free.get() / request.amount.on(room.capacity).get().max(1)).max(1);
-        let by_compute = room.compute.millionths().checked_div(request.compute.booked().millionths());
-        by_memory.min(by_compute.map_or(u64::MAX, u64::from)) as usize
-    };
-    rooms.iter().filter(|room| room.fits(request)).map(on_card).sum::<usize>() / usize::from(request.cards)
+    rooms.iter().map(|room| room.copies(request)).sum::<usize>() / usize::from(request.cards)
 }

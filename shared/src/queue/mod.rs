@@ -13,10 +13,10 @@ mod what_if;
 
 pub use self::{
     fairness::jumps_the_queue,
-    groups::{GroupPlaces, forming_group, group_of, place_group},
+    groups::{GroupPlaces, forming_group, group_of, name_and_size, place_group},
     preemption::{Preemption, Preemptor, half_evicted_groups},
     victims::{Obstacle, Victims},
     waiters::{Claims, Waiters, claimed_cards},
-    what_if::{WhatIf, would_evict},
+    what_if::{Unplaced, WhatIf, would_evict},
 };
 pub(crate) use self::{groups::largest_first, waiters::new_claim};

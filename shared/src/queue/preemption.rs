@@ -67,6 +67,12 @@ impl Preemptor<'_> {
 
     /// The least harmful way to make room for all the pods. It leaves out the cards whose UUIDs are `left_out`.
     pub fn choose(&self, left_out: &[&str]) -> Result<Preemption, Obstacle> {
+        let tries = self.waiters.on_each_model(self.cluster, []);
+        let tries = tries.iter().map(|waiters| Preemptor { waiters, ..*self }.claim(left_out));
+        least_harmful(tries).map(|(claims, victims)| Preemption { claims, victims })
+    }
+
+    fn claim(&self, left_out: &[&str]) -> Result<(Claims, Victims), Obstacle> {
         let mut doomed = self.doomed.clone();
         let claims = self.waiters.claim_each(self.cluster, |cluster, pod| {
             let waiters = &self.waiters.pods;
@@ -84,7 +90,7 @@ impl Preemptor<'_> {
             doomed = Preemptor { cluster: &trial, ..*self }.victims_on(&claims).unwrap_or(doomed);
             claims.iter_mut().for_each(|(_, claim)| claim.victims.retain(|uid| doomed.contains_key(uid)));
         }
-        Ok(Preemption { claims, victims: doomed })
+        Ok((claims, doomed))
     }
 
     /// Those of the claims' victims that have yet to be evicted, if the pods would then still run.
@@ -95,7 +101,8 @@ impl Preemptor<'_> {
             let picker = Picker::new(self.cluster, pod, self.now).ok_or(Obstacle::NobodyLower)?;
             let would_run = picker
                 .admits(node)
-                .and_then(|_| has_space_once_outranked_leave(&picker, node, pod, self.now));
+                .and_then(|_| picker.may_have(node, node.positions(&claim.cards)))
+                .and_then(|()| has_space_once_outranked_leave(&picker, node, pod, self.now));
             would_run.map_err(|reason| Obstacle::Node(node.name.clone(), reason))?;
         }
         self.victims_on(claims)
@@ -132,8 +139,9 @@ pub fn half_evicted_groups<'a>(
     let some_are_gone = known.len() < claim.victims.len();
     let groups =
         known.into_iter().filter_map(|pod| Some(((&pod.namespace, group_of(pod)?), pod))).into_group_map();
-    let struck = groups.into_iter().filter(|((_, group), members)| {
-        members.iter().any(|pod| pod.terminating) || (some_are_gone && members.len() < group.size as usize)
+    let struck = groups.into_iter().filter(|(_, members)| {
+        members.iter().any(|pod| pod.terminating)
+            || (some_are_gone && members.len() < cluster.pods().group_size(members[0]))
     });
     let is_left = |pod: &&Arc<PodFacts>| {
         !pod.terminating && pod.end.is_none() && !pod.is_daemon && pod.priority < priority
@@ -147,7 +155,7 @@ fn choose_for(search: &Search<'_>, left_out: &[&str]) -> Result<(String, CardCla
         pod.sharing.as_ref().zip(Picker::new(cluster, pod, now)).ok_or(Obstacle::NobodyLower)?;
     let request = &sharing.request;
     let estimate = |node| {
-        let cards = possible_cards(search, node, request, left_out);
+        let cards = possible_cards(search, &picker, node, request, left_out);
         let harm =
             cards.get(..request.cards.into())?.iter().map(|(harm, _)| *harm).fold(Harm::default(), Harm::and);
         Some((harm, node))
@@ -181,15 +189,14 @@ fn choose_for(search: &Search<'_>, left_out: &[&str]) -> Result<(String, CardCla
 /// The positions of the cards where priorities would let the pod in, the least harmful first.
 fn possible_cards<'a>(
     search: &Search<'a>,
+    picker: &Picker<'_>,
     node: &'a NodeState,
     request: &Request,
     left_out: &[&str],
 ) -> SmallVec<[(Harm, usize); 8]> {
     let accepts = |at: usize| {
-        let card = || node.spec().map(|spec| &spec.cards[at]);
-        (request.selector.is_any() && left_out.is_empty())
-            || card()
-                .is_some_and(|card| request.selector.accepts(card) && !left_out.contains(&card.uuid.as_str()))
+        let is_left_out = |uuid: &&str| node.spec().is_some_and(|spec| spec.cards[at].uuid == *uuid);
+        picker.accepts(node, at) && !left_out.iter().any(is_left_out)
     };
     let rooms = node.holdings.empty_rooms.iter().enumerate().filter(|(at, _)| accepts(*at));
     let mut cards: SmallVec<_> = rooms
@@ -211,8 +218,10 @@ fn on_node<'a>(
         .admits(node)
         .and_then(|_| has_space_once_outranked_leave(picker, node, search.pod, search.now))
         .map_err(refusal)?;
-    let cards =
-        possible_cards(search, node, request, left_out).into_iter().map(|(_, card)| card).collect_vec();
+    let cards = possible_cards(search, picker, node, request, left_out)
+        .into_iter()
+        .map(|(_, card)| card)
+        .collect_vec();
     // A victim that holds several cards looks dear on the first, so such a card is also tried as the first.
     let is_wide = |holding: &Holding| {
         holding.members > 1 || holding.pod.iter().flat_map(|pod| &pod.sharing).any(|it| it.request.cards > 1)

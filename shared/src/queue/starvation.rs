@@ -25,8 +25,7 @@ pub fn closest_cards(
     let choose = |cluster: &Cluster, pod: &PodFacts| {
         let (request, picker) = (&pod.sharing.as_ref()?.request, Picker::new(cluster, pod, now)?);
         let nodes = cluster.nodes().filter_map(|node| {
-            let cards =
-                node.spec()?.cards.iter().enumerate().filter(|(_, card)| request.selector.accepts(card));
+            let cards = node.spec()?.cards.iter().enumerate().filter(|(at, _)| picker.accepts(node, *at));
             let distances = cards.filter_map(|(at, card)| {
                 let room = unclaimed(cluster, node, at, &card.uuid, pod);
                 let wanted = Portion::of(request, room.capacity);
@@ -49,7 +48,14 @@ pub fn closest_cards(
         let (_, node, cards) = nodes.find(|(_, node, cards)| would_run(&picker, node, cards).is_ok())?;
         Some((node.name.clone(), new_claim(pod, request, node, &cards, now)))
     };
-    waiters.claim_each(cluster, |cluster, pod| choose(cluster, pod).ok_or(())).ok()
+    let claim =
+        |waiters: &Waiters| waiters.claim_each(cluster, |cluster, pod| choose(cluster, pod).ok_or(())).ok();
+    let needs_server = |claims: &Claims| needs_server(cluster, waiters, claims, now);
+    waiters
+        .on_each_model(cluster, [])
+        .iter()
+        .filter_map(claim)
+        .min_by_key(|claims| needs_server(claims) != Some(false))
 }
 
 /// Claims that overlapped would leave no pause between them. That of a deleted pod counts until its pause is written.
@@ -89,6 +95,7 @@ fn is_server(holding: &&Holding) -> bool {
 /// Whether the node would take the pod once the cards at these positions were empty, and all that are claimed.
 fn would_run(picker: &Picker<'_>, node: &NodeState, cards: &[usize]) -> Result<(), Reason> {
     picker.admits(node)?;
+    picker.may_have(node, cards.iter().copied())?;
     let claimed = node.claims().iter().flat_map(|claim| node.positions(&claim.cards));
     let holdings = claimed
         .chain(cards.iter().copied())

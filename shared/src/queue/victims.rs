@@ -286,9 +286,7 @@ impl<'a> Search<'a> {
             (&other.namespace, group_of(other)) == (&pod.namespace, group_of(pod))
                 && other.id().is_some_and(|id| !self.cluster.holders(id).is_empty())
         };
-        if group_of(pod).is_some_and(|group| pods.len() < group.size as usize)
-            && self.cluster.pods().unbound().any(is_coming)
-        {
+        if pods.len() < self.cluster.pods().group_size(pod) && self.cluster.pods().unbound().any(is_coming) {
             return Err(Obstacle::NobodyLower);
         }
         if self

@@ -5,7 +5,7 @@ use std::{borrow::Cow, collections::BTreeSet, sync::Arc};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 
-use super::groups::{forming_group, group_of, largest_first};
+use super::groups::{forming_group, largest_first, on_each_model};
 use crate::{
     api::{Amount, CardClaim, ClaimKind, Request},
     cluster::{Cluster, NodeState, PodFacts},
@@ -32,8 +32,20 @@ impl Waiters {
         let Some(group) = forming_group(cluster, pod) else { return Self::one(pod) };
         let members = cluster.pods().unbound().filter(|other| forming_group(cluster, other) == Some(group));
         let pods: Vec<_> = members.cloned().collect();
-        let size = pods.iter().chain([pod]).filter_map(|pod| group_of(pod)).map(|group| group.size).max();
-        Self { pods, needed: size.unwrap_or(1) as usize }
+        let size = pods.iter().chain([pod]).map(|pod| cluster.pods().group_size(pod)).max();
+        Self { pods, needed: size.unwrap_or(1) }
+    }
+
+    /// See [`on_each_model`].
+    pub(crate) fn on_each_model<'a>(
+        &self,
+        cluster: &'a Cluster,
+        more: impl IntoIterator<Item = &'a str>,
+    ) -> Vec<Self> {
+        on_each_model(cluster, &self.pods, more)
+            .into_iter()
+            .map(|pods| Self { pods, needed: self.needed })
+            .collect()
     }
 
     /// A group has only the rights that all its members have.

@@ -1,11 +1,12 @@
 //! Trying changes on a copy of the cluster: adding pods, and taking them away.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
+use itertools::Itertools;
 use jiff::Timestamp;
 
 use super::{
-    groups::{GroupPlaces, group_of, place_group},
+    groups::{GroupPlaces, forming_group, group_of, name_and_size, place_group},
     preemption::Preemptor,
     victims::Victims,
     waiters::Waiters,
@@ -19,6 +20,15 @@ use crate::{
 
 /// Each further pod costs a search for victims, and the first ones make the point.
 const MOST_TRIED: u64 = 8;
+
+/// A pod that has got no place, or the members of a group.
+#[derive(Clone, Debug)]
+pub struct Unplaced {
+    pub pods: Vec<Arc<PodFacts>>,
+    refusal: Option<Box<Refusal>>,
+    /// See [`GroupPlaces::shortfall`].
+    pub shortfall: Option<String>,
+}
 
 /// Each change sees the ones before it. Clone it to try several in turn.
 #[derive(Clone)]
@@ -53,7 +63,7 @@ impl WhatIf {
 
     /// Reserves for the members of one group, by the reconciler's rule. `None` if they are in none.
     pub fn add_group(&mut self, members: &[Arc<PodFacts>]) -> Option<GroupPlaces<Option<Box<Refusal>>>> {
-        let group = members.iter().filter_map(|pod| group_of(pod)).max_by_key(|group| group.size)?;
+        let group = name_and_size(&self.cluster, members)?;
         let mut trial = self.clone();
         members.iter().for_each(|pod| trial.cluster.apply_pod(PodFacts::clone(pod)));
         let places = place_group(&mut trial, group, 0, members, Self::reserve);
@@ -61,6 +71,47 @@ impl WhatIf {
             *self = trial;
         }
         Some(places)
+    }
+
+    /// Gives their places to these waiting pods, in order and with their groups, where they fit. Returns the others.
+    pub fn serve(&mut self, pods: impl IntoIterator<Item = Arc<PodFacts>>) -> Vec<Unplaced> {
+        let pods = pods.into_iter().collect_vec();
+        let mut groups = pods
+            .iter()
+            .filter_map(|pod| Some((forming_group(&self.cluster, pod)?, pod.clone())))
+            .into_group_map();
+        let (mut refused_shapes, mut left) = (HashSet::new(), Vec::new());
+        for pod in &pods {
+            let shape = pod.unbound().map(|unbound| unbound.shape);
+            let key = group_of(pod).map(|group| (pod.namespace.as_str(), group.name.as_str()));
+            if let Some(members) = key.and_then(|key| groups.get_mut(&key)).map(std::mem::take) {
+                let Some(GroupPlaces { unplaced, shortfall, .. }) = self.add_group(&members) else {
+                    continue;
+                };
+                let (extra, refusals): (Vec<_>, Vec<_>) = unplaced.into_iter().unzip();
+                let pods = if shortfall.is_some() { members } else { extra };
+                let refusal = refusals.into_iter().next().flatten();
+                left.extend((!pods.is_empty()).then_some(Unplaced { pods, refusal, shortfall }));
+            } else if refused_shapes.contains(&shape) || self.add_if_it_fits(pod).is_none() {
+                refused_shapes.insert(shape);
+                left.push(Unplaced { pods: vec![pod.clone()], refusal: None, shortfall: None });
+            }
+        }
+        left
+    }
+
+    /// As [`Self::add`], without the cost of saying why not.
+    fn add_if_it_fits(&mut self, pod: &Arc<PodFacts>) -> Option<()> {
+        let placement = Picker::new(&self.cluster, pod, self.now)?.pick(self.policy, None)?;
+        self.cluster.hold(pod, &placement, self.now);
+        self.cluster.apply_pod(PodFacts::clone(pod));
+        Some(())
+    }
+
+    /// Why a pod that [`Self::serve`] has left over does not fit. For a group it is the first member that did not.
+    pub fn refusal(&self, unplaced: &Unplaced) -> Option<Refusal> {
+        let of_pod = || Some(Picker::new(&self.cluster, unplaced.pods.first()?, self.now)?.refusal());
+        unplaced.refusal.as_deref().cloned().or_else(|| unplaced.shortfall.is_none().then(of_pod)?)
     }
 
     /// Takes a pod away, and frees its memory as if its processes had ended.
@@ -107,9 +158,7 @@ pub fn would_evict(
     }
     let mut trial = WhatIf::new(cluster, settings.policy, now);
     for number in 0..pods.min(MOST_TRIED) {
-        let mut pod = PodFacts { uid: format!("new{number}"), ..pod.clone() };
-        pod.sharing.iter_mut().for_each(|sharing| sharing.id.clone_from(&pod.uid));
-        let pod = Arc::new(pod);
+        let pod = Arc::new(pod.copy(format!("new{number}")));
         if trial.add(&pod).is_ok() {
             continue;
         }

@@ -118,5 +118,5 @@ fn group(
     let threshold = threshold.map_or(Ok(Fraction::ONE), Field::fraction)?;
     let size =
         (headcount.within(1..=MAX_GROUP, "4")? * u64::from(threshold.millionths()) + 500_000) / 1_000_000;
-    Ok(Some(Group { name: name.group_name()?, size: size.max(1) as u32 }))
+    Ok(Some(Group::new(name.group_name()?, size.max(1) as u32)))
 }

@@ -4,6 +4,7 @@
 //! them into one [`Request`]; nothing after it knows which spelling was used.
 
 mod aliyun;
+mod gang;
 mod hami;
 mod kai;
 mod kubeshare;
@@ -22,7 +23,11 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::values::nearest;
 pub use self::{
-    hami::RESOURCES as HAMI_RESOURCES, native::warn_of_refinement, unread::warn_of_workload, wish::Wish,
+    gang::{Gang, JOB_SET, REPLICATED_JOB},
+    hami::RESOURCES as HAMI_RESOURCES,
+    native::{loosen, warn_of_refinement},
+    unread::warn_of_workload,
+    wish::Wish,
 };
 use crate::{
     Mib, Unit,

@@ -1,5 +1,7 @@
 //! Our own annotations. They can also refine a request made in any other spelling.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::api::core::v1::Pod;
 
 use super::{
@@ -14,7 +16,7 @@ use crate::{
     text::quote,
 };
 
-const KEYS: [&str; 14] = [
+const KEYS: [&str; 15] = [
     FRACTION,
     LIMIT,
     REQUEST,
@@ -27,10 +29,11 @@ const KEYS: [&str; 14] = [
     POLICY,
     GROUP,
     GROUP_SIZE,
+    GROUP_ALLOWS,
     COMPUTE,
     COMPUTE_LIMIT,
 ];
-pub(super) const MAX_GROUP: u64 = 1000;
+pub(super) const MAX_GROUP: u64 = Group::MAX_SIZE as u64;
 
 /// Denies keys that are slips for ours, since ignoring one would run the pod on the wrong card or on none. Other
 /// unknown keys may come from a newer release, and get a warning.
@@ -139,15 +142,33 @@ pub(super) fn refine(source: Source<'_>, reading: Option<Reading>) -> Result<Opt
     }
     match (field(GROUP), field(GROUP_SIZE)) {
         (Some(name), Some(size)) => {
-            request.group =
-                Some(Group { name: name.group_name()?, size: size.within(1..=MAX_GROUP, "4")? as u32 });
+            request.group = Some(Group::new(name.group_name()?, size.within(1..=MAX_GROUP, "4")? as u32));
         }
         (Some(name), None) => return Err(name.deny("has no size", format!("add {GROUP_SIZE}: \"4\""))),
         (None, Some(size)) => return Err(size.deny("has no group", format!("add {GROUP}: \"my-job\""))),
         (None, None) => {}
     }
     request.group.take_if(|group| group.size == 1);
+    if let Some(group) = &mut request.group {
+        loosen(group, source.annotations)?;
+    }
     Ok(Some(asked))
+}
+
+/// Applies what a member's annotations allow its group.
+pub fn loosen(group: &mut Group, annotations: &BTreeMap<String, String>) -> Result<(), Denial> {
+    let Some(field) = Field::get(annotations, GROUP_ALLOWS) else { return Ok(()) };
+    for word in field.list()? {
+        match word.to_ascii_lowercase().as_str() {
+            "shared-cards" => group.distinct_cards = false,
+            "mixed-models" => group.one_model = false,
+            _ => {
+                return Err(field
+                    .deny("is not known", "write shared-cards, mixed-models, or both with a comma between"));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// A container that also asks NVIDIA's plugin for a card would get two conflicting answers.

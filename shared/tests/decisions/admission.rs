@@ -171,9 +171,9 @@ fn a_job_that_kueue_would_miscount_and_a_gang_that_is_not_read_get_warnings() {
             .contains("though each takes 4 GiB on each of 2")
     );
 
-    let mut gang = json!({"scheduling.k8s.io/group-name": "g"});
+    let mut gang = json!({"pod-group-name": "g"});
     assert!(
-        warnings("Job", size.clone(), gang.clone()).starts_with("vramshare does not read Volcano's PodGroup")
+        warnings("Job", size.clone(), gang.clone()).starts_with("vramshare does not read KAI's PodGroup")
     );
     (gang["vramshare.io/group"], gang["vramshare.io/group-size"]) = ("g".into(), "2".into());
     assert_eq!(warnings("Job", size, gang), "");

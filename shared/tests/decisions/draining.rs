@@ -210,7 +210,7 @@ fn a_group_claims_for_all_its_members_or_for_none() {
     for (size, claims) in [(2, 2), (3, 0)] {
         let mut site = Site::new(&[("a", &[16, 16])]);
         site.run("p", "a0", gib(8), priority(0));
-        let member = Request { group: Some(Group { name: "g".into(), size }), ..gib(12) };
+        let member = Request { group: Some(Group::new("g", size)), ..gib(12) };
         (0..size).for_each(|n| site.wait(&format!("m{n}"), member.clone(), priority(0)));
         site.pass(302);
         assert_eq!(site.claims().len(), claims);
@@ -226,7 +226,7 @@ fn a_group_claims_for_all_its_members_or_for_none() {
 fn a_group_claims_a_node_whose_cpu_it_needs_too() {
     let (mut site, cpu) = (Site::new(&[("a", &[16; 4])]), json!({"spec": {"overhead": {"cpu": "2"}}}));
     (0..4).for_each(|n| site.run(&format!("p{n}"), &format!("a{n}"), gib(16), cpu.clone()));
-    let member = Request { group: Some(Group { name: "g".into(), size: 4 }), ..gib(16) };
+    let member = Request { group: Some(Group::new("g", 4)), ..gib(16) };
     (0..4).for_each(|n| site.wait(&format!("m{n}"), member.clone(), cpu.clone()));
     site.pass(400);
     assert_eq!((site.claims().len(), site.ledger_writes), (4, 4));

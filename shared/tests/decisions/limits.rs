@@ -151,7 +151,7 @@ fn a_group_that_its_quota_or_its_job_keeps_incomplete_is_told_so() {
         at_apply(&site, member, json!({"parallelism": 4}))
             .contains("needs 4 GiB at once, but the quota ns/q allows 1 GiB")
     );
-    site.wait("first", Request { group: Some(Group { name: "g".into(), size: 4 }), ..gib(1) }, json!({}));
+    site.wait("first", Request { group: Some(Group::new("g", 4)), ..gib(1) }, json!({}));
     site.pass(5);
     assert!(site.told["first"].ends_with("too little for another member"), "{:?}", site.told);
 }

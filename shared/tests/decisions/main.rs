@@ -1,6 +1,7 @@
 //! The decisions, one at a time, on objects built by hand.
 
 mod admission;
+mod advice;
 mod binding;
 mod borrowing;
 mod compute;
@@ -11,6 +12,7 @@ mod formats;
 mod lapsing;
 mod limits;
 mod memory_cap;
+mod models;
 mod no_share;
 mod odd_objects;
 mod peers;
@@ -26,6 +28,7 @@ mod site;
 mod starting;
 #[path = "../support/mod.rs"]
 mod support;
+mod training;
 mod updates;
 mod volumes;
 mod whole_cards;

@@ -81,7 +81,7 @@ fn a_group_of_unequal_members_is_placed_whenever_best_fit_can() {
         [([10, 10], &[4, 4, 6, 6][..], Policy::Pack), ([12, 12], &[6, 6, 4, 4, 4], Policy::Spread)]
     {
         let mut cluster = cluster(&[("a", &cards)]);
-        let group = Some(Group { name: "g".into(), size: sizes.len() as u32 });
+        let group = Some(Group { distinct_cards: false, ..Group::new("g", sizes.len() as u32) });
         for (n, size) in sizes.iter().enumerate() {
             let request = Request { group: group.clone(), policy: Some(policy), ..gib(*size) };
             add_waiter(&mut cluster, &format!("m{n}"), request, json!({}));
@@ -239,7 +239,7 @@ fn a_member_keeps_its_invitation_when_another_loses_its_place() {
     let is_invited = |was_invited: bool| {
         let mut cluster = cluster(&[("a", &[16, 16])]);
         for name in ["placed", "displaced"] {
-            let member = Request { group: Some(Group { name: "g".into(), size: 2 }), ..gib(4) };
+            let member = Request { group: Some(Group::new("g", 2)), ..gib(4) };
             add_waiter(&mut cluster, name, member, json!({}));
         }
         reserve(&mut cluster, &[16, 16], held("placed", 4, false));

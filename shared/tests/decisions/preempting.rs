@@ -17,7 +17,7 @@ use crate::{
 const NOBODY: [&str; 0] = [];
 
 fn member(group: &str, size: u32, each: u64) -> Request {
-    Request { group: Some(Group { name: group.into(), size }), ..gib(each) }
+    Request { group: Some(Group::new(group, size)), ..gib(each) }
 }
 
 fn with_cpu(priority: i32, cpus: u32) -> Value {
@@ -254,9 +254,17 @@ fn a_group_goes_whole_or_not_at_all() {
 
 #[test]
 fn a_group_preempts_for_all_its_members_or_for_none() {
-    for (size, victims) in [(2, &["r", "s"][..]), (3, &["q", "r", "s"]), (5, &[])] {
-        let mut site = two_full_cards();
-        (0..size).for_each(|n| site.wait(&format!("m{n}"), member("g", size, 8), priority(1)));
+    for (size, distinct_cards, victims) in [
+        (2, true, &["q", "s"][..]),
+        (3, true, &[]),
+        (2, false, &["r", "s"]),
+        (3, false, &["q", "r", "s"]),
+        (5, false, &[]),
+    ] {
+        let (mut site, group) = (two_full_cards(), Some(Group { distinct_cards, ..Group::new("g", size) }));
+        (0..size).for_each(|n| {
+            site.wait(&format!("m{n}"), Request { group: group.clone(), ..gib(8) }, priority(1))
+        });
         assert_eq!(site.preempt(), victims);
         assert_eq!((site.runs("m0"), site.claims()), (!victims.is_empty(), vec![]));
     }

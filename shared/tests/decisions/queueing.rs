@@ -51,11 +51,8 @@ fn taking_a_pod_away_makes_room_in_the_copy_alone() {
 
 #[test]
 fn a_group_that_falls_short_leaves_no_trace() {
-    let members = |size| {
-        ["m1", "m2"].map(|name| {
-            waiter(name, Request { group: Some(Group { name: "g".into(), size: 2 }), ..gib(size) })
-        })
-    };
+    let group = Some(Group { distinct_cards: false, ..Group::new("g", 2) });
+    let members = |size| ["m1", "m2"].map(|name| waiter(name, Request { group: group.clone(), ..gib(size) }));
     let mut what_if = WhatIf::new(&cluster().0, Policy::Pack, at(0));
     let shortfall = what_if.add_group(&members(4)).unwrap().shortfall;
     assert_eq!(shortfall.as_deref(), Some("group \"g\" starts when 2 members fit, and 1 do"));

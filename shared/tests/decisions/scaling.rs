@@ -69,7 +69,7 @@ fn six_gib_free_on_each_of_two_cards_is_no_room_for_eight() {
 
 #[test]
 fn no_node_is_bought_for_a_gated_pod_an_incomplete_group_a_preemptor_or_room_that_is_coming_free() {
-    let member = |size| Request { group: Some(Group { name: "g".into(), size }), ..gib(16) };
+    let member = |size| Request { group: Some(Group::new("g", size)), ..gib(16) };
     assert_eq!(
         cards_asked(&at_zero([gib(8)], json!({"spec": {"schedulingGates": [{"name": "g"}]}}))),
         [0; 0]

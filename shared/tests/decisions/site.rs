@@ -9,9 +9,9 @@ use k8s_openapi::api::{
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib, Pool, Settings, SignedDuration,
-    admission::{Admission, Admitted, Proposal},
+    admission::{Admission, Admitted, Proposal, Step},
     api::{CardClaim, GpuNodeSpec, PodRef, Request, Reservation, feature},
-    cluster::{Cluster, Edit, PodFacts},
+    cluster::{Cluster, Edit, Outcome, PodFacts},
     plan::{Action, Planner},
     request::Denial,
 };
@@ -80,6 +80,26 @@ impl Site {
         admission.answer(&self.settings)
     }
 
+    /// Admits and stores a pod, which the scheduler then tries. `gang` is the object that has its gang's size, or null.
+    pub fn create(&mut self, object: Value, gang: &Value) -> Result<(), Denial> {
+        let (name, now) =
+            (object["metadata"]["name"].as_str().expect("it has a name").to_owned(), at(self.second));
+        let mut proposal = Proposal::read(object, "ns", &self.settings)?;
+        proposal.gang().inspect(|its| proposal.join(its, gang, &self.settings));
+        let mut admission = Admission::new(proposal, &name, false);
+        while let Step::Write { node, edit } = admission.step(&mut self.cluster, &self.settings, now, None) {
+            admission.written(if self.store(&node, &edit) { Outcome::Written } else { Outcome::Refused });
+        }
+        let Admitted { object: mut pod, booking, .. } = admission.answer(&self.settings)?;
+        let metadata =
+            json!({"namespace": "ns", "uid": name, "creationTimestamp": now, "resourceVersion": "1"});
+        merge(&mut pod, json!({"metadata": metadata}));
+        try_to_schedule(&mut pod);
+        self.add(pod);
+        booking.and_then(|it| it.node).inspect(|node| self.start(&name, node));
+        Ok(())
+    }
+
     pub fn denial(&mut self, object: Value) -> String {
         self.admit(object).err().expect("it is denied").0
     }
@@ -97,6 +117,22 @@ impl Site {
 
     pub fn label_namespace(&mut self, labels: Value) {
         self.cluster.apply(&object::<Namespace>(json!({"metadata": {"name": "ns", "labels": labels}})));
+    }
+
+    pub fn allow_models(&mut self, models: &str) {
+        let (labels, annotations) =
+            (json!({"vramshare.io/enabled": "true"}), json!({"vramshare.io/models": models}));
+        let metadata = json!({"name": "ns", "labels": labels, "annotations": annotations});
+        self.cluster.apply(&object::<Namespace>(json!({"metadata": metadata})));
+    }
+
+    /// Each node has cards of one model.
+    pub fn of_models(nodes: &[(&str, &str, &[u64])]) -> Self {
+        let mut site = Self::new(&nodes.iter().map(|(name, _, sizes)| (*name, *sizes)).collect::<Vec<_>>());
+        for (name, model, _) in nodes {
+            site.change(name, |spec| spec.cards.iter_mut().for_each(|card| card.model = (*model).into()));
+        }
+        site
     }
 
     pub fn new(nodes: &[(&str, &[u64])]) -> Self {
@@ -164,6 +200,10 @@ impl Site {
         self.reserve(name, cards, &request);
         self.wait(name, request, patch);
         self.start(name, &cards[..1]);
+    }
+
+    pub fn object(&self, name: &str) -> Value {
+        self.pods[name].clone()
     }
 
     pub fn patch(&mut self, name: &str, patch: Value) {
@@ -286,15 +326,21 @@ impl Site {
         held.flat_map(|held| held.cards.keys()).map(|uuid| &uuid["GPU-".len()..]).collect()
     }
 
-    fn write(&mut self, node: &str, edit: Edit) {
-        let write = self.cluster.prepare(node, std::slice::from_ref(&edit), at(self.second));
+    /// Returns whether the ledger took it.
+    fn store(&mut self, node: &str, edit: &Edit) -> bool {
+        let write = self.cluster.prepare(node, std::slice::from_ref(edit), at(self.second));
         self.ledger_writes += usize::from(write.ledger.is_some());
         write.ledger.into_iter().for_each(|ledger| self.cluster.apply_ledger(ledger));
-        self.cluster.let_go(node, [&edit]);
+        self.cluster.let_go(node, [edit]);
+        write.accepted == [true]
+    }
+
+    fn write(&mut self, node: &str, edit: Edit) {
+        let is_accepted = self.store(node, &edit);
         let spec = self.cluster.node(node).and_then(|node| node.spec());
         let is_held =
             spec.is_some_and(|spec| spec.reservation(edit.id()).is_some_and(|it| spec.awaits_loans(it)));
-        if matches!(edit, Edit::Reserve { .. }) && write.accepted == [true] && !is_held {
+        if matches!(edit, Edit::Reserve { .. }) && is_accepted && !is_held {
             self.start(edit.id(), node);
         }
     }

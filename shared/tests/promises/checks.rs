@@ -35,6 +35,12 @@ fn running_on<'a>(world: &'a World, node: &'a str) -> impl Iterator<Item = &'a R
     world.running.values().filter(move |(on, _)| on == node).map(|(_, held)| held)
 }
 
+/// A pod's group, unless its members may share cards.
+fn apart_in<'a>(world: &'a World, name: &str) -> Option<&'a String> {
+    let annotations = world.pods.objects.get(name)?.annotations();
+    annotations.get(annotation::GROUP).filter(|_| !annotations.contains_key(annotation::GROUP_ALLOWS))
+}
+
 pub fn always(world: &World) -> Result<(), String> {
     for (node, _) in NODES {
         let given = fill(node, running_on(world, node));
@@ -48,6 +54,10 @@ pub fn always(world: &World) -> Result<(), String> {
         return Ok(());
     }
     world.broken.clone().map_or(Ok(()), Err)?;
+    let ranks = world.running.iter().filter_map(|(name, (_, held))| Some((apart_in(world, name)?, held)));
+    let mut shared =
+        ranks.flat_map(|(group, held)| held.cards.keys().map(move |uuid| (group, uuid))).duplicates();
+    shared.next().map_or(Ok(()), |(group, uuid)| Err(format!("two members of {group} run on {uuid}")))?;
     for (node, ledger) in &world.ledgers.objects {
         let booked = fill(node, ledger.spec.reservations.iter());
         promise!(
@@ -76,15 +86,23 @@ fn places_for(world: &World, pod: &PodFacts) -> u64 {
         .objects
         .iter()
         .filter(|(name, node)| !NodeFacts::of(node).cordoned && scheduler_allows(pod, name));
+    let group = apart_in(world, &pod.name);
+    let fellows = world.running.iter().filter(|(name, _)| group.is_some() && apart_in(world, name) == group);
+    let taken = fellows.flat_map(|(_, (_, held))| held.cards.keys()).collect_vec();
     let on_node = |name: &str| {
         let claims = world.ledgers.objects.get(name).into_iter().flat_map(|ledger| &ledger.spec.claims);
         let claims = claims.filter(|claim| claim.id != pod.name && claim.priority >= pod.priority);
         let claimed =
             claims.map(|claim| Reservation::new("", "", claim.cards.clone(), world.now)).collect_vec();
-        let cards = fill(name, running_on(world, name).chain(&claimed)).into_iter();
+        let cards = fill(name, running_on(world, name).chain(&claimed)).into_iter().enumerate();
+        let cards = cards.filter(|(n, _)| !taken.contains(&&format!("GPU-{name}{n}"))).map(|(_, card)| card);
         let copies =
             cards.map(|(size, used)| (size - used).get() / request.amount.on(size).get()).filter(|n| *n > 0);
-        if request.cards == 1 { copies.sum() } else { copies.count() as u64 / u64::from(request.cards) }
+        if request.cards == 1 && group.is_none() {
+            copies.sum()
+        } else {
+            copies.count() as u64 / u64::from(request.cards)
+        }
     };
     open.map(|(name, _)| on_node(name)).sum()
 }

@@ -172,12 +172,16 @@ impl World {
     /// Returns the names of the pods.
     pub fn create_with(&mut self, which: usize, priority: i32) -> Vec<String> {
         let size = json!({"vramshare.io/gpu-mem": format!("{}Gi", self.random.random_range(1..=12))});
-        let group = json!({"vramshare.io/group": format!("g{}", self.created), "vramshare.io/group-size": GROUP_SIZE.to_string()});
+        let mut group = json!({"vramshare.io/group": format!("g{}", self.created), "vramshare.io/group-size": GROUP_SIZE.to_string()});
         let (annotations, limits, count) = match self.random.random_range(0..12) {
             0 => (json!({"vramshare.io/fraction": "0.5"}), json!({}), 1),
             1 => (json!({"vramshare.io/fraction": "1"}), json!({}), 1),
             2 => (json!({"vramshare.io/cards": "2"}), size, 1),
-            3 | 4 => (group, size, GROUP_SIZE),
+            3 => (group, size, GROUP_SIZE),
+            4 => {
+                merge(&mut group, json!({"vramshare.io/group-allows": "shared-cards"}));
+                (group, size, GROUP_SIZE)
+            }
             _ => (json!({}), size, 1),
         };
         (0..count).map(|_| self.create_one(which, priority, &annotations, &limits)).collect()

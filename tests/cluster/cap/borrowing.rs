@@ -44,8 +44,10 @@ async fn an_unused_loan_costs_the_owner_nothing_and_one_in_use_costs_the_borrowe
         let shown = ["state", "usedMib", "limitMib", "peakMib"].map(|key| top["pods"][1][key].clone());
         ensure!(shown == [json!("Borrowing"), json!(6400), json!(12288), json!(12288)], "it shows {top}");
         let metrics = cluster.http_get(&cluster.agent_pod("a").await?, "/metrics").await?;
-        let billed =
-            format!("vramshare_borrowed_gib_hours_total{{node=\"a\",namespace=\"{}\"}} 0.0", namespace.name);
+        let billed = format!(
+            "vramshare_borrowed_gib_hours_total{{node=\"a\",namespace=\"{}\",model=\"Tesla T4\"}} 0.0",
+            namespace.name
+        );
         ensure!(metrics.lines().any(|line| line.starts_with(&billed) && line != billed), "{metrics}");
         Ok(())
     };

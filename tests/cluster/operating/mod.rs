@@ -27,7 +27,7 @@ struct Site {
 fn spec(node: impl FnOnce(NodeSpec) -> NodeSpec) -> ClusterSpec {
     ClusterSpec::new([node(NodeSpec::new("a").cards(3, "Tesla T4", 16384))])
         .set("enforcement.gracePeriod=3s,agent.recoveryPeriod=10s,webhook.replicas=1,log.format=json")
-        .set("enforcement.computeShares=true")
+        .set("enforcement.computeShares=true,billing.prices.T4=0.5,billing.podLabels={user}")
 }
 
 impl Site {
@@ -118,7 +118,7 @@ impl Site {
 }
 
 /// The value of the first series of this name whose labels hold all of `parts`.
-fn metric(text: &str, name: &str, parts: &[&str]) -> Result<f64> {
+pub fn metric(text: &str, name: &str, parts: &[&str]) -> Result<f64> {
     let mut lines = text.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
     let line = lines.find(|line| parts.iter().all(|part| line.contains(part)));
     let line = line.with_context(|| format!("no {name} with {parts:?} in:\n{text}"))?;

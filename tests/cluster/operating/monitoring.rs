@@ -134,13 +134,21 @@ async fn prometheus_has_data_for_every_dashboard_query_and_every_metric_that_an_
     crate::cap::pods::hold(&site.namespace, "borrower", "main", 2048).await?;
     // Latency has a value only where an admission falls between two scrapes.
     site.namespace.create(&TestPod::new("later").gpu_mem("1Gi")).await?;
+    let models = "vramshare.io/models=T4=5Gi";
+    site.cluster.kubectl(&["annotate", "namespace", &site.namespace.name, models]).await?;
+    // A T4 of 16 GiB costs 0.5 for an hour.
+    let of_month =
+        |name| format!("sum(increase(vramshare_{name}_total{{namespace='{}'}}[30d]))", site.namespace.name);
+    has_data(&format!("abs(32 * {} / {} - 1) < 0.01", of_month("cost"), of_month("booked_gib_hours")))
+        .await?;
+    site.namespace.create(&TestPod::new("over-quota").gpu_mem("5Gi")).await?;
 
     let dashboard = read("dashboard.json")?;
     let queries: Vec<_> = texts(&dashboard["panels"], "targets", "expr").collect();
     assert!(queries.len() >= items(&dashboard["panels"]).count());
     for query in queries {
         let query = query.replace("$namespace", &site.namespace.name).replace("$node", "a");
-        has_data(&query.replace("$__rate_interval", "5m")).await?;
+        has_data(&query.replace("$__rate_interval", "5m").replace("$__range", "30d")).await?;
     }
     for query in blocks(&page("operating.md")?, "promql").concat().lines() {
         has_data(&format!("{query} > 0")).await?;

@@ -26,7 +26,7 @@ async fn memory_that_a_host_process_holds_is_shown_and_not_handed_out() -> Resul
     site.wait_until_refused("large", "the largest free share is 4 GiB").await?;
     assert_says(
         &site.cli("explain large").await?,
-        "Free 1 GiB on a/0, held by processes outside any share (12 GiB)",
+        "End the processes outside any share on a, which hold 12 GiB",
     );
     site.edit(|driver| driver.cards[0].processes.clear())?;
     site.namespace.wait_for_phase("large", "Running").await.map(drop)

@@ -20,8 +20,10 @@ mod plot;
 mod preemption;
 mod process;
 mod reaction;
+mod replay;
 mod report;
 mod side;
+mod trace;
 mod waiting;
 
 use std::path::PathBuf;
@@ -79,7 +81,7 @@ pub struct Options {
     /// Multiply the numbers of nodes and pods, for a quick trial; targets are judged only at 1
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0, value_parser = scale)]
     scale: f64,
-    /// A folder that holds openb_node_list_gpu_node.csv and openb_pod_list_default.csv
+    /// The folder of the openb trace's CSV files
     #[arg(long, value_name = "FOLDER")]
     trace: Option<PathBuf>,
     /// Draw allocation against demand for each policy, as SVG
@@ -120,7 +122,7 @@ pub async fn run(options: &Options) -> Report {
     if options.rows.is_empty() && options.trace.is_none() {
         eprintln!("Leaving out the packing row: it needs --trace (see docs/evidence.md)");
     } else if any(&[Row::Packing]) {
-        report.add("packing", packing::run(options).await);
+        report.add("packing", packing::run(options));
     }
     if any(&[Row::Throughput, Row::Latency, Row::Bystander, Row::Decision]) {
         report.add("creates", creates::run(options).await);

@@ -59,6 +59,22 @@ impl Evidence<'_> {
         self.runs.iter().filter_map(judge).collect()
     }
 
+    /// Each two members of a group that ran at once on one card, or on two models.
+    pub fn misplaced_members(&self) -> Vec<String> {
+        let members = self.runs.iter().filter(|run| self.orders[run.order].kind == Kind::Group);
+        let model = |run: &ContainerRun| {
+            self.cards.iter().find(|card| run.devices.contains(&card.uuid)).map(|it| &it.model)
+        };
+        let pairs = members.clone().flat_map(|a| members.clone().map(move |b| (a, b)));
+        pairs
+            .filter(|(a, b)| a.order == b.order && a.pod < b.pod && a.first < b.last && b.first < a.last)
+            .filter(|(a, b)| model(a).zip(model(b)).is_some_and(|(x, y)| x != y || a.devices == b.devices))
+            .map(|(a, b)| {
+                format!("{} ran on {:?}, and its fellow {} on {:?}", a.pod, a.devices, b.pod, b.devices)
+            })
+            .collect()
+    }
+
     /// Each container that was given cards and told another share than it asked for.
     pub fn wrong_shares(&self) -> Vec<String> {
         let judge = |run: &ContainerRun| {
@@ -133,7 +149,7 @@ impl Evidence<'_> {
         }
         for (number, pods) in waiting {
             let order = &self.orders[number];
-            let mut together = 1;
+            let (mut together, mut fellows) = (1, Vec::new());
             if order.kind == Kind::Group {
                 let live = |pod: &&Pod| {
                     order_of(pod) == Some(number) && ["Pending", "Running"].contains(&pod.phase())
@@ -142,9 +158,24 @@ impl Evidence<'_> {
                     continue;
                 }
                 together = pods.len();
+                fellows.extend(self.pods.iter().filter(live).filter_map(PodExt::booked_uuid));
             }
-            let mut free = free.clone();
-            if (0..together).all(|_| self.take(&order.need, &mut free)) {
+            let fits_on = |model: &str| {
+                let is_open = |card: &Card| {
+                    order.kind != Kind::Group
+                        || (card.model == model && !fellows.contains(&card.uuid.as_str()))
+                };
+                let mut free: Vec<_> = self
+                    .cards
+                    .iter()
+                    .zip(&free)
+                    .map(|(card, free)| if is_open(card) { *free } else { 0 })
+                    .collect();
+                (0..together).all(|_| self.take(&order.need, &mut free))
+            };
+            let mut settling =
+                self.cards.iter().filter(|card| fellows.is_empty() || fellows.contains(&card.uuid.as_str()));
+            if settling.any(|card| fits_on(&card.model)) {
                 let why =
                     |pod: &Pod| pod.condition("vramshare.io/Reserved").and_then(|it| it.message.clone());
                 found.extend(
@@ -155,7 +186,7 @@ impl Evidence<'_> {
         found
     }
 
-    /// Takes room for one pod from `free`, if some node has it.
+    /// Closes the cards for one pod in `free`, if some node has them.
     fn take(&self, need: &Need, free: &mut [u64]) -> bool {
         let size = |at: usize| need.mib_on(&self.cards[at]);
         let room_on = |node: &str| {
@@ -166,7 +197,7 @@ impl Evidence<'_> {
             (chosen.len() == need.cards).then_some(chosen)
         };
         let Some(chosen) = self.cards.iter().find_map(|card| room_on(&card.node)) else { return false };
-        chosen.into_iter().for_each(|at| free[at] -= size(at));
+        chosen.into_iter().for_each(|at| free[at] = 0);
         true
     }
 }

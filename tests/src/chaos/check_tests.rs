@@ -152,3 +152,12 @@ fn an_eviction_is_wrong_unless_a_pod_waited_that_may_preempt_and_no_budget_forba
     let cases = [(Rank::Urgent, false), (Rank::Urgent, true), (Rank::Patient, false), (Rank::Usual, false)];
     assert_eq!(cases.map(|(rank, has_budget)| wrong(rank, has_budget)), [0, 1, 1, 1]);
 }
+
+#[test]
+fn members_of_a_group_on_one_card_or_on_two_models_are_found() {
+    for (second, found) in [("a0", 1), ("b0", 1), ("a1", 0)] {
+        let mut scene = Scene::default().ran(gib(2), "a0", 0, 5).ran(gib(2), second, 1, 6);
+        (scene.orders[0].kind, scene.runs[1].order) = (Kind::Group, 0);
+        assert_eq!(scene.judge(|it| it.misplaced_members()).len(), found);
+    }
+}

@@ -191,6 +191,7 @@ impl Run {
             hoards,
             met_a_hoarder: hoarded.len(),
             wrong_shares: evidence.wrong_shares(),
+            misplaced_members: evidence.misplaced_members(),
             wrong_cards: evidence
                 .wrong_cards()
                 .into_iter()

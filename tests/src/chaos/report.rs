@@ -32,6 +32,7 @@ pub struct Report {
     /// Allocations that found their card full before its hoarder had gone.
     pub met_a_hoarder: usize,
     pub wrong_shares: Vec<String>,
+    pub misplaced_members: Vec<String>,
     pub wrong_cards: Vec<Finding>,
     /// The pods that failed before anyone asked to delete them.
     pub failed: Vec<Finding>,
@@ -76,6 +77,8 @@ impl Report {
                 &self.overbookings,
                 &self.overuses,
                 &self.wrong_shares,
+                &self.wrong_shares,
+                &self.misplaced_members,
                 &self.wrong_evictions,
                 &self.wrong_holds,
                 &self.stuck,
@@ -158,6 +161,7 @@ impl fmt::Display for Report {
             ("  and met by", (self.met_a_hoarder, Vec::new())),
             ("hoarders kept", list(&self.hoarders_kept())),
             ("wrong shares", list(&self.wrong_shares)),
+            ("members misplaced", list(&self.misplaced_members)),
             ("wrong cards", ours(&self.wrong_cards)),
             ("  and excused", excused(&self.wrong_cards)),
             ("Failed pods", ours(&self.failed)),

@@ -1,6 +1,7 @@
 //! Answering reviews. What to answer is decided in `vramshare_shared::admission`; here its steps are carried out.
 
 mod binds;
+mod gangs;
 mod review;
 
 use std::{sync::Arc, time::Duration};
@@ -86,7 +87,10 @@ impl Reviewer {
 
     async fn admit(&self, review: &Review) -> Result<Admitted, Denial> {
         let deadline = Instant::now() + DEADLINE;
-        let proposal = Proposal::read(review.object.clone(), &review.namespace, &self.settings)?;
+        let mut proposal = Proposal::read(review.object.clone(), &review.namespace, &self.settings)?;
+        if let Some(gang) = proposal.gang() {
+            proposal.join(&gang, &gangs::read(&self.client, &gang, &review.namespace).await?, &self.settings);
+        }
         let id = ticket::new_id(Timestamp::now(), rand::random());
         let mut admission = Admission::new(proposal, &id, review.is_dry_run());
         let mut scatter = self.ledgers.is_in_burst().then(rand::random);
@@ -108,7 +112,11 @@ impl Reviewer {
                     scatter = (outcome == Outcome::Refused).then(rand::random).or(scatter);
                     admission.written(outcome);
                 }
-                Step::Answer => return admission.answer(&self.settings),
+                Step::Answer => {
+                    let refused = admission.over_quota().filter(|_| !review.is_dry_run());
+                    refused.inspect(|pod| self.metrics.refused_by_quota(pod));
+                    return admission.answer(&self.settings);
+                }
             }
         }
     }

@@ -8,16 +8,12 @@ use crate::{
     api::{Condition, ConditionReason},
     cluster::{Edit, PodFacts, QuotaUse},
     plan::Action,
-    queue::{GroupPlaces, Waiters, group_of, place_group},
+    queue::{GroupPlaces, Waiters, name_and_size, place_group},
 };
 
 impl Round<'_> {
     pub(super) fn serve_group(&mut self, members: &[Arc<PodFacts>]) {
-        let Some(group) = members.iter().filter_map(|pod| group_of(pod)).max_by_key(|group| group.size)
-        else {
-            return;
-        };
-        let size = group.size as usize;
+        let Some(group @ (_, size)) = name_and_size(self.cluster, members) else { return };
         let (mut held, mut written, mut waiting) = (Vec::new(), 0, Vec::new());
         for (pod, id) in members.iter().filter_map(|pod| Some((pod, pod.id()?))) {
             let holders = self.cluster.holders(id);

@@ -1,27 +1,26 @@
-//! One run: pods arrive one at a time and stay, and one that fits nowhere is not tried again.
+//! One run through a trace: pods arrive one at a time and stay, and one that fits nowhere is not tried again.
 
-use anyhow::{Result, ensure};
-use jiff::Timestamp;
 use rand::{
     RngExt, SeedableRng,
     rngs::StdRng,
     seq::{IndexedRandom, SliceRandom},
 };
 use vramshare_shared::{
-    Mib,
-    api::{Amount, Policy},
+    Mib, Timestamp,
+    api::{Amount, Policy, Request},
     cluster::{Cluster, NodeState, Resources},
     ledger::Placement,
     placement::{Picker, host_for},
     synthetic::{self, SyntheticNode},
 };
 
-use super::files::PodRow;
+pub struct PodRow {
+    pub resources: Resources,
+    /// `None` for a pod that asks for no GPU.
+    pub request: Option<Request>,
+}
 
-const MOST_PODS: usize = 2_000_000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CpuPods {
     /// By the same policy, as in the published figures
     Policy,
@@ -34,8 +33,8 @@ pub struct Replay<'a> {
     pub pods: &'a [PodRow],
     pub policy: Policy,
     pub cpu_pods: CpuPods,
-    /// In percent of all GPU memory. `None` for each pod once.
-    pub demand: Option<u32>,
+    /// In percent of all GPU memory.
+    pub demand: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -44,18 +43,16 @@ pub struct Outcome {
     pub demand_percent: f64,
     pub pods: usize,
     pub unplaced: usize,
-    pub idle_cards: usize,
     /// The allocated percentage at the moment when demand reached each whole percent, from 0.
     pub curve: Vec<f64>,
 }
 
 impl Replay<'_> {
-    /// Tells `progress` what part of the run is done, a hundred times or so.
-    pub fn run(&self, seed: u64, progress: impl Fn(f64)) -> Result<Outcome> {
+    pub fn run(&self, seed: u64) -> Outcome {
         let mut random = StdRng::seed_from_u64(seed);
         let capacity = self.nodes.iter().map(SyntheticNode::capacity).sum::<Mib>().get() as f64;
         let mean_card = capacity / self.nodes.iter().map(|node| node.cards.len()).sum::<usize>() as f64;
-        let arrivals = self.arrivals(&mut random, capacity, mean_card)?;
+        let arrivals = self.arrivals(&mut random, capacity, mean_card);
         let mut cluster = Cluster::default();
         self.nodes.iter().for_each(|node| node.add_to(&mut cluster));
 
@@ -81,36 +78,26 @@ impl Replay<'_> {
             asked += demand_of(row, mean_card);
             outcome.demand_percent = 100.0 * asked / capacity;
             outcome.allocated_percent = 100.0 * allocated.get() as f64 / capacity;
-            let reached = (outcome.demand_percent as usize).min(super::MOST_DEMAND as usize);
+            let reached = outcome.demand_percent as usize;
             outcome.curve.resize(reached + 1, outcome.allocated_percent);
-            if at.is_multiple_of(arrivals.len().div_ceil(100)) {
-                progress(at as f64 / arrivals.len() as f64);
-            }
         }
-        outcome.idle_cards = cluster.nodes().flat_map(|node| &node.rooms).filter(|room| room.idle).count();
-        Ok(outcome)
+        outcome
     }
 
     /// The pods shuffled, and then cut short or followed by random draws, so that they just reach the demand.
-    fn arrivals(&self, random: &mut StdRng, capacity: f64, mean_card: f64) -> Result<Vec<&PodRow>> {
+    fn arrivals(&self, random: &mut StdRng, capacity: f64, mean_card: f64) -> Vec<&PodRow> {
         let mut shuffled: Vec<_> = self.pods.iter().collect();
         shuffled.shuffle(random);
-        let Some(percent) = self.demand else { return Ok(shuffled) };
         let draws = std::iter::from_fn(|| self.pods.choose(random));
         let (mut arrivals, mut asked) = (Vec::new(), 0.0);
         for pod in shuffled.into_iter().chain(draws) {
-            if 100.0 * asked >= f64::from(percent) * capacity {
+            if 100.0 * asked >= f64::from(self.demand) * capacity {
                 break;
             }
-            ensure!(
-                arrivals.len() < MOST_PODS,
-                "{MOST_PODS} of these pods ask for less than {percent}% of the cards; lower --demand, or use \
-                 --as-listed"
-            );
             asked += demand_of(pod, mean_card);
             arrivals.push(pod);
         }
-        Ok(arrivals)
+        arrivals
     }
 }
 
@@ -149,51 +136,42 @@ fn schedulers_choice<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::simulate::{files, sheet::Sheet};
+    use crate::bench::trace;
 
-    fn run(pods: &str, policy: Policy, cpu_pods: CpuPods, demand: Option<u32>, seed: u64) -> Outcome {
-        let nodes = "sn,cpu_milli,memory_mib,gpu,model\na,8000,8000,2,T4\nb,8000,8000,2,A10\nc,4000,4000,0,";
-        let pods = format!("cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec,compute_milli\n{pods}");
-        let nodes = files::nodes(&Sheet::parse("", nodes.as_bytes(), &files::NODE_COLUMNS).unwrap()).unwrap();
-        let pods =
-            files::pods(&Sheet::parse("", pods.as_bytes(), &files::POD_COLUMNS).unwrap(), false).unwrap();
-        Replay { nodes: &nodes, pods: &pods, policy, cpu_pods, demand }.run(seed, |_| {}).unwrap()
+    fn run(pods: &str, policy: Policy, cpu_pods: CpuPods, demand: u32, seed: u64) -> Outcome {
+        let nodes = "cpu_milli,memory_mib,gpu,model\n8000,8000,2,T4\n8000,8000,2,A10\n4000,4000,0,";
+        let pods = format!("cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\n{pods}");
+        let (nodes, pods) = (trace::nodes(nodes.as_bytes()).unwrap(), trace::pods(pods.as_bytes()).unwrap());
+        Replay { nodes: &nodes, pods: &pods, policy, cpu_pods, demand }.run(seed)
     }
 
     fn allocated(pods: &str) -> f64 {
-        run(pods, Policy::Fragmentation, CpuPods::Policy, Some(130), 1).allocated_percent
+        run(pods, Policy::Fragmentation, CpuPods::Policy, 130, 1).allocated_percent
     }
 
     #[test]
-    fn cards_cpu_memory_models_and_compute_each_bound_what_is_allocated() {
+    fn cards_cpu_memory_and_models_each_bound_what_is_allocated() {
         assert_eq!(allocated("1,1,1,300"), 90.0);
         assert_eq!(allocated("4000,1,1,500"), 50.0);
         assert_eq!(allocated("1,8000,1,500"), 25.0);
         assert_eq!(allocated("1,1,1,500,A10|A100"), 50.0);
-        assert_eq!(allocated("1,1,1,100,,300"), 30.0);
         assert_eq!(allocated("1,1,3,1000"), 0.0);
     }
 
     #[test]
     fn pods_are_drawn_or_dropped_until_the_demand_is_just_reached() {
         for listed in [1, 50] {
-            let outcome = run(&"1,1,1,400\n".repeat(listed), Policy::Pack, CpuPods::Policy, Some(130), 1);
+            let outcome = run(&"1,1,1,400\n".repeat(listed), Policy::Pack, CpuPods::Policy, 130, 1);
             assert_eq!((outcome.pods, outcome.unplaced, outcome.demand_percent), (13, 5, 130.0));
             assert_eq!((outcome.curve[50], outcome.curve[130]), (50.0, 80.0));
         }
     }
 
     #[test]
-    fn listed_pods_are_placed_once_and_the_policy_decides_how_many_cards_stay_idle() {
-        let idle = |policy| run(&"1,1,1,250\n".repeat(4), policy, CpuPods::Policy, None, 1).idle_cards;
-        assert_eq!([Policy::Fragmentation, Policy::Pack, Policy::Spread].map(idle), [3, 3, 0]);
-    }
-
-    #[test]
     fn the_stock_scheduler_puts_cpu_pods_in_the_way_of_cards_and_the_policy_does_not() {
         let pods = "4000,4000,0,0\n8000,8000,2,1000\n8000,8000,2,1000";
         let worst =
-            |mode| (1..=8).map(|seed| run(pods, Policy::Fragmentation, mode, None, seed).unplaced).max();
+            |mode| (1..=8).map(|seed| run(pods, Policy::Fragmentation, mode, 100, seed).unplaced).max();
         assert_eq!([CpuPods::Policy, CpuPods::Scheduler].map(worst), [Some(0), Some(1)]);
     }
 }

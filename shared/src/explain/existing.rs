@@ -3,28 +3,26 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
-use vramshare_shared::{
-    Timestamp,
+
+use super::{
+    World,
+    advice::{advise, opt_in},
+    answer::{Advice, Answer, Place, Verdict},
+    turn::Turn,
+};
+use crate::{
     admission::warn_of_spelling,
     api::{ConditionReason, Resize},
     cluster::{Attempt, PodFacts},
     placement::Picker,
-    queue::Waiters,
+    queue::{Waiters, WhatIf},
     steering::not_tried,
 };
 
-use super::{
-    advice::{advise, opt_in},
-    answer::{Advice, Answer, Place, Verdict},
-    turn::Turn,
-    world::World,
-};
-use crate::objects::{is_finished, phase};
-
 /// Without a `world`, only what the pod itself says is passed on.
-pub fn explain(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
+pub fn explain_pod(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
     let facts = PodFacts::of(pod);
     let settings = world.map(|world| world.settings.clone()).unwrap_or_default();
     let request = match &facts.sharing {
@@ -34,7 +32,7 @@ pub fn explain(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
     let mut answer = Answer {
         kind: "Pod".into(),
         namespace: facts.namespace.clone(),
-        name: pod.name_any(),
+        name: facts.name.clone(),
         request: request.iter().flatten().next().map(ToString::to_string),
         ..Answer::default()
     };
@@ -43,7 +41,8 @@ pub fn explain(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
         .flat_map(|world| world.index.nodes())
         .flat_map(|node| node.written().iter().map(move |held| (node, held)));
     let held = held.find(|(_, held)| {
-        held.uid() == Some(&facts.uid) || (facts.id() == Some(&held.id) && !held.is_withdrawn())
+        held.namespace == facts.namespace
+            && (held.uid() == Some(&facts.uid) || (facts.id() == Some(&held.id) && !held.is_withdrawn()))
     });
     if let Some(((node, held), world)) = held.zip(world) {
         answer.places.push(Place::of(&world.index, &node.name, &held.cards));
@@ -80,6 +79,7 @@ pub fn explain(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
             .push("its ticket is from a newer vramshare, or damaged, so its request is only inferred".into());
     }
     let status = pod.status.clone().unwrap_or_default();
+    let phase = status.phase.as_deref().unwrap_or("Pending");
     let unscheduled =
         status.conditions.iter().flatten().find(|it| it.type_ == "PodScheduled" && it.status == "False");
     let scheduler =
@@ -93,15 +93,15 @@ pub fn explain(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
                 .extend(world.and_then(|world| warn_of_spelling(&world.index, pod, &world.settings)));
             answer.warnings.extend(scheduler);
         }
-        _ if is_finished(pod) => {
-            answer.conclude(Verdict::Finished, format!("It has ended, as {}.", phase(pod)));
+        _ if facts.end.is_some() => {
+            answer.conclude(Verdict::Finished, format!("It has ended, as {}.", phase));
             answer.warnings.extend(status.message);
         }
         (_, _, Some((_, held))) if held.is_started() => {
-            answer.conclude(Verdict::Started, format!("It is {}, and holds:", phase(pod)));
+            answer.conclude(Verdict::Started, format!("It is {}, and holds:", phase));
         }
         (_, Some(node), None) if facts.sharing.is_some() => {
-            answer.conclude(Verdict::Reserved, format!("It is {} on node {node}.", phase(pod)));
+            answer.conclude(Verdict::Reserved, format!("It is {} on node {node}.", phase));
         }
         (_, node, Some(_)) => {
             let next = if node.is_some() { "kubelet" } else { "scheduler" };
@@ -150,33 +150,41 @@ fn explain_wait(
         return answer.conclude(Verdict::Waits, format!("It waits. {}", said.unwrap_or_default()));
     };
     let waiters = Waiters::of(&world.index, &Arc::new(pod.clone()));
-    let turn = || Turn::of(&world.index, &world.settings, &waiters, pod, now);
-    let Some(placement) = picker.pick(world.settings.policy, None) else {
-        let refusal = picker.refusal();
+    let placement = picker.pick(world.settings.policy, None);
+    let is_whole = waiters.pods.len() >= waiters.needed;
+    let refusal = match placement {
+        _ if waiters.needed > 1 && is_whole => {
+            let mut what_if = WhatIf::new(&world.index, world.settings.policy, now);
+            let left = what_if.serve(waiters.pods.clone()).pop();
+            left.and_then(|left| Some((what_if.refusal(&left)?, left.shortfall)))
+        }
+        None => Some((picker.refusal(), None)),
+        Some(_) => None,
+    };
+    if let Some((refusal, shortfall)) = refusal {
         let on_its_way = recorded
             .filter(|it| it.reason == ConditionReason::NodeRequested)
             .and_then(|it| it.message.rsplit_once("; "));
-        let summary = on_its_way.map_or("It waits: no node takes it now.".into(), |(_, news)| {
-            format!("It waits for a new node: {news}.")
-        });
+        let summary = match on_its_way {
+            Some((_, news)) => format!("It waits for a new node: {news}."),
+            None => format!("It waits: {}.", shortfall.as_deref().unwrap_or("no node takes it now")),
+        };
         answer.conclude(Verdict::Waits, summary);
-        answer.refused(&refusal);
-        answer
-            .warnings
-            .extend(recorded.filter(|_| waiters.pods.len() < waiters.needed).map(|it| it.message.clone()));
-        answer.turn = (waiters.pods.len() >= waiters.needed).then(turn);
-        answer.advice = advise(&world.index, &world.settings, pod, &refusal, now);
-        return;
-    };
-    answer.places.push(Place::of(&world.index, &placement.node, &placement.cards));
-    answer.conclude(
-        Verdict::Waits,
-        format!("It waits. {} By itself it would fit here:", said.unwrap_or_default()),
-    );
-    if waiters.needed > 1 {
-        answer.turn = (waiters.pods.len() >= waiters.needed).then(turn);
+        answer.refused(&refusal, world.tenant.as_deref());
+        answer.turn = Turn::of(world, &world.index, &waiters, Some(&refusal), now);
+        answer.advice = advise(world, &world.index, &waiters.pods, &refusal, now);
+        answer.advice.retain(|_| is_whole);
+    } else if let Some(placement) = placement {
+        answer.places.push(Place::of(&world.index, &placement.node, &placement.cards));
+        answer.conclude(
+            Verdict::Waits,
+            format!("It waits. {} By itself it would fit here:", said.unwrap_or_default()),
+        );
+    }
+    if !is_whole {
+        answer.warnings.extend(recorded.filter(|_| answer.places.is_empty()).map(|it| it.message.clone()));
         answer.advice.push(Advice::new("Create the rest of its group, and make room for all of them."));
-    } else {
+    } else if answer.refusals.is_empty() && answer.advice.is_empty() {
         answer.warnings.extend(scheduler);
         let text = "It should be placed within seconds. If it is not, check that the webhook runs:";
         answer.advice.push(Advice::run(text, "kubectl vramshare doctor"));

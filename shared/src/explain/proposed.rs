@@ -4,27 +4,26 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
-use kube::ResourceExt;
+use jiff::Timestamp;
 use serde_json::json;
-use vramshare_shared::{
-    Mib, Settings, Timestamp,
+
+use super::{
+    World,
+    advice::{advise, no_surge, opt_in},
+    answer::{Advice, Answer, Place, Verdict},
+    turn::Turn,
+    workload::Workload,
+};
+use crate::{
+    Mib, Settings,
     admission::{self, Proposal},
     cluster::{Cluster as Index, Edit, Labels, PodFacts, QuotaUse},
     names::label,
     placement::{Picker, Reason, Refusal},
     queue::{Waiters, WhatIf, forming_group, would_evict},
     request::Denial,
-    text::{count, quote},
+    text::{count, quote, some_of},
 };
-
-use super::{
-    advice::{advise, no_surge, opt_in},
-    answer::{Advice, Answer, Place, Verdict},
-    turn::{Turn, name_with_priority},
-    workload::Workload,
-    world::World,
-};
-use crate::terminal::some_of;
 
 /// A group's members are all tried at once, so at most this many of one workload are.
 const MAX_MEMBERS: usize = 10_000;
@@ -40,36 +39,31 @@ struct Admitted {
 
 impl Admitted {
     fn pod(&self, number: usize) -> PodFacts {
-        let (mut pod, id) = (self.first.clone(), format!("trial{}x{number}", self.position));
-        pod.sharing.iter_mut().for_each(|sharing| sharing.id.clone_from(&id));
-        PodFacts { uid: id, ..pod }
+        self.first.copy(format!("trial{}x{number}", self.position))
     }
 }
 
-struct Trial {
+struct Trial<'a> {
+    world: &'a World,
     what_if: WhatIf,
-    settings: Settings,
     answers: Vec<Answer>,
     now: Timestamp,
 }
 
-pub fn explain(workloads: &[Workload], world: &World, now: Timestamp) -> Vec<Answer> {
+pub(super) fn explain(workloads: &[Workload], world: &World, now: Timestamp) -> Vec<Answer> {
     let mut trial = Trial {
         what_if: WhatIf::new(&world.index, world.settings.policy, now),
-        settings: world.settings.clone(),
+        world,
         answers: Vec::new(),
         now,
     };
     let mut admitted = Vec::new();
     for (position, workload) in workloads.iter().enumerate() {
         let (kind, name, namespace) =
-            (workload.kind.clone(), workload.name.clone(), workload.pod.namespace());
+            (workload.kind.clone(), workload.name.clone(), workload.pod.metadata.namespace.clone());
         let mut answer = Answer { kind, name, namespace: namespace.unwrap_or_default(), ..Answer::default() };
         let replaced = trial.remove_pods_of(workload);
-        // An apply leaves the number as it is where the file has none, as under a HorizontalPodAutoscaler.
-        let least = if workload.keeps_its_replicas() { replaced.max(1) } else { 1 };
-        let replicas =
-            workload.replicas.map(|replicas| usize::try_from(replicas).unwrap_or(usize::MAX).max(least));
+        let replicas = workload.replicas_after(replaced).map(|replicas| replicas.max(1));
         match admit(workload, trial.what_if.cluster(), &world.settings, now, &mut answer) {
             Ok(Some(first)) => {
                 let has_room = || {
@@ -82,8 +76,7 @@ pub fn explain(workloads: &[Workload], world: &World, now: Timestamp) -> Vec<Ans
                     0
                 };
                 let victims = would_evict(&world.index, &world.settings, &first, surge, now);
-                let outcome = match victims.values().map(|pod| name_with_priority(pod)).sorted().collect_vec()
-                {
+                let outcome = match world.name_victims(victims.values()) {
                     names if !names.is_empty() => Some(format!("evict {}", some_of(&names))),
                     _ => (replaced > 0 && workload.surges_first() && !has_room()).then(|| "wait".into()),
                 };
@@ -120,7 +113,7 @@ pub fn explain(workloads: &[Workload], world: &World, now: Timestamp) -> Vec<Ans
             let summary =
                 format!("Its namespace has not opted in to vramshare. After that: {}", answer.summary);
             answer.conclude(Verdict::Denied, summary);
-            answer.advice.insert(0, opt_in(&answer.namespace, ""));
+            answer.advice = vec![opt_in(&answer.namespace, "")];
         }
     }
     trial.answers
@@ -131,7 +124,7 @@ fn group_of<'a>(world: &World, workload: &'a Admitted) -> Option<(&'a str, &'a s
 }
 
 /// The workload's pod as the picker sees it, if it asks for a share.
-fn admit(
+pub fn admit(
     workload: &Workload,
     index: &Index,
     settings: &Settings,
@@ -143,6 +136,7 @@ fn admit(
         format!("the field {} is not known, and is left out; check its spelling and its indent", quote(path))
     }));
     let mut proposal = Proposal::read(json!(workload.pod), &answer.namespace, settings)?;
+    proposal.gang().inspect(|gang| proposal.join(gang, &workload.gang, settings));
     answer.request = proposal.asked()?.map(|asked| asked.request.to_string());
     proposal.vet(index, settings);
     proposal.vet_workload(index, &workload.object, settings);
@@ -160,7 +154,7 @@ fn admit(
     Ok(Some(PodFacts { created: now, ..pod }))
 }
 
-impl Trial {
+impl Trial<'_> {
     /// Returns how many sharing pods the workload has already.
     fn remove_pods_of(&mut self, workload: &Workload) -> usize {
         let pods = self.what_if.cluster().pods().iter().filter(|pod| pod.end.is_none() && workload.owns(pod));
@@ -178,7 +172,7 @@ impl Trial {
     fn count_against_quota(&mut self, workload: &Admitted, wanted: usize) {
         let (answer, pod) = (&mut self.answers[workload.position], &workload.first);
         let waiting = QuotaUse::of_pod(
-            admission::charge_of(self.what_if.cluster(), pod, None, &self.settings),
+            admission::charge_of(self.what_if.cluster(), pod, None, &self.world.settings),
             &pod.resources,
         );
         let placed = answer
@@ -195,10 +189,8 @@ impl Trial {
             format!("It would be refused: {why}, which is too little for {}.", count(wanted, "pod")),
         );
         answer.places.clear();
-        answer.advice.insert(
-            0,
-            Advice::new("Ask for less, end other pods of the namespace, or have the quota raised."),
-        );
+        answer.advice =
+            vec![Advice::new("Ask for less, end other pods of the namespace, or have the quota raised.")];
     }
 
     fn note_place(&mut self, workload: &Admitted, (node, edit): &(String, Edit)) {
@@ -215,10 +207,12 @@ impl Trial {
         }
     }
 
-    fn note_refusal(&mut self, workload: &Admitted, refusal: &Refusal) {
-        let answer = &mut self.answers[workload.position];
-        answer.refused(refusal);
-        answer.advice = advise(self.what_if.cluster(), &self.settings, &workload.first, refusal, self.now);
+    fn note_refusal(&mut self, workload: &Admitted, waiters: &Waiters, refusal: &Refusal) {
+        let (answer, cluster) = (&mut self.answers[workload.position], self.what_if.cluster());
+        answer.refused(refusal, self.world.tenant.as_deref());
+        answer.advice = advise(self.world, cluster, &waiters.pods, refusal, self.now);
+        answer.turn =
+            Turn::of(self.world, cluster, waiters, Some(refusal), self.now).filter(|_| waiters.needed == 1);
     }
 
     fn conclude(&mut self, workload: &Admitted, wanted: usize) {
@@ -252,11 +246,8 @@ impl Trial {
             match self.what_if.add(&Arc::new(workload.pod(number))) {
                 Ok(place) => self.note_place(workload, &place),
                 Err(refusal) => {
-                    refusal.inspect(|refusal| self.note_refusal(workload, refusal));
-                    let pod = Arc::new(workload.pod(number));
-                    let turn =
-                        Turn::of(self.what_if.cluster(), &self.settings, &Waiters::one(&pod), &pod, self.now);
-                    self.answers[workload.position].turn = Some(turn);
+                    let waiters = Waiters::one(&Arc::new(workload.pod(number)));
+                    refusal.inspect(|refusal| self.note_refusal(workload, &waiters, refusal));
                     break;
                 }
             }
@@ -268,18 +259,22 @@ impl Trial {
         let pods = |it: &&Admitted| {
             (0..it.replicas.unwrap_or(1).min(MAX_MEMBERS)).map(|n| Arc::new(it.pod(n))).collect_vec()
         };
-        let Some(places) = self.what_if.add_group(&workloads.iter().flat_map(pods).collect_vec()) else {
-            return;
-        };
+        let pods = workloads.iter().flat_map(pods).collect_vec();
+        let Some(places) = self.what_if.add_group(&pods) else { return };
         for workload in workloads {
             let prefix = format!("trial{}x", workload.position);
             for place in places.placed.iter().filter(|(_, edit)| edit.id().starts_with(&prefix)) {
                 self.note_place(workload, place);
             }
-            if let Some((_, Some(refusal))) =
+            if let Some((pod, Some(refusal))) =
                 places.unplaced.iter().find(|(pod, _)| pod.uid.starts_with(&prefix))
             {
-                self.note_refusal(workload, refusal);
+                let all = || Waiters { needed: pods.len(), pods: pods.clone() };
+                self.note_refusal(
+                    workload,
+                    &places.shortfall.as_ref().map_or_else(|| Waiters::one(pod), |_| all()),
+                    refusal,
+                );
             }
             match &places.shortfall {
                 Some(why) => {
@@ -307,7 +302,7 @@ impl Trial {
         let nodes = cluster.nodes().filter(|node| node.ledger.is_some() && !is_skipped(&node.name));
         let nodes = nodes.map(|node| node.name.clone()).collect_vec();
         if nodes.is_empty() {
-            self.note_refusal(workload, &refusal);
+            self.note_refusal(workload, &Waiters::one(&Arc::new(workload.first.clone())), &refusal);
             return self.conclude(workload, 0);
         }
         refusal.nodes.clear();
@@ -318,7 +313,7 @@ impl Trial {
             }
         }
         let answer = &mut self.answers[workload.position];
-        answer.refused(&refusal);
+        answer.refused(&refusal, self.world.tenant.as_deref());
         if !refusal.nodes.is_empty() {
             answer.advice.push(Advice::new("Ask for less, make room on those nodes, or select other nodes."));
         }
