@@ -13,8 +13,8 @@ use vramshare_shared::{
 };
 
 use crate::{
-    site::{Site, manifest},
-    support::{at, ledger, merge, node, object},
+    site::{Site, manifest, priority},
+    support::{at, gib, ledger, merge, node, object},
 };
 
 const MODELS: [(&str, u64); 3] = [("T4", 16), ("L4", 24), ("A100", 40)];
@@ -295,16 +295,19 @@ fn when_any_one_suggestion_is_carried_out_the_pod_is_placed() {
 }
 
 #[test]
-fn booked_compute_is_named_where_it_is_in_the_way_and_not_priorities() {
-    let mut scene = Scene::random(&mut StdRng::seed_from_u64(0));
-    let (mut ledger, mut request) = (ledger("a", &[16]), Request::of(Amount::Memory(Mib::gib(1))));
-    ledger.spec.agent.features.insert(feature::COMPUTE_SHARES.into());
-    request.compute.guarantee = Fraction::from_millionths(800_000);
-    scene.nodes = vec![(json!(node("a", json!({}))), ledger)];
-    scene.running = vec![("r".into(), "a0".into(), request, json!({"spec": {"priority": 9}}))];
-    let half = json!({"metadata": {"annotations": {"vramshare.io/compute": "0.5"}}});
-    (scene.pod, scene.members, scene.quotas) =
-        (manifest(&[json!({"vramshare.io/gpu-mem": "1Gi"})], half), 1, None);
-    let said = json!(scene.explain(false)).to_string();
-    assert!(said.contains("Ask for at most 20% guaranteed compute") && !said.contains("priorit"), "{said}");
+fn booked_compute_is_named_where_it_is_in_the_way_and_is_preempted_like_memory() {
+    for (held_at, victims) in [(9, 0), (-1, 1)] {
+        let (mut site, mut request) = (Site::new(&[("a", &[16])]), gib(1));
+        site.change("a", |spec| _ = spec.agent.features.insert(feature::COMPUTE_SHARES.into()));
+        request.compute.guarantee = Fraction::from_millionths(800_000);
+        site.run("r", "a0", request.clone(), priority(held_at));
+        site.wait("p", request, json!({}));
+        let question = Question { pods: vec![object(site.object("p"))], ..Default::default() };
+        let answer = World { index: site.cluster, settings: site.settings, tenant: None }
+            .answer(question, at(0))
+            .remove(0);
+        assert!(answer.refusals[0][0].reason.contains("only 20% of its compute"));
+        assert_eq!(answer.advice[0].text, "Ask for at most 20% guaranteed compute.");
+        assert_eq!(answer.turn.unwrap().victims.len(), victims);
+    }
 }

@@ -153,7 +153,7 @@ fn the_gangs_of_other_projects_start_whole_and_on_distinct_cards() {
         ("kuberay-coscheduling", 3, 0),
         ("kuberay-volcano", 3, 0),
         ("kuberay-yunikorn", 3, 0),
-        // Each replica of two hosts is a gang.
+        // Each replica of two hosts is a gang, and may share its cards with the other.
         ("kuberay-multihost", 4, 2),
         // Ray's workers are independent by default.
         ("kuberay", 3, 2),
@@ -172,7 +172,8 @@ fn the_gangs_of_other_projects_start_whole_and_on_distinct_cards() {
         };
         assert_eq!(held(&vec![2; ranks - 1]).len(), on_too_few, "{file}");
         let on_roomy = held(&vec![16; ranks]);
-        assert!(on_roomy.len() == ranks && on_roomy.iter().all_unique(), "{file}: {on_roomy:?}");
+        let apart = if file == "kuberay-multihost" { 2 } else { ranks };
+        assert_eq!((on_roomy.len(), on_roomy.iter().unique().count()), (ranks, apart), "{file}");
     }
 }
 

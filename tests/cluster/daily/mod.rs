@@ -18,8 +18,9 @@ pub fn page(name: &str) -> Result<String> {
     Ok(fs::read_to_string(checkout::root().join("docs").join(name))?)
 }
 
-/// Runs a script that stops at the first failure, with `$1` as `input` and `k` as kubectl. Returns all that it printed.
+/// Runs a script that stops at the first failure, with `$1` as `input`, `k` as kubectl and `v` as the plugin. Returns all that it printed.
 pub async fn shell(cluster: &Cluster, namespace: &Namespace, script: &str, input: &str) -> Result<String> {
-    let script = format!("exec 2>&1; k() {{ kubectl --namespace {} \"$@\"; }}; {script}", namespace.name);
+    let commands = r#"k() { kubectl -n "$n" "$@"; }; v() { kubectl vramshare -n "$n" "$@"; }"#;
+    let script = format!("exec 2>&1; n={}; {commands}; {script}", namespace.name);
     run(cluster.command("sh").args(["-ec", &script, "sh", input])).await
 }

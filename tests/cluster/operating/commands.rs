@@ -70,7 +70,7 @@ async fn status_top_and_explain_show_who_holds_what_to_each_user_as_far_as_their
     assert_says(&site.cli("explain pod/llm").await?, "It is Running, and holds: 10 GiB on a/0");
     let why = site.cli("explain late").await?;
     assert_says(&why, "a: the largest free share is 6 GiB, on card 0");
-    assert_says(&why, &format!("Ask for 6 GiB or less. - End {namespace}/llm on a, which frees 10 GiB."));
+    assert_says(&why, &format!("Ask for 6 GiB or less. - End {namespace}/c on a, which frees 12 GiB."));
 
     assert_says(
         &site.cli("status --as=nobody").await.unwrap_err().to_string(),

@@ -150,7 +150,7 @@ async fn prometheus_has_data_for_every_dashboard_query_and_every_metric_that_an_
         let query = query.replace("$namespace", &site.namespace.name).replace("$node", "a");
         has_data(&query.replace("$__rate_interval", "5m").replace("$__range", "30d")).await?;
     }
-    for query in blocks(&page("operating.md")?, "promql").concat().lines() {
+    for query in blocks(&(page("operating.md")? + &page("capacity.md")?), "promql").concat().lines() {
         has_data(&format!("{query} > 0")).await?;
     }
     for variable in items(&dashboard["templating"]["list"]).filter_map(|variable| variable["query"].as_str())

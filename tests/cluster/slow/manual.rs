@@ -1,4 +1,5 @@
-//! Every command on the pages for tenants and for operators, in order. Monitoring needs the Prometheus Operator, and is left out.
+//! Every command on the pages for tenants and for operators, in order, under the role that the page names.
+//! Monitoring needs the Prometheus Operator, and is left out.
 
 use std::{fs, os::unix::fs::symlink};
 
@@ -22,7 +23,7 @@ async fn both_pages_can_be_followed_and_a_tenant_sees_only_its_own_pods() -> Res
         let script = script.replace("IMAGE", WORKLOAD_IMAGE).replace("NODE", "a");
         run(cluster.command("timeout").args(["180", "sh", "-ec", &script]).current_dir(&folder)).await
     };
-    let as_tenant = async |script: &str| shell(&format!("KUBECONFIG=$PWD/tenant\n{script}")).await;
+    let as_tenant = async |script: &str| shell(&format!("exec 2>&1; KUBECONFIG=$PWD/tenant\n{script}")).await;
     let operating = page("operating.md")?;
     let (daily_work, _) = operating.split_once("## Monitoring").context("the page has changed")?;
     let (operators, tenants) = (blocks(daily_work, "sh"), blocks(&page("using.md")?, "sh"));
@@ -35,6 +36,8 @@ async fn both_pages_can_be_followed_and_a_tenant_sees_only_its_own_pods() -> Res
     json_patch::merge(&mut config["users"][0]["user"], &json!({"as": "member", "as-groups": ["team-a"]}));
     config["contexts"][0]["context"]["namespace"] = "team-a".into();
     fs::write(folder.path().join("tenant"), config.to_string())?;
+    json_patch::merge(&mut config["users"][0]["user"], &json!({"as": "auditor", "as-groups": null}));
+    fs::write(folder.path().join("auditor"), config.to_string())?;
     let team = cluster.open_namespace("team-a", true).await?;
     cluster.wait_for("the role to count", async || as_tenant("kubectl auth can-i create pods").await).await?;
     assert!(as_tenant("kubectl get gpunodes").await.is_err());
@@ -55,7 +58,9 @@ async fn both_pages_can_be_followed_and_a_tenant_sees_only_its_own_pods() -> Res
     assert_says(&printed, "team-a Deployment/web 2 8 GiB 3000 MiB 32 GiB");
     assert_says(&printed, &(6u64 << 30).to_string());
     assert!(
-        !printed.contains("private") && as_tenant("kubectl vramshare top -A").await.is_err(),
+        !printed.contains("private")
+            && !printed.contains("denied")
+            && as_tenant("kubectl vramshare top -A").await.is_err(),
         "{printed}"
     );
     let too_large = as_tenant("sed s/4Gi/9Gi/ web.yaml | kubectl apply --dry-run=server -f - 2>&1").await?;
@@ -76,8 +81,18 @@ async fn both_pages_can_be_followed_and_a_tenant_sees_only_its_own_pods() -> Res
     assert_says(&printed, "team-a 2 12 GiB");
     assert_says(&printed, "It replaces the 2 pods that it has now");
     assert_says(&printed, "node/a drained");
-    let seen = vramshare(&cluster, "top -A --as=auditor").await?.text;
-    assert!(seen.contains("private") && !seen.contains("denied"), "{seen}");
+    let capacity = page("capacity.md")?;
+    let (planning, _) = capacity.split_once("## Autoscaling").context("the page has changed")?;
+    let audit = ["status", "top -A --by owner", "explain -n team-a -f web.yaml"]
+        .map(|it| format!("kubectl vramshare {it}\n"));
+    let audit =
+        [audit.concat(), blocks(planning, "sh").concat(), blocks(&page("reference.md")?, "sh").concat()]
+            .concat();
+    let seen = shell(&format!("exec 2>&1; KUBECONFIG=$PWD/auditor\n{audit}")).await?;
+    assert!(
+        seen.contains("Pod/private") && seen.contains("would be booked") && !seen.contains("denied"),
+        "{seen}"
+    );
 
     cluster.kubectl(&["label", "node", "b", "vramshare.io/enabled=false", "--overwrite"]).await?;
     vramshare(&cluster, "doctor").await?.has_finding(

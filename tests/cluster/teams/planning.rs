@@ -13,7 +13,7 @@ async fn simulate_names_the_pods_that_would_wait_and_the_nodes_that_it_names_ser
     namespace.wait_for_running(1).await?;
     let more = json!(TestPod::new("embed").gpu_mem("12Gi").deployment(9)?).to_string();
     let simulate = async |flags: &str| {
-        shell(&cluster, &namespace, &format!(r#"echo "$1" | k vramshare simulate {flags}"#), &more).await
+        shell(&cluster, &namespace, &format!(r#"echo "$1" | v simulate {flags}"#), &more).await
     };
     assert_says(
         &simulate("").await?,

@@ -11,19 +11,18 @@ async fn a_tenant_is_told_its_room_and_why_it_waits_and_nothing_of_other_teams_p
     let other = cluster.namespace().await?;
     other.run(&TestPod::new("secret-project").gpu_mem("30Gi")).await?;
     namespace.kubectl(&["create", "rolebinding", "team", "--clusterrole=edit", "--user=member"]).await?;
-    let mut said =
-        until_says(site, "k vramshare status --as=member", "", "NVIDIA A100 1 40 GiB 10 GiB 10 GiB").await?;
+    let mut said = until_says(site, "v status --as=member", "", "NVIDIA A100 1 40 GiB 10 GiB 10 GiB").await?;
     assert_says(&said, "Tesla T4 4 16 GiB 16 GiB 64 GiB");
 
     let (small, large) = (TestPod::new("small").gpu_mem("4Gi"), TestPod::new("large").gpu_mem("20Gi"));
-    let explain = r#"echo "$1" | k vramshare explain --as=member -f -"#;
+    let explain = r#"echo "$1" | v explain --as=member -f -"#;
     said += &until_says(site, explain, &small.json().to_string(), "It fits: 4 GiB on a/").await?;
     namespace.create(&large).await?;
     let advice = "Wait for the end of 1 pod of other namespaces on b, which frees 30 GiB.";
-    for question in ["k vramshare explain large --as=member", &format!("! {explain}")] {
+    for question in ["v explain large --as=member", &format!("! {explain}")] {
         said += &until_says(site, question, &large.json().to_string(), advice).await?;
     }
-    said += &shell(cluster, namespace, "k vramshare explain large --as=member -o json", "").await?;
+    said += &shell(cluster, namespace, "v explain large --as=member -o json", "").await?;
     for secret in ["secret-project", &other.name, "denied"] {
         assert!(!said.contains(secret), "{said}");
     }

@@ -43,7 +43,8 @@ async fn the_ranks_that_real_controllers_make_start_together_on_distinct_cards()
         (include_str!("made/jobset.jsonl"), 4),
         (include_str!("made/trainer-coscheduling.jsonl"), 3),
         (include_str!("made/kuberay-volcano.jsonl"), 3),
-        (include_str!("made/kuberay-multihost.jsonl"), 4),
+        // Two gangs, which may share cards with each other.
+        (include_str!("made/kuberay-multihost.jsonl"), 2),
     ] {
         let mut pods: Vec<Value> = made.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
         let gang = pods.remove(0);
@@ -79,11 +80,11 @@ async fn drain_evicts_a_group_whole_or_not_at_all_and_its_owner_sees_the_reason(
     namespace.wait_for_running(2).await?;
     let card = namespace.pod("m0").await?.booked_uuid().context("it has no card")?.to_owned();
     namespace.kubectl(&["create", "pdb", "m1", "--selector=rank=m1", "--min-available=1"]).await?;
-    let blocked = r#"! k vramshare drain "a/$1" --force --timeout=2s"#;
+    let blocked = r#"! v drain "a/$1" --force --timeout=2s"#;
     until_says(site, blocked, &card, &format!("waiting to evict pod {}/m0", namespace.name)).await?;
     assert!(namespace.pods().await?.iter().all(|pod| pod.metadata.deletion_timestamp.is_none()));
 
-    let drain = r#"k delete pdb m1; k vramshare drain "a/$1" --force --reason "the fan rattles"; k vramshare uncordon "a/$1""#;
+    let drain = r#"k delete pdb m1; v drain "a/$1" --force --reason "the fan rattles"; v uncordon "a/$1""#;
     assert_says(
         &shell(cluster, namespace, drain, &card).await?,
         &format!("evicting pod {}/m1", namespace.name),
