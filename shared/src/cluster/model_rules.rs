@@ -46,7 +46,7 @@ impl ModelRules {
                 return Err(wrong(format!("{} is no model", quote(name))));
             }
             let quota = quota.map(|size| size.trim().parse()).transpose();
-            Ok(ModelRule { pattern, quota: quota.map_err(|cause| wrong(format!("{cause}")))? })
+            Ok(ModelRule { pattern, quota: quota.map_err(wrong)? })
         };
         let items = text.split([',', ';', '\n']).map(str::trim).filter(|item| !item.is_empty());
         let mut rules: Vec<_> = items.take(MAX_RULES + 1).map(rule).collect::<Result<_, _>>()?;

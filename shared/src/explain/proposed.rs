@@ -135,7 +135,8 @@ pub fn admit(
     answer.warnings.extend(unknown.map(|path| {
         format!("the field {} is not known, and is left out; check its spelling and its indent", quote(path))
     }));
-    let mut proposal = Proposal::read(json!(workload.pod), &answer.namespace, settings)?;
+    let namespace = workload.pod.metadata.namespace.as_deref().unwrap_or_default();
+    let mut proposal = Proposal::read(json!(workload.pod), namespace, settings)?;
     proposal.gang().inspect(|gang| proposal.join(gang, &workload.gang, settings));
     answer.request = proposal.asked()?.map(|asked| asked.request.to_string());
     proposal.vet(index, settings);
@@ -145,7 +146,7 @@ pub fn admit(
     answer.request = Some(asked.request.to_string());
     let pod = index.with_priority(pod);
     admission::decide(index, &pod, settings, now, None)?;
-    answer.warnings.extend(index.quotas().unforeseen(&answer.namespace).map(|name| {
+    answer.warnings.extend(index.quotas().unforeseen(namespace).map(|name| {
         format!("the {name} is considered only in part; a server-side dry run of a pod shows the rest")
     }));
     if pod.unbound().is_some_and(|unbound| unbound.gated) {

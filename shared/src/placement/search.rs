@@ -32,6 +32,9 @@ struct Rank {
     cost: Cost,
 }
 
+/// The positions of a node's cards, and what they cost.
+type Choice = (Vec<usize>, Cost);
+
 struct Search<'a, 'p> {
     picker: &'p Picker<'a>,
     policy: Policy,
@@ -150,7 +153,7 @@ impl<'a, 'p> Search<'a, 'p> {
         offer: &Offer,
         cards: &'a [Card],
         squeeze: Squeeze,
-    ) -> Option<([u32; 2], (Vec<usize>, Cost))> {
+    ) -> Option<([u32; 2], Choice)> {
         let scorer = self.cramped.as_mut().filter(|_| squeeze > Squeeze::None).unwrap_or(&mut self.scorer);
         match self.siblings.on(&offer.node) {
             None => Some(([0; 2], scorer.best_cards(offer, cards)?)),

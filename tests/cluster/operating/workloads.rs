@@ -63,6 +63,8 @@ async fn replicas_get_two_cards_and_none_that_a_pod_has_filled_beyond_its_bookin
     let greedy = site.run("greedy", "2Gi", 0).await?;
     site.use_memory(&greedy, 0, 15 * 1024)?;
     site.wait_for_card(0, "13 GiB beyond its booking", |card| card.outside_mib.get() == 13 * 1024).await?;
+    let status = site.cli("status").await?;
+    assert!(!status.contains("outside any share"), "{status}");
     site.namespace.create_object(&TestPod::new("web").gpu_mem("2Gi").deployment(3)?).await?;
     let pods = site.namespace.wait_for_running(4).await?;
     let counts =
