@@ -7,6 +7,7 @@ mod allocate;
 mod cap;
 mod decide;
 mod device_plugin;
+mod dra;
 mod host;
 mod http;
 mod ledger_writer;

@@ -147,7 +147,7 @@ pub fn render(options: &Options, state: &SharedState, counters: &Counters) -> St
         let Some(spec) = spec else { return };
         let usage = state.usage.report(Timestamp::now());
         for card in &spec.cards {
-            let index = card.index.to_string();
+            let index = card.name().to_string();
             let place = labels([("node", node), ("card", &index), ("uuid", &card.uuid)]);
             let of_card = [place.clone(), labels([("model", &card.model)])].concat();
             capacity(&of_card, card.capacity_mib.bytes());
@@ -156,7 +156,7 @@ pub fn render(options: &Options, state: &SharedState, counters: &Counters) -> St
             short(&of_card, card.short_mib.bytes());
             lent(&of_card, spec.started().map(|held| held.loan(&card.uuid).bytes()).sum());
             healthy(&of_card, card.fault.is_none().into());
-            cordoned(&of_card, spec.cordoned.contains(&card.uuid).into());
+            cordoned(&of_card, spec.cordon_of(card).is_some().into());
             let reading = usage.cards.get(&card.uuid);
             if let Some(reading) = reading {
                 used(&of_card, reading.used_mib.bytes());

@@ -1,4 +1,4 @@
-//! Noticing other device plugins that serve the same cards.
+//! Noticing other device plugins that serve the same cards. [`crate::dra`] does the same for NVIDIA's DRA driver.
 
 use std::{path::Path, sync::Arc, time::Duration};
 
@@ -32,6 +32,14 @@ pub async fn watch(options: Arc<Options>, state: SharedState) {
         if let Some(offers) = others_offers(&options).await {
             let clash = state.read(|state| clash(&options, state, &offers));
             state.set(|state| &mut state.clash, clash);
+            let ids = offers
+                .iter()
+                .filter(|offer| offer.resource_name.starts_with("nvidia.com/"))
+                .flat_map(|it| &it.device_ids);
+            // GKE's plugin names a slice as in nvidia0/gi1.
+            let slices =
+                ids.filter(|id| id.starts_with("MIG-") || id.contains("/gi")).cloned().sorted().collect();
+            state.set(|state| &mut state.slices_of_others, slices);
             let serves_cards = offers.iter().any(|offer| offer.resource_name == resource::NVIDIA_GPU);
             state.set(|state| &mut state.nvidia_plugin, serves_cards);
         }
@@ -63,7 +71,11 @@ fn clash(options: &Options, state: &State, offers: &[ContainerDevices]) -> Optio
         let serving = offers.iter().filter(|offer| offer.device_ids.iter().any(|id| names_card(id, card)));
         serving.map(|offer| &offer.resource_name).min()
     };
-    let shared = state.shared_cards().filter_map(|card| Some((card.index, rival(card)?))).collect_vec();
+    let shared = state
+        .shared_cards()
+        .filter(|card| card.slice.is_none())
+        .filter_map(|card| Some((card.index, rival(card)?)))
+        .collect_vec();
     let (_, resource) = shared.first()?;
     let indexes = shared.iter().map(|(index, _)| index).join(",");
     Some(format!(

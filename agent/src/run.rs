@@ -16,7 +16,7 @@ use vramshare_runtime::events::Events;
 use crate::{
     allocate::Allocator,
     cap::{MemoryCap, lender},
-    device_plugin,
+    device_plugin, dra,
     host::{lock_file, nvml, record_file::RecordFile},
     http,
     ledger_writer::LedgerWriter,
@@ -68,6 +68,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut tasks = JoinSet::new();
     tasks.spawn(http::serve(listener, options.clone(), state.clone(), counters));
     tasks.spawn(watches::follow(options.clone(), client.clone(), state.clone()));
+    tasks.spawn(dra::follow(options.node_name.clone(), client.clone(), state.clone()));
     let (survey, surveys) = watch::channel(Survey::default());
     let xids = record.read(|record| record.xids.clone());
     tasks.spawn(nvml::survey(options.driver_root.clone(), options.xids.clone(), xids, survey));

@@ -7,7 +7,11 @@ use std::{
 
 use itertools::Itertools;
 use tokio::{sync::watch, task::spawn_blocking};
-use vramshare_shared::{Mib, api::Reservation, usage::CardUsage};
+use vramshare_shared::{
+    Mib,
+    api::{Fault, FaultReason, Reservation},
+    usage::CardUsage,
+};
 
 use crate::{
     decide::{
@@ -28,7 +32,14 @@ pub async fn attribute(
 ) {
     state.until(State::has_listed).await;
     while surveys.changed().await.is_ok() {
-        let survey = surveys.borrow_and_update().clone();
+        let mut survey = surveys.borrow_and_update().clone();
+        for card in
+            survey.cards.iter_mut().map(|it| &mut it.card).filter(|card| !options.handover.can_give(card))
+        {
+            let words =
+                "/proc/driver/nvidia-caps/mig-minors does not name its device files; choose another handover";
+            card.fault.get_or_insert(Fault::new(FaultReason::MigMode, words));
+        }
         record.change(|record| record.xids.clone_from(&survey.xids));
         let record_problem = record.check();
         let device_problem = options.handover.problem(&device_files::missing(options.dev_dir.as_deref()));

@@ -8,7 +8,7 @@ use std::{
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
-use kube::{Client, Resource, ResourceExt, runtime::watcher::Event};
+use kube::{Api, Client, Resource, ResourceExt, runtime::watcher::Event};
 use serde::de::DeserializeOwned;
 use vramshare_runtime::{Interrupted, Selector};
 use vramshare_shared::{
@@ -83,5 +83,5 @@ async fn watch<K>(
             Err(Interrupted) => state.pods.kubelet_relists(Instant::now() + KUBELET_RELIST),
         });
     };
-    vramshare_runtime::watch(client, selector, 25, receive).await;
+    vramshare_runtime::watch(Api::all(client.clone()), selector, 25, receive).await;
 }

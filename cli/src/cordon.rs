@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use kube::api::PostParams;
 use vramshare_shared::{
-    api::{Decoded, GpuNode, GpuNodeSpec},
+    api::{Decoded, GpuNode, GpuNodeSpec, Reservation},
     text::count,
 };
 
@@ -22,7 +22,7 @@ const LONGEST_REASON: usize = 256;
 
 #[derive(clap::Args)]
 pub struct CardArg {
-    /// The card, as NODE/INDEX or NODE/UUID
+    /// The card, as NODE/INDEX or NODE/UUID; NODE/INDEX:SLICE is one MIG slice
     #[arg(value_name = "NODE/CARD", value_parser = parse_card)]
     card: (String, String),
 }
@@ -55,6 +55,17 @@ pub struct Chosen {
     pub name: String,
     pub uuid: String,
     pub ledger: GpuNode,
+}
+
+impl Chosen {
+    /// The reservations on it, or on its slices.
+    pub fn holders(&self) -> impl Iterator<Item = &Reservation> {
+        let is_it = |uuid: &String| {
+            *uuid == self.uuid
+                || self.ledger.spec.card(uuid).is_some_and(|card| *card.physical_uuid() == self.uuid)
+        };
+        self.ledger.spec.reservations.iter().filter(move |held| held.cards.keys().any(is_it))
+    }
 }
 
 impl CardArg {
@@ -130,9 +141,9 @@ impl Args {
 }
 
 pub async fn cordon(args: Args, options: &connection::Options) -> Result<ExitCode> {
-    let (Chosen { uuid, ledger, .. }, said) = args.close(&options.connect().await?).await?;
-    match ledger.spec.reservations.iter().filter(|held| held.cards.contains_key(&uuid)).count() {
-        pods if pods > 0 && !ledger.spec.cordoned.contains(&uuid) => {
+    let (card, said) = args.close(&options.connect().await?).await?;
+    match card.holders().count() {
+        pods if pods > 0 && !card.ledger.spec.cordoned.contains(&card.uuid) => {
             say(format!("{said}; it keeps its {}", count(pods, "pod")))
         }
         _ => say(said),
@@ -156,12 +167,15 @@ pub async fn uncordon(card: CardArg, options: &connection::Options) -> Result<Ex
 
 /// The UUID of the card meant. A cordoned card that has left the node can still be named by its UUID.
 fn find(spec: &GpuNodeSpec, name: &str) -> Result<String> {
-    let by_index = spec.cards.iter().filter(|card| name.parse() == Ok(card.index)).map(|card| &card.uuid);
-    let uuids = spec.cards.iter().map(|card| &card.uuid).chain(&spec.cordoned);
+    let by_index = spec.cards.iter().filter_map(|card| match name.parse() == Ok(card.index) {
+        true => Some(card.physical_uuid()),
+        false => (name == card.name().to_string()).then_some(&card.uuid),
+    });
+    let uuids = spec.cards.iter().flat_map(|card| [&card.uuid, card.physical_uuid()]).chain(&spec.cordoned);
     match &by_index.chain(uuids.filter(|uuid| uuid.eq_ignore_ascii_case(name))).unique().collect_vec()[..] {
         [uuid] => Ok(uuid.to_string()),
         [] if spec.cards.is_empty() => bail!("it has no cards"),
-        [] => bail!("it has no card `{name}`, only {}", spec.cards.iter().map(|card| card.index).join(", ")),
+        [] => bail!("it has no card `{name}`, only {}", spec.cards.iter().map(|card| card.name()).join(", ")),
         uuids => bail!("index {name} has shifted between cards; name one of {}", uuids.iter().join(", ")),
     }
 }

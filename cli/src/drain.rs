@@ -14,7 +14,6 @@ use kube::{
 };
 use tokio::time::{Instant, sleep};
 use vramshare_shared::{
-    api::Reservation,
     cluster::{Cluster as Index, PodFacts},
     names::label,
     queue::group_of,
@@ -96,7 +95,7 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
                 said.insert((pod.uid(), line.clone())).then(|| say(line));
             }
         }
-        let left = holders(&card).count() - staying;
+        let left = card.holders().count() - staying;
         if left == 0 {
             let kept = if staying > 0 {
                 format!("; it keeps {} of DaemonSets", count(staying, "pod"))
@@ -172,7 +171,7 @@ async fn tell_owner(cluster: &Cluster, pod: &Pod, card: &Chosen) {
 
 fn is_on(card: &Chosen, pod: &Pod) -> bool {
     let facts = PodFacts::of(pod);
-    holders(card).any(|held| held.uid().map_or(facts.id() == Some(&held.id), |uid| uid == facts.uid))
+    card.holders().any(|held| held.uid().map_or(facts.id() == Some(&held.id), |uid| uid == facts.uid))
 }
 
 /// Each pod by itself, or with the other running members of its group, which come first. So for as long as any member is
@@ -202,10 +201,6 @@ async fn with_their_groups(cluster: &Cluster, pods: Vec<Pod>) -> Result<Vec<Vec<
 
 fn is_staying(pod: &Pod) -> bool {
     !is_finished(pod) && pod.metadata.deletion_timestamp.is_none()
-}
-
-fn holders(card: &Chosen) -> impl Iterator<Item = &Reservation> {
-    card.ledger.spec.reservations.iter().filter(|held| held.cards.contains_key(&card.uuid))
 }
 
 impl Args {

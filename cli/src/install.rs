@@ -5,7 +5,7 @@ use k8s_openapi::api::{
     core::v1::{Node, PodTemplateSpec},
 };
 use kube::ResourceExt;
-use vramshare_shared::names::label;
+use vramshare_shared::{cluster::NodeFacts, names::label};
 
 use crate::connection::{Cluster, get};
 
@@ -31,9 +31,11 @@ pub async fn find_namespace(cluster: &Cluster) -> String {
 
 /// Whether the DaemonSet's affinity selects this node.
 pub fn wants_agent(node: &Node) -> bool {
-    let is = |key, value| node.labels().get(key).is_some_and(|actual| actual == value);
-    [label::ENABLED, "gpushare", "SharedGPU"].into_iter().any(|key| is(key, "true"))
-        && !is(label::ENABLED, "false")
+    NodeFacts::of(node).wants_agent()
+}
+
+pub fn is_paused(node: &Node) -> bool {
+    node.labels().get(label::PAUSED).is_some_and(|value| value == "true")
 }
 
 /// The value of `--NAME=VALUE` among a template's arguments; empty for a switch.

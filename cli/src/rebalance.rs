@@ -149,7 +149,7 @@ fn describe(index: &Index, card: &Emptying, moves: &[Move], suffix: &str) -> Str
     let name = |node: &str, cards: &Shares| {
         let all = index.node(node).and_then(|node| node.spec()).into_iter().flat_map(|spec| &spec.cards);
         all.filter(|card| cards.contains_key(&card.uuid))
-            .map(|card| format!("{node}/{}", card.index))
+            .map(|card| format!("{node}/{}", card.name()))
             .join(", ")
     };
     let from = name(&card.node, &card.claim.cards);

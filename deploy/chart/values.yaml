@@ -32,7 +32,7 @@ migration:
 spellings:
   hami: false
   kai: false
-  # nvidia.com/gpu: n gets n whole cards of ours, in the namespaces that have opted in.
+  # nvidia.com/gpu and nvidia.com/mig-… get whole cards and slices of ours, in the namespaces that have opted in.
   nvidia: false
 
 autoscaling:
@@ -43,7 +43,8 @@ autoscaling:
   #   cardMemory: 14Gi    # what one card can hand out
   #   cards: 4            # these three are of the largest node, less what DaemonSets take
   #   cpu: 46
-  #   memory: 180Gi
+  #   memory: 170Gi
+  #   resources: {}       # others that pods request, such as {ephemeral-storage: 80Gi}
   #   labels: {}          # other labels of its nodes that pods select
   #   fixed: false        # true: no autoscaler grows it
   pools: []
@@ -137,6 +138,8 @@ agent:
   driverRoot: ""
   # Needed where no runtime gives an unprivileged container the cards' device files.
   privileged: false
+  # Give the agent the right to see MIG slices. That makes it privileged.
+  mig: false
   # How long a card must stay quiet after a fatal Xid before it takes pods again.
   recoveryPeriod: 5m
   # The Xids that withdraw no card. A program causes these, as with a bad address.

@@ -109,6 +109,8 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [get, list, watch]
+  # To leave alone the cards that NVIDIA's DRA driver offers.
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
   # For the label vramshare.io/memory-cap.
   - apiGroups: [""]
     resources: [namespaces]
@@ -326,11 +328,14 @@ spec:
             nodeSelectorTerms:
               - matchExpressions:
                   - {key: vramshare.io/enabled, operator: In, values: ["true"]}
+                  - {key: vramshare.io/paused, operator: NotIn, values: ["true"]}
               - matchExpressions:
                   - {key: gpushare, operator: In, values: ["true"]}
+                  - {key: vramshare.io/paused, operator: NotIn, values: ["true"]}
                   - {key: vramshare.io/enabled, operator: NotIn, values: ["false"]}
               - matchExpressions:
                   - {key: SharedGPU, operator: In, values: ["true"]}
+                  - {key: vramshare.io/paused, operator: NotIn, values: ["true"]}
                   - {key: vramshare.io/enabled, operator: NotIn, values: ["false"]}
       containers:
         - name: agent
@@ -555,7 +560,7 @@ webhooks:
                   !p.metadata.labels[key].matches("^0+([.]0*)?%?$")) ||
               has(p.metadata.annotations) && p.metadata.annotations.exists(key,
                 (key.startsWith("vramshare.io/")) &&
-                  !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|group(-size|-allows)?|compute(-limit)?)$") &&
+                  !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|isolated|group(-size|-allows)?|compute(-limit)?)$") &&
                   !p.metadata.annotations[key].matches("^0+([.]0*)?%?$"))) ||
             has(p.spec) && ["containers", "initContainers"].exists(list,
               list in p.spec && p.spec[list] != null && p.spec[list].exists(c,
@@ -626,7 +631,7 @@ webhooks:
                   !p.metadata.labels[key].matches("^0+([.]0*)?%?$")) ||
               has(p.metadata.annotations) && p.metadata.annotations.exists(key,
                 (key.startsWith("vramshare.io/")) &&
-                  !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|group(-size|-allows)?|compute(-limit)?)$") &&
+                  !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|isolated|group(-size|-allows)?|compute(-limit)?)$") &&
                   !p.metadata.annotations[key].matches("^0+([.]0*)?%?$"))) ||
             has(p.spec) && ["containers", "initContainers"].exists(list,
               list in p.spec && p.spec[list] != null && p.spec[list].exists(c,
@@ -663,7 +668,7 @@ webhooks:
                   !p.metadata.labels[key].matches("^0+([.]0*)?%?$")) ||
               has(p.metadata.annotations) && p.metadata.annotations.exists(key,
                 (key.startsWith("vramshare.io/")) &&
-                  !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|group(-size|-allows)?|compute(-limit)?)$") &&
+                  !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|isolated|group(-size|-allows)?|compute(-limit)?)$") &&
                   !p.metadata.annotations[key].matches("^0+([.]0*)?%?$"))) ||
             has(p.spec) && ["containers", "initContainers"].exists(list,
               list in p.spec && p.spec[list] != null && p.spec[list].exists(c,

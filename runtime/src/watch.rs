@@ -4,7 +4,7 @@ use std::{fmt::Debug, pin::pin, time::Duration};
 
 use futures::StreamExt;
 use kube::{
-    Api, Client, Resource, ResourceExt,
+    Api, Resource, ResourceExt,
     runtime::watcher::{Config, Event, watcher},
 };
 use serde::de::DeserializeOwned;
@@ -26,7 +26,7 @@ pub enum Selector<'a> {
 
 /// Small pages bound the memory of a list.
 pub async fn watch<K>(
-    client: &Client,
+    api: Api<Decoded<K>>,
     selector: Selector<'_>,
     page_size: u32,
     mut receive: impl FnMut(Result<Event<Decoded<K>>, Interrupted>),
@@ -40,7 +40,7 @@ pub async fn watch<K>(
         Selector::Fields(fields) => config.fields(fields),
         Selector::Labels(labels) => config.labels(labels),
     };
-    let mut events = pin!(watcher(Api::<Decoded<K>>::all(client.clone()), config));
+    let mut events = pin!(watcher(api, config));
     let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(6));
     let follow = async {
         while let Some(event) = events.next().await {

@@ -12,11 +12,24 @@ pub mod resource {
     pub const ALIYUN_MEM: &str = "aliyun.com/gpu-mem";
     pub const ALIYUN_COUNT: &str = "aliyun.com/gpu-count";
     pub const NVIDIA_GPU: &str = "nvidia.com/gpu";
+    /// A profile follows, as in `nvidia.com/mig-3g.20gb`.
+    pub const NVIDIA_MIG: &str = "nvidia.com/mig-";
+
+    /// Whether NVIDIA's plugin serves cards or slices under this name.
+    pub fn is_nvidias(name: &str) -> bool {
+        name == NVIDIA_GPU || name.starts_with(NVIDIA_MIG)
+    }
 }
 
 pub mod label {
     /// On a namespace, opts it in. On a node, runs the agent there.
     pub const ENABLED: &str = "vramshare.io/enabled";
+    /// On a node: `true` stops its agent. Clouds forbid changes to the labels that a pool sets, so this is not the one above.
+    pub const PAUSED: &str = "vramshare.io/paused";
+    /// On a namespace: `true` isolates all its pods.
+    pub const ISOLATED: &str = super::annotation::ISOLATED;
+    /// On a pod or a Job that Kueue queues.
+    pub const KUEUE_QUEUE: &str = "kueue.x-k8s.io/queue-name";
     /// On a namespace: `protect`, `evict` or `warn`.
     pub const ENFORCEMENT: &str = "vramshare.io/enforcement";
     /// On a namespace: `true`, `false` or `required`.
@@ -75,6 +88,7 @@ pub mod annotation {
     pub const AVOID_MODELS: &str = "vramshare.io/avoid-models";
     pub const UUIDS: &str = "vramshare.io/uuids";
     pub const AVOID_UUIDS: &str = "vramshare.io/avoid-uuids";
+    pub const ISOLATED: &str = "vramshare.io/isolated";
     pub const POLICY: &str = "vramshare.io/policy";
     pub const GROUP: &str = "vramshare.io/group";
     pub const GROUP_SIZE: &str = "vramshare.io/group-size";

@@ -1,5 +1,7 @@
 //! The cluster-wide settings that decisions depend on. The leading replica publishes them for the CLI.
 
+use std::collections::BTreeMap;
+
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::{Pod, Toleration};
 use serde::{Deserialize, Serialize};
@@ -61,6 +63,8 @@ pub struct Pool {
     pub cards: u8,
     pub cpu_milli: Option<u64>,
     pub memory: Option<Mib>,
+    /// Others that it has, such as `ephemeral-storage`, in bytes or units. An autoscaler is asked for no others.
+    pub resources: BTreeMap<String, u64>,
     /// No autoscaler grows it.
     pub fixed: bool,
 }

@@ -75,7 +75,11 @@ impl Cluster {
             ensure!(pod.is_ready(), "{} is not ready", pod.name_any());
         }
         // Ready replicas do not show that the API server knows their addresses and trusts their certificate.
-        let probe = TestPod::new("probe").generate_name().gpu_mem("1Mi").build()?;
+        let mut probe = TestPod::new("probe").generate_name().gpu_mem("1Mi");
+        if self.nodes().iter().flat_map(|node| &node.spec.driver.cards).any(|card| card.slice.is_some()) {
+            probe = probe.annotation("vramshare.io/isolated", "true");
+        }
+        let probe = probe.build()?;
         let dry_run = PostParams { dry_run: true, ..Default::default() };
         let admitted = Api::<Pod>::namespaced(self.client(), "default").create(&dry_run, &probe).await?;
         ensure!(

@@ -137,6 +137,13 @@ impl NodeSpec {
         self.label(ENABLED_LABEL, "true")
     }
 
+    /// Adds one card with these MIG slices. See [`Driver::split`].
+    pub fn split_card(self, model: &str, mib: u64, profiles: &str) -> Result<Self> {
+        let (position, mut node) = (self.driver.cards.len(), self.cards(1, model, mib));
+        node.driver.split(position, profiles).map_err(Error::msg)?;
+        Ok(node)
+    }
+
     /// Changes the driver that the node starts with.
     pub fn driver(mut self, edit: impl FnOnce(&mut Driver)) -> Self {
         edit(&mut self.driver);
@@ -171,7 +178,7 @@ impl NodeSpec {
     }
 }
 
-/// `NAME=MODEL:MIB[,MODEL:MIB…]`, or `NAME` alone for a node without cards.
+/// `NAME=MODEL:MIB[/PROFILE+PROFILE…][,MODEL:MIB…]`, or `NAME` alone for a node without cards.
 impl FromStr for NodeSpec {
     type Err = Error;
 
@@ -187,12 +194,13 @@ impl FromStr for NodeSpec {
         );
         let mut node = Self::new(name);
         for card in cards.into_iter().flat_map(|cards| cards.split(',')) {
+            let (card, profiles) = card.split_once('/').unwrap_or((card, ""));
             let (model, mib) = card
                 .rsplit_once(':')
                 .and_then(|(model, mib)| Some((model, mib.parse::<u32>().ok()?)))
                 .filter(|(model, mib)| !model.is_empty() && *mib > 0)
                 .with_context(|| format!("`{card}` is not a card; write MODEL:MIB, as in Tesla-T4:15360"))?;
-            node = node.cards(1, model, mib.into());
+            node = node.split_card(model, mib.into(), profiles)?;
         }
         ensure!(node.driver.cards.len() <= 64, "node {name} has more than the 64 cards that a node can hold");
         Ok(node)

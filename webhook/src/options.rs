@@ -11,7 +11,7 @@ use vramshare_shared::{
     Mib, Pool, Settings, SignedDuration, Unit,
     api::Policy,
     enforcement::{Enforcement, FailedCardEviction},
-    names::POOL_TAINT,
+    names::{POOL_TAINT, resource::is_nvidias},
     quantity,
     request::Spellings,
 };
@@ -128,6 +128,15 @@ fn pool(json: &str) -> anyhow::Result<Pool> {
     if let Some(cpu) = pool.get_mut("cpu") {
         pool["cpuMilli"] =
             quantity::millis(&text(cpu.take())).map_err(|error| anyhow!("cpu {error}"))?.into();
+    }
+    for (name, amount) in pool.get_mut("resources").and_then(Value::as_object_mut).into_iter().flatten() {
+        ensure!(
+            !["cpu", "memory"].contains(&name.as_str()) && !is_nvidias(name),
+            "resources: leave {name} out there"
+        );
+        *amount = quantity::units(&text(amount.take()))
+            .map_err(|error| anyhow!("resources: {name} {error}"))?
+            .into();
     }
     let pool: Pool = serde_json::from_value(pool)?;
     let is_whole = !pool.name.is_empty()

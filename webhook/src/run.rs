@@ -43,6 +43,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         options.settings(),
     ));
     tasks.spawn(cache.clone().follow(client.clone()));
+    if options.settings().growing_pools().next().is_some() {
+        tasks.spawn(cache.clone().follow_autoscalers(client.clone()));
+    }
 
     let starting = async {
         let certificates =

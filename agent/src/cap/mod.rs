@@ -70,6 +70,9 @@ impl MemoryCap {
         container: &str,
         share: Amount,
     ) -> anyhow::Result<Enforced> {
+        if self.state.read(|state| cap::is_on_a_slice(state, held)) {
+            return Ok(Enforced::default());
+        }
         let uncapped = |error: anyhow::Error| match cap::requires(pod) {
             true => Err(error.context("the pod requires the memory cap")),
             false => {

@@ -36,7 +36,7 @@ pub fn events(
     }
 
     for card in &after.cards {
-        let name = format!("card {} ({})", card.index, card.uuid);
+        let name = format!("card {} ({})", card.name(), card.uuid);
         let (reason, message) =
             match (before.card(&card.uuid).and_then(|card| card.fault.as_ref()), &card.fault) {
                 (old, Some(fault)) if old.is_none_or(|old| old.message != fault.message) => {

@@ -30,6 +30,12 @@ pub fn applies_to(state: &State, pod: &LocalPod) -> bool {
     requires(pod) || state.cap.is_on_with(state.cap.labels.get(&pod.namespace))
 }
 
+/// The card itself holds a pod to its slice, so such a pod is given no library.
+pub fn is_on_a_slice(state: &State, held: &Reservation) -> bool {
+    let mut cards = state.spec().into_iter().flat_map(|spec| &spec.cards).chain(state.shared_cards());
+    cards.any(|card| card.slice.is_some() && held.cards.contains_key(&card.uuid))
+}
+
 pub fn feature(state: &State) -> Option<&'static str> {
     proof::standing(state).filter(|_| state.cap.folder_problem.is_none()).map(|_| feature::MEMORY_CAP)
 }
@@ -58,7 +64,7 @@ pub fn uncapped(state: &State, held: &Reservation, now: Timestamp) -> Option<Unc
     } else if state.cap.lost.contains(&pod.uid) || held.uncapped == Some(Uncapped::FilesLost) {
         Some(Uncapped::FilesLost)
     } else {
-        applies_to(state, pod).then_some(Uncapped::StartedWithout)
+        (applies_to(state, pod) && !is_on_a_slice(state, held)).then_some(Uncapped::StartedWithout)
     }
 }
 

@@ -66,6 +66,11 @@ impl Handover {
         })
     }
 
+    /// Without a runtime of NVIDIA's, a slice is given by its device files alone.
+    pub fn can_give(&self, card: &Card) -> bool {
+        self.mode != Mode::DeviceNodes || card.slice.as_ref().is_none_or(|slice| !slice.caps.is_empty())
+    }
+
     fn on_host(&self, name: &str) -> String {
         format!("{}/{name}", self.host_dev_dir.trim_end_matches('/'))
     }
@@ -109,7 +114,10 @@ impl Handover {
         }
         if self.pass_device_specs || self.mode == Mode::DeviceNodes {
             let controls = CONTROL_FILES.into_iter().filter(|name| !missing.contains(name)).map(String::from);
-            let files = cards.iter().map(|card| format!("nvidia{}", card.minor)).chain(controls);
+            let caps = cards.iter().flat_map(|card| &card.slice).flat_map(|slice| &slice.caps);
+            let caps = caps.map(|number| format!("nvidia-caps/nvidia-cap{number}"));
+            let files =
+                cards.iter().map(|card| format!("nvidia{}", card.minor)).unique().chain(caps).chain(controls);
             grant.devices.extend(files.map(|name| DeviceSpec {
                 container_path: format!("/dev/{name}"),
                 host_path: self.on_host(&name),

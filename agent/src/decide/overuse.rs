@@ -84,11 +84,7 @@ fn violation(
 fn is_spared(state: &State, pod: &LocalPod, card: &Card) -> bool {
     let was_given = || {
         let Some(given) = &state.given_by_others else { return true };
-        given
-            .get(&pod.uid)
-            .into_iter()
-            .flatten()
-            .any(|name| names_card(name, card) || name.parse() == Ok(card.index))
+        given.get(&pod.uid).into_iter().flatten().any(|name| names_card(name, card) || card.answers_to(name))
     };
     pod.is_daemon
         || pod.may_have_another_sharer
@@ -154,7 +150,7 @@ pub fn losses<'a>(
                 format!(
                     "up to {} of the pod's share of card {} is held by {takers}",
                     untaken.min(short),
-                    card.index
+                    card.name()
                 ),
             )
         })

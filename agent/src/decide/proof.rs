@@ -56,8 +56,12 @@ pub fn due(state: &State, spec: &GpuNodeSpec) -> Option<Trial> {
         let sighting = state.survey.as_ref()?.cards.iter().find(|it| it.card.uuid == card.uuid)?;
         Some(sighting.card.capacity_mib - sighting.reading.as_ref()?.used)
     };
-    let free =
-        spec.cards.iter().zip(rooms).filter_map(|(card, room)| Some((card, room.free.min(unused(card)?))));
+    let free = spec
+        .cards
+        .iter()
+        .zip(rooms)
+        .filter(|(card, _)| card.slice.is_none())
+        .filter_map(|(card, room)| Some((card, room.free.min(unused(card)?))));
     let (card, free) = free.max_by_key(|(_, free)| *free)?;
     let limit = LARGEST_LIMIT.min(free - MARGIN);
     (limit > SMALLEST_LIMIT.max(state.cap.too_small)).then(|| Trial {

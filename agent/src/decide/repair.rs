@@ -13,7 +13,11 @@ use vramshare_shared::{
     text::quote,
 };
 
-use super::{cap, compute, loans, overuse, proof};
+use super::{
+    cap, compute, loans,
+    overuse::{self, names_card},
+    proof,
+};
 use crate::state::{LocalPod, PluginState, Record, State, Wants, lost};
 
 pub struct Knowledge<'a> {
@@ -57,8 +61,11 @@ impl Knowledge<'_> {
         let sighting = |uuid: &str| sightings().find(|sighting| sighting.card.uuid == uuid);
         let mut cards: Vec<_> = self.state.shared_cards().cloned().collect();
         for card in &mut cards {
-            card.capacity_mib = card.capacity_mib - cap::kept_back(self.state, card) - self.headroom;
-            card.headroom_mib = self.headroom;
+            if card.slice.is_none() {
+                card.capacity_mib = card.capacity_mib - cap::kept_back(self.state, card) - self.headroom;
+                card.headroom_mib = self.headroom;
+            }
+            card.fault = card.fault.take().or_else(|| left_to_rival(self.state, card));
             card.outside_mib = self.state.usage.outside(&card.uuid);
             if let Some(stored) = spec.card(&card.uuid) {
                 (card.short_mib, card.unknown) = (stored.short_mib, stored.unknown.clone());
@@ -73,7 +80,7 @@ impl Knowledge<'_> {
                 cards.push(Card { fault: Some(fault), ..card.clone() });
             }
         }
-        cards.sort_by_key(|card| card.index);
+        cards.sort_by_key(Card::name);
 
         let uuids: Vec<_> = cards.iter().map(|card| card.uuid.clone()).collect();
         for card in &mut cards {
@@ -126,7 +133,13 @@ impl Knowledge<'_> {
             let is_noted = (wants.noted_uuids.contains(&card.uuid), wants.noted_minor == Some(card.minor));
             let mut given = self.state.given.get(&pod.uid).into_iter().flatten();
             let is_given = given.any(|name| *name == card.uuid || name.parse() == Ok(card.index));
-            std::cmp::Reverse((used.contains(&card.uuid.as_str()), is_given, is_noted, rooms[at].free))
+            std::cmp::Reverse((
+                used.contains(&card.uuid.as_str()),
+                is_given,
+                is_noted,
+                wants.request.selector.accepts_kind(card),
+                rooms[at].free,
+            ))
         });
         positions.truncate(wants.request.cards.into());
         let cards = positions.iter().map(|&at| &spec.cards[at]);
@@ -205,6 +218,19 @@ impl Knowledge<'_> {
     }
 }
 
+/// Both would hand it out, and neither would know of the other's pods.
+fn left_to_rival(state: &State, card: &Card) -> Option<Fault> {
+    let rival = if [&card.uuid, card.physical_uuid()].iter().any(|uuid| state.offered_by_dra.contains(*uuid))
+    {
+        "NVIDIA's DRA driver"
+    } else if card.slice.is_some() && state.slices_of_others.iter().any(|id| names_card(id, card)) {
+        "another device plugin"
+    } else {
+        return None;
+    };
+    Some(Fault::new(FaultReason::Excluded, format!("it is left to {rival}, which offers it too")))
+}
+
 fn no_capacity(spec: &GpuNodeSpec) -> Option<String> {
     let card = spec.cards.iter().find(|card| card.capacity_mib.is_zero() && !card.headroom_mib.is_zero())?;
     Some(format!(
@@ -218,7 +244,8 @@ fn overbooked(spec: &GpuNodeSpec) -> Option<String> {
     let card = spec.cards.iter().find(|card| spec.is_overbooked(card))?;
     Some(format!(
         "the pods of card {} have booked more than its {}; restart some of them, and they will go where there is room",
-        card.index, card.capacity_mib
+        card.name(),
+        card.capacity_mib
     ))
 }
 

@@ -93,10 +93,12 @@ async fn session(allocator: &Arc<Allocator>) -> anyhow::Result<()> {
 
     let calls = Arc::new(AllocateCalls::default());
     let (mut sockets, mut registrations, mut servers) = (Vec::new(), Vec::new(), JoinSet::new());
+    kubelet::remove_our_sockets(folder);
     for (served, device_ids) in plugins {
-        let name = format!("{}{}.sock", kubelet::OUR_SOCKETS, served.name());
+        // A newer kubelet refuses a name for as long as it takes the last plugin of that name to be there.
+        let name =
+            format!("{}{}-{:x}.sock", kubelet::OUR_SOCKETS, served.name(), Timestamp::now().as_millisecond());
         let path = folder.join(&name);
-        std::fs::remove_file(&path).ok();
         let listener =
             UnixListener::bind(&path).with_context(|| format!("cannot listen on {}", path.display()))?;
         let listed = CancellationToken::new();

@@ -43,6 +43,14 @@ async fn connect(socket: &Path) -> anyhow::Result<Channel> {
         .with_context(|| format!("cannot reach the kubelet at {}", socket.display()))
 }
 
+pub fn remove_our_sockets(folder: &Path) {
+    for file in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+        if file.file_name().to_string_lossy().starts_with(OUR_SOCKETS) {
+            std::fs::remove_file(file.path()).ok();
+        }
+    }
+}
+
 pub async fn until_up(socket: &Path) {
     let began = Instant::now();
     while UnixStream::connect(socket).await.is_err() {

@@ -86,7 +86,7 @@ impl Bill {
             let (totals, at) = self.accounts.entry(account).or_default();
             *at = now;
             let hours = now.duration_since(since.max(item.held.at.0)).as_secs_f64().max(0.0) / 3600.0;
-            totals.add(&item, hours, Price::of(&options.prices, &item.card.model));
+            totals.add(&item, hours, Price::of(&options.prices, item.card.physical_model()));
         }
     }
 
@@ -114,6 +114,7 @@ impl Totals {
         } else {
             ((booked + borrowed) / gib(card.capacity_mib)).clamp(guarantee, 1.0)
         };
+        let part = part * card.slice.as_ref().map_or(1.0, |slice| slice.part.percent() / 100.0);
         self.cost = price.map(|price| self.cost.unwrap_or(0.0) + hours * part * price);
     }
 }

@@ -25,19 +25,15 @@ impl CardChoice {
     }
 
     pub fn shares(&self, card: &Card) -> bool {
-        let is_in = |list: &Vec<String>| list.iter().any(|item| names(item, card));
+        let is_in = |list: &Vec<String>| list.iter().any(|item| card.answers_to(item));
         self.include.as_ref().is_none_or(is_in) && !is_in(&self.exclude)
     }
 
     /// An item that names none of these cards, which is probably a slip.
     pub fn stray<'a>(&self, cards: impl Iterator<Item = &'a Card> + Clone) -> Option<&str> {
         let mut items = self.include.iter().flatten().chain(&self.exclude).map(String::as_str);
-        items.find(|item| !cards.clone().any(|card| names(item, card)))
+        items.find(|item| !cards.clone().any(|card| card.answers_to(item)))
     }
-}
-
-fn names(item: &str, card: &Card) -> bool {
-    item.parse() == Ok(card.index) || item.eq_ignore_ascii_case(&card.uuid)
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ mod record;
 mod survey;
 mod usage;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
@@ -58,7 +58,11 @@ pub struct State {
     pub bill: bill::Bill,
     /// What another device plugin is doing to our cards.
     pub clash: Option<String>,
-    /// Whether one serves `nvidia.com/gpu`, on any card.
+    /// The IDs of the MIG slices that other device plugins serve.
+    pub slices_of_others: Vec<String>,
+    /// The UUIDs of the cards and slices that NVIDIA's DRA driver offers.
+    pub offered_by_dra: BTreeSet<String>,
+    /// Whether another plugin serves `nvidia.com/gpu`, on any card.
     pub nvidia_plugin: bool,
     /// By UID, the UUIDs or indexes that pods were given before this agent served.
     pub given: HashMap<String, Vec<String>>,
@@ -72,8 +76,8 @@ pub struct State {
     /// Why it is not known whether ended pods still have processes, and the fix.
     pub process_problem: Option<String>,
     pub is_stopping: bool,
-    /// Whether the pods, the Node, the ledger and the namespaces have each been listed.
-    pub listed: [bool; 4],
+    /// Whether the pods, the Node, the ledger, the namespaces and the ResourceSlices have each been listed.
+    pub listed: [bool; 5],
 }
 
 #[derive(Default)]
@@ -100,7 +104,7 @@ pub enum PluginState {
 
 impl State {
     pub fn has_listed(&self) -> bool {
-        self.listed == [true; 4]
+        self.listed == [true; 5]
     }
 
     pub fn is_synced(&self) -> bool {

@@ -3,17 +3,17 @@
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::PostParams;
-use vramshare_shared::names::resource;
+use vramshare_shared::{cluster::Cluster as Index, names::resource};
 
 use super::{certificate, facts::Facts, finding::Finding, test_pod};
 use crate::{connection::Cluster, objects::asks_for};
 
-pub async fn check(cluster: &Cluster, facts: &Facts, namespace: &str) -> Result<Vec<Finding>> {
+pub async fn check(cluster: &Cluster, facts: &Facts, index: &Index, namespace: &str) -> Result<Vec<Finding>> {
     if facts.configuration.is_none() {
         let cause = "the MutatingWebhookConfiguration is missing, so sharing pods get no card";
         return Ok(vec![Finding::fail(cause, facts.reapply())]);
     }
-    let pod = test_pod::manifest(facts, None, None)?;
+    let pod = test_pod::manifest(facts, index, None, None)?;
     let dry_run = PostParams { dry_run: true, ..PostParams::default() };
     let finding = match cluster.within::<Pod>(namespace).create(&dry_run, &pod).await {
         Ok(pod) if asks_for(&pod, resource::SHARE) => {

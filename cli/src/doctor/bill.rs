@@ -10,7 +10,7 @@ pub fn check(facts: &Facts, index: &Index) -> Vec<Finding> {
     let templates = facts.agents.iter().flat_map(|agents| &agents.spec).map(|spec| &spec.template);
     let prices =
         templates.flat_map(|it| install::flags(it, "price")).filter_map(|it| it.parse().ok()).collect_vec();
-    let models = index.models().iter().map(|model| &model.card.model).unique();
+    let models = index.models().iter().map(|model| model.card.physical_model()).unique();
     let unpriced = models.filter(|model| Price::of(&prices, model).is_none()).collect_vec();
     let cause = format!("the bill leaves out {}", some_of(&unpriced));
     let finding = Finding::warn(cause, "add a price for each model to the chart's billing.prices");

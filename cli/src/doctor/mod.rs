@@ -7,11 +7,13 @@ mod admission;
 mod bill;
 mod certificate;
 mod definition;
+mod drivers;
 mod facts;
 mod finding;
 mod limits;
 mod namespaces;
 mod nodes;
+mod platform;
 mod pods;
 mod pools;
 mod programs;
@@ -48,6 +50,7 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
     let mut report = Report::new(args.output.is_some());
 
     report.add("cluster", Ok(vec![definition::check_version(&facts.version)]));
+    report.add("platform", Ok(platform::check(&facts.nodes)));
     if facts.configuration.is_none() && facts.webhook.is_none() && facts.agents.is_none() {
         let fix = "helm install vramshare deploy/chart -n vramshare-system --create-namespace";
         report.add("install", Ok(vec![Finding::fail("vramshare is not installed in this cluster", fix)]));
@@ -59,28 +62,26 @@ pub async fn run(args: Args, options: &connection::Options) -> Result<ExitCode> 
     report.add("rights", rights::check(&cluster, &facts).await);
     report.add("webhook", programs::check_webhook(&cluster, &facts).await);
     report.add("certificate", certificate::check(&cluster, &facts).await);
+    let pods = pods::read(&cluster, &facts).await;
+    let (index, of_nodes) = match nodes::read(&cluster, pods.as_deref().unwrap_or_default()).await {
+        Ok(index) => {
+            let findings = nodes::check(&facts, &index, Timestamp::now());
+            (index, Ok(findings))
+        }
+        Err(error) => (Default::default(), Err(error)),
+    };
     let everywhere = cluster.all_namespaces && !facts.opted_in.is_empty();
     for namespace in if everywhere { &facts.opted_in[..] } else { std::slice::from_ref(&namespace) } {
-        report.add("admission", admission::check(&cluster, &facts, namespace).await);
+        report.add("admission", admission::check(&cluster, &facts, &index, namespace).await);
     }
     report.add("agents", programs::check_agents(&cluster, &facts).await);
-    let pods = pods::read(&cluster, &facts).await;
-    let index = nodes::read(&cluster, pods.as_deref().unwrap_or_default()).await;
-    let index = match index {
-        Ok(index) => {
-            report.add("nodes", Ok(nodes::check(&facts, &index, Timestamp::now())));
-            index
-        }
-        Err(error) => {
-            report.add("nodes", Err(error));
-            Default::default()
-        }
-    };
+    report.add("nodes", of_nodes);
     report.add("shares", Ok(shares::check(&index)));
     report.add("bill", Ok(bill::check(&facts, &index)));
     // With no leader, the webhook's own check has failed.
     let settings = read_settings(&cluster).await.unwrap_or_default();
     report.add("pools", Ok(pools::check(&facts, &index, &settings.pools)));
+    report.add("drivers", drivers::check(&cluster, &settings.pools).await);
     report.add("limits", limits::check(&cluster, &settings).await);
     match pods {
         Ok(pods) => {

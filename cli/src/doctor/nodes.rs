@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{Node, Pod, Taint, Toleration};
 use kube::{ResourceExt, api::ListParams};
 use vramshare_shared::{
     Mib, Timestamp,
-    api::{AgentState, GpuNode, GpuNodeSpec, feature},
+    api::{AgentState, Card, FaultReason, GpuNode, GpuNodeSpec, feature},
     cluster::{Cluster as Index, NodeState, PodFacts},
     names::{POOL_TAINT, annotation, label, resource},
     placement::Reason,
@@ -15,18 +15,19 @@ use vramshare_shared::{
 use super::{facts::Facts, finding::Finding};
 use crate::{
     connection::{Cluster, list_decoded},
-    install::wants_agent,
+    install::{is_paused, wants_agent},
     objects::{allocatable, capacity, is_node_ready, is_ready, node_of},
 };
 
 /// Set by NVIDIA's operator, node feature discovery and the clouds on nodes with an NVIDIA card.
-const GPU_LABELS: [&str; 8] = [
+const GPU_LABELS: [&str; 9] = [
     "nvidia.com/gpu.present",
     "feature.node.kubernetes.io/pci-10de.present",
     "feature.node.kubernetes.io/pci-0300_10de.present",
     "feature.node.kubernetes.io/pci-0302_10de.present",
     "k8s.amazonaws.com/accelerator",
     "karpenter.k8s.aws/instance-gpu-count",
+    "eks.amazonaws.com/instance-gpu-count",
     "kubernetes.azure.com/accelerator",
     "cloud.google.com/gke-accelerator",
 ];
@@ -51,7 +52,15 @@ pub fn check(facts: &Facts, index: &Index, now: Timestamp) -> Vec<Finding> {
         let name = node.name_any();
         let mut note = |finding| troubles.push((name.clone(), finding));
         if !wants_agent(node) {
-            if has_cards(node) && !node.labels().contains_key(label::ENABLED) {
+            if is_paused(node) {
+                note(Finding::warn(
+                    "its agent is paused",
+                    format!("kubectl label node NODE {}-", label::PAUSED),
+                ));
+            } else if has_cards(node)
+                && !node.labels().contains_key(label::ENABLED)
+                && super::platform::obstacle(node).is_none()
+            {
                 let fix = format!("{label_it}, or =false if it should not be shared");
                 note(Finding::warn("has a GPU but no agent", fix));
             }
@@ -98,7 +107,7 @@ pub fn check(facts: &Facts, index: &Index, now: Timestamp) -> Vec<Finding> {
     findings
 }
 
-fn has_cards(node: &Node) -> bool {
+pub fn has_cards(node: &Node) -> bool {
     let is_set = |key: &&str| node.labels().get(*key).is_some_and(|value| value != "false");
     GPU_LABELS.iter().any(is_set)
         || [resource::NVIDIA_GPU, resource::ALIYUN_MEM].iter().any(|name| capacity(node, name) > Some(0))
@@ -157,10 +166,21 @@ fn is_serving<'a>(facts: &Facts, node: &Node, spec: &'a GpuNodeSpec) -> Result<&
         AgentState::Starting | AgentState::Stopped => {
             Finding::fail(format!("the agent is not serving the kubelet ({said})"), agent_logs(facts))
         }
-        AgentState::Serving if !spec.cards.iter().any(|card| spec.in_service(card)) => Finding::fail(
-            "every card is faulty or cordoned",
-            "see why, and repair or uncordon them: kubectl get gpunode NODE -o yaml",
-        ),
+        AgentState::Serving if !spec.cards.iter().any(|card| spec.in_service(card)) => {
+            match spec
+                .cards
+                .iter()
+                .find_map(|card| Some((card, card.fault.as_ref()?, fix_of_setting(facts, card)?)))
+            {
+                Some((card, fault, fix)) => {
+                    Finding::fail(format!("no card is in service, and of card {}: {fault}", card.name()), fix)
+                }
+                None => Finding::fail(
+                    "every card is faulty or cordoned",
+                    "see why, and repair or uncordon them: kubectl get gpunode NODE -o yaml",
+                ),
+            }
+        }
         AgentState::Serving if allocatable(node, resource::SHARE) == 0 => Finding::fail(
             format!("the kubelet advertises no {}", resource::SHARE),
             "if this lasts, check that agent.devicePluginDir is the kubelet's folder",
@@ -172,6 +192,20 @@ fn is_serving<'a>(facts: &Facts, node: &Node, spec: &'a GpuNodeSpec) -> Result<&
         }
         AgentState::Serving => return Ok(spec),
     })
+}
+
+/// For a card that is withdrawn though nothing is wrong with it.
+fn fix_of_setting(facts: &Facts, card: &Card) -> Option<String> {
+    match card.fault.as_ref()?.reason? {
+        FaultReason::MigMode if card.slice.is_none() => Some(format!(
+            "the agent sees no slice there: create some, and let it see them: {}",
+            facts.set("agent.mig=true")
+        )),
+        FaultReason::Excluded => {
+            Some("to share it, keep other GPU drivers off it, and out of the node's exclude-cards".into())
+        }
+        _ => None,
+    }
 }
 
 /// What is amiss on a node that does take pods.
@@ -194,7 +228,8 @@ fn cautions(facts: &Facts, node: &Node, spec: &GpuNodeSpec) -> Vec<Finding> {
     for card in &spec.cards {
         if let Some(fault) = &card.fault {
             let fix = "look at `nvidia-smi` and `dmesg` on NODE; the card returns by itself once it is well";
-            found.push(Finding::warn(format!("card {} is withdrawn: {fault}", card.index), fix));
+            let fix = fix_of_setting(facts, card).unwrap_or(fix.into());
+            found.push(Finding::warn(format!("card {} is withdrawn: {fault}", card.name()), fix));
         }
     }
     let tolerations: Vec<Toleration> = facts

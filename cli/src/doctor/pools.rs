@@ -3,15 +3,15 @@
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use vramshare_shared::{
-    Pool,
+    Mib, Pool,
     api::{AgentState, GpuNodeSpec},
-    cluster::{Cluster as Index, NodeFacts, NodeState},
+    cluster::{Cluster as Index, NodeFacts, NodeState, Resources},
     names::{POOL_TAINT, label, resource},
     text::{count, quote},
 };
 
 use super::{facts::Facts, finding::Finding};
-use crate::install::wants_agent;
+use crate::install::{is_paused, wants_agent};
 
 /// cluster-autoscaler's GPU labels on EKS, AKS and GKE.
 const ACCELERATOR_LABELS: [&str; 3] =
@@ -78,7 +78,7 @@ fn of_pool(facts: &Facts, pool: &Pool, node: &Node, spec: Option<&GpuNodeSpec>) 
     let (name, own) = (&pool.name, NodeFacts::of(node));
     let fail =
         |cause: String, fix: String| Some(Finding::fail(format!("is in pool {name}, but {cause}"), fix));
-    if !wants_agent(node) {
+    if !wants_agent(node) && !is_paused(node) {
         return fail(
             "has no agent".into(),
             format!("give the pool's nodes the label {}=true", label::ENABLED),
@@ -104,17 +104,29 @@ fn of_pool(facts: &Facts, pool: &Pool, node: &Node, spec: Option<&GpuNodeSpec>) 
             correct("only the labels that all its nodes have".into()),
         );
     }
-    let smallest = spec.cards.iter().min_by_key(|card| card.capacity_mib)?;
+    let whole = || spec.cards.iter().filter(|card| card.slice.is_none());
+    if let Some((resource, amount)) =
+        pool.resources.iter().find(|(name, amount)| own.allocatable.get(name) < **amount)
+    {
+        let [has, declared] = [own.allocatable.get(resource), *amount]
+            .map(|it| Resources::show(resource, it, Mib::from_bytes_down));
+        let cause = format!("is in pool {name}, but has {has} of {resource}, not {declared}");
+        return Some(Finding::warn(
+            cause,
+            correct("under resources no more than its largest node has".into()),
+        ));
+    }
+    let smallest = whole().min_by_key(|card| card.capacity_mib)?;
     if smallest.capacity_mib < pool.card_memory {
         let cause = format!("its cards hand out {}, not {}", smallest.capacity_mib, pool.card_memory);
         return fail(cause, correct(format!("cardMemory: {}", smallest.capacity_mib.quantity())));
     }
     let differs =
         |what: String, value| Finding::warn(format!("is in pool {name}, but has {what}"), correct(value));
-    let model = spec.cards.iter().map(|card| &card.model).find(|model| **model != pool.model);
+    let model = whole().map(|card| &card.model).find(|model| **model != pool.model);
     let model =
         model.map(|model| differs(format!("the model {}", quote(model)), format!("model: {}", quote(model))));
-    let cards = spec.cards.len();
+    let cards = whole().count();
     model.or_else(|| {
         (cards > pool.cards.into()).then(|| differs(count(cards, "card"), format!("cards: {cards}")))
     })

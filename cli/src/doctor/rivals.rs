@@ -32,10 +32,7 @@ pub fn check(facts: &Facts, pods: &[Pod]) -> Vec<Finding> {
         let node = facts.nodes.iter().find(|node| node.metadata.name.as_deref() == node_of(pod))?;
         let is_daemon = pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet");
         let name = if rival == Rival::Hami { "HAMi" } else { "KubeShare" };
-        let fix = format!(
-            "remove {name} from the node, or: kubectl label node NODE {}=false --overwrite",
-            label::ENABLED
-        );
+        let fix = format!("remove {name} from the node, or: kubectl label node NODE {}=true", label::PAUSED);
         let finding = Finding::fail(format!("{name} hands out the same cards"), fix);
         (is_daemon && wants_agent(node)).then(|| (node.name_any(), finding))
     }));

@@ -58,15 +58,19 @@ const SCRIPT: &str = r#"{
 } > /dev/termination-log"#;
 
 /// A pod that the `restricted` Pod Security level and a CPU or memory quota both admit.
-pub fn manifest(facts: &Facts, image: Option<&str>, node: Option<&str>) -> Result<Pod> {
+pub fn manifest(facts: &Facts, index: &Index, image: Option<&str>, node: Option<&str>) -> Result<Pod> {
     let agent = facts.agents.as_ref().and_then(|agents| agents.spec.as_ref()?.template.spec.as_ref());
     let own_image = agent.and_then(|spec| spec.containers.first()?.image.as_deref());
     let on_node = node.map(|node| {
         let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
         json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}})
     });
+    let nodes = index.nodes().filter(|it| node.is_none_or(|name| name == it.name));
+    let mut cards = nodes.filter_map(NodeState::spec).flat_map(|spec| &spec.cards).peekable();
+    let needs_a_slice = cards.peek().is_some() && cards.all(|card| card.slice.is_some());
+    let annotations = needs_a_slice.then(|| json!({annotation::ISOLATED: "true"}));
     let pod = json!({
-        "metadata": {"generateName": "vramshare-doctor-"},
+        "metadata": {"generateName": "vramshare-doctor-", "annotations": annotations},
         "spec": {
             "restartPolicy": "Never",
             "automountServiceAccountToken": false,
@@ -107,7 +111,7 @@ pub async fn check(
         ));
     }
     let pods = cluster.within::<Pod>(namespace);
-    let manifest = manifest(facts, args.image.as_deref(), args.node.as_deref())?;
+    let manifest = manifest(facts, index, args.image.as_deref(), args.node.as_deref())?;
     let created = pods.create(&PostParams::default(), &manifest).await;
     let name = created.with_context(|| format!("cannot create a pod in {namespace}"))?.name_any();
     let finding = tokio::select! {
@@ -209,8 +213,10 @@ fn judge(report: &str, booked: Option<&str>, cards: &[Card], node: &str, handove
         );
     }
     let devices: BTreeSet<_> = report.lines().filter_map(|line| line.strip_prefix("device ")).collect();
+    let listed = report.lines().filter_map(|line| line.split_once("(UUID: ")?.1.strip_suffix(')'));
+    // A slice is listed under its parent.
     let listed: BTreeSet<_> =
-        report.lines().filter_map(|line| line.split_once("(UUID: ")?.1.strip_suffix(')')).collect();
+        listed.filter(|uuid| card.slice.as_ref().is_none_or(|it| it.parent != *uuid)).collect();
     // nvidia-smi shows what can be opened, and so outranks a device file that merely exists.
     let (seen, own, witness) = if smi.is_none() {
         (devices, format!("/dev/nvidia{}", card.minor), "its device file")

@@ -2,6 +2,7 @@
 
 use itertools::Itertools;
 use vramshare_shared::{
+    api::CardName,
     explain::{Advice, Answer, NodeRefusal, Place, Turn, Verdict},
     text::{count, some_of},
 };
@@ -26,8 +27,14 @@ pub fn answer(answer: &Answer, page: &mut Page) {
 
     let places = answer.places.iter().sorted().dedup_with_count().collect_vec();
     for (pods, Place { node, cards }) in places.iter().take(few) {
-        let cards =
-            cards.iter().map(|card| format!("{} on {node}/{} ({})", card.mib, card.index, card.model));
+        let cards = cards.iter().map(|card| {
+            format!(
+                "{} on {node}/{} ({})",
+                card.mib,
+                CardName { index: card.index, slice: card.slice },
+                card.model
+            )
+        });
         let pods = if answer.places.len() > 1 { format!("{}: ", count(*pods, "pod")) } else { String::new() };
         page.wrap("  ", "    ", &format!("{pods}{}", cards.format(", ")));
     }

@@ -28,6 +28,9 @@ pub struct NodeView {
 #[serde(rename_all = "camelCase")]
 pub struct CardView {
     pub index: u32,
+    /// Its index within that card, if it is a MIG slice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slice: Option<u32>,
     pub uuid: String,
     pub model: String,
     pub capacity_mib: Mib,
@@ -151,6 +154,7 @@ impl NodeView {
             CardView {
                 strays: strays.collect(),
                 index: card.index,
+                slice: card.name().slice,
                 uuid: card.uuid.clone(),
                 model: card.model.clone(),
                 capacity_mib: card.capacity_mib,
@@ -170,12 +174,8 @@ impl NodeView {
                 fault: card.fault.as_ref().map(ToString::to_string),
                 failure: card.failure().map(ToString::to_string),
                 overbooked: spec.is_overbooked(card),
-                cordoned: spec.cordoned.contains(&card.uuid),
-                cordon_reason: spec
-                    .cordoned
-                    .get(&card.uuid)
-                    .and_then(|uuid| spec.cordon_reasons.get(uuid))
-                    .cloned(),
+                cordoned: spec.cordon_of(card).is_some(),
+                cordon_reason: spec.cordon_of(card).and_then(|uuid| spec.cordon_reasons.get(uuid)).cloned(),
                 emptied_by: spec
                     .claims
                     .iter()

@@ -15,6 +15,7 @@ use serde::Serialize;
 use serde_json::json;
 use vramshare_shared::{
     Mib,
+    api::CardName,
     cluster::PodFacts,
     explain::NamespaceRoom,
     names::label,
@@ -226,7 +227,8 @@ fn bars(cards: &[&CardView], figure: impl Fn(Mib, Mib) -> String) -> [Cell; 2] {
 }
 
 fn model(name: &str, page: &Page) -> Cell {
-    cell(if page.is_wide { name.to_owned() } else { shorten(name.trim_start_matches("NVIDIA "), 15) })
+    let short = name.find("MIG ").map_or(name.trim_start_matches("NVIDIA "), |at| &name[at..]);
+    cell(if page.is_wide { name.to_owned() } else { shorten(short, 15) })
 }
 
 fn render_summary(nodes: &[&NodeView], cards: &[&CardView], page: &mut Page) {
@@ -263,7 +265,15 @@ fn render_nodes(nodes: &[&NodeView], with_pods: bool, page: &mut Page) {
             (None, false) => state_cell("ok", true),
         };
         let (size, pods) = (cell(gib(card.capacity_mib)), cell(card.pods.len()));
-        let mut row = vec![cell(card.index), model(&card.model, page), size, booked, used, pods, health];
+        let mut row = vec![
+            cell(CardName { index: card.index, slice: card.slice }),
+            model(&card.model, page),
+            size,
+            booked,
+            used,
+            pods,
+            health,
+        ];
         row.extend(
             [percent_cell(card.utilization_percent), cell(&card.uuid)].into_iter().filter(|_| page.is_wide),
         );

@@ -9,6 +9,7 @@ use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde::Serialize;
+use vramshare_shared::api::CardName;
 use vramshare_shared::{Fraction, names::label, text::count};
 
 use super::{
@@ -104,6 +105,8 @@ struct Row {
     owner: Option<String>,
     node: String,
     card: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    slice: Option<u32>,
     uuid: String,
     card_utilization_percent: Option<u32>,
     card_failure: Option<String>,
@@ -166,6 +169,7 @@ async fn fetch(cluster: &Cluster, namespace: Option<&str>, args: &Args) -> Resul
                 },
                 node: node.name.clone(),
                 card: card.index,
+                slice: card.slice,
                 uuid: card.uuid.clone(),
                 card_utilization_percent: card.utilization_percent,
                 card_failure: card.failure.clone(),
@@ -184,7 +188,7 @@ async fn fetch(cluster: &Cluster, namespace: Option<&str>, args: &Args) -> Resul
         Order::Idle => pods.sort_by_key(|row| Reverse(row.pod.idle_seconds)),
     }
     let failure = |row: &Row| {
-        Some(format!("card {}/{} has failed: {}", row.node, row.card, row.card_failure.as_ref()?))
+        Some(format!("card {}/{} has failed: {}", row.node, row.card(), row.card_failure.as_ref()?))
     };
     let notes = pods.iter().filter_map(failure).unique().chain(readings.notes).collect();
     Ok(Top { pods, totals: None, notes })
@@ -255,8 +259,12 @@ fn render(top: &Top, namespace: Option<&str>, idle: Option<SignedDuration>, page
 }
 
 impl Row {
+    fn card(&self) -> CardName {
+        CardName { index: self.card, slice: self.slice }
+    }
+
     fn cells(&self, is_wide: bool, longest_name: usize) -> [Cell; 18] {
-        let Self { pod, node, card, uuid, .. } = self;
+        let (Self { pod, node, uuid, .. }, card) = (self, self.card());
         // Clouds name nodes by their full DNS names, of which the first part tells them apart.
         let is_address = node.split('.').all(|part| part.parse::<u8>().is_ok());
         let node = if is_wide || is_address { node } else { node.split('.').next().unwrap_or(node) };

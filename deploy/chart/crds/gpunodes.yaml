@@ -93,7 +93,9 @@ spec:
                 default: []
                 description: The cards that the agent shares.
                 items:
-                  description: A physical GPU.
+                  description: >-
+                    A physical GPU, or a MIG slice of one. A slice has the index, the minor number
+                    and the fault of its parent.
                   properties:
                     capacityMib:
                       description: >-
@@ -150,6 +152,39 @@ spec:
                       format: int64
                       minimum: 0.0
                       type: integer
+                    slice:
+                      description: What makes a card a MIG slice.
+                      nullable: true
+                      properties:
+                        caps:
+                          description: The N of each /dev/nvidia-caps/nvidia-capN that gives access to it.
+                          items:
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                          type: array
+                        index:
+                          description: Its index within that card, as nvidia-smi shows it.
+                          format: int64
+                          minimum: 0.0
+                          type: integer
+                        parent:
+                          description: The UUID of the physical card.
+                          type: string
+                        part:
+                          description: Its part of the card's memory, in millionths.
+                          format: int64
+                          minimum: 0.0
+                          type: integer
+                        profile:
+                          description: As in 3g.20gb.
+                          type: string
+                      required:
+                      - index
+                      - parent
+                      - part
+                      - profile
+                      type: object
                     totalMib:
                       description: An amount of memory in mebibytes.
                       format: int64

@@ -162,12 +162,13 @@ has(p.metadata) && (
     (key.startsWith("vramshare.io/")
     {{- if .kai }} || key in ["gpu-fraction", "gpu-memory"] || key.startsWith("nvidia.com/container."){{ end }})
     {{- if .exact }} &&
-      !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|group(-size|-allows)?|compute(-limit)?)$") &&
+      !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|isolated|group(-size|-allows)?|compute(-limit)?)$") &&
       !p.metadata.annotations[key].matches("{{ $zero }}")
     {{- end }})) ||
 has(p.spec) && ["containers", "initContainers"].exists(list,
   list in p.spec && p.spec[list] != null && p.spec[list].exists(c,
     has(c.resources) && ["limits", "requests"].exists(side,
       side in c.resources && c.resources[side].exists(key,
-        (key.startsWith("vramshare.io/") || key in {{ toJson $resources }}) && c.resources[side][key] != "0"))))
+        (key.startsWith("vramshare.io/") || key in {{ toJson $resources }}
+          {{- if .nvidia }} || key.startsWith("nvidia.com/mig-"){{ end }}) && c.resources[side][key] != "0"))))
 {{- end }}

@@ -31,6 +31,7 @@ spec:
               {{- range list "vramshare.io/enabled" "gpushare" "SharedGPU" }}
               - matchExpressions:
                   - {key: {{ . }}, operator: In, values: ["true"]}
+                  - {key: vramshare.io/paused, operator: NotIn, values: ["true"]}
                   {{- if ne . "vramshare.io/enabled" }}
                   - {key: vramshare.io/enabled, operator: NotIn, values: ["false"]}
                   {{- end }}
@@ -104,6 +105,9 @@ spec:
             # These two ask the nvidia runtime for every card, for NVML, and for CUDA, with which the memory cap is proved.
             - {name: NVIDIA_VISIBLE_DEVICES, value: {{ ternary "runtime.nvidia.com/gpu=all" "all" (eq .Values.handover "jit-cdi") }}}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
+            {{- if $agent.mig }}
+            - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
+            {{- end }}
           ports:
             - {name: http, containerPort: {{ $agent.httpPort }}}
           {{- include "vramshare.probes" . | nindent 10 }}
@@ -114,7 +118,7 @@ spec:
             # The kubelet's sockets belong to root.
             runAsUser: 0
             readOnlyRootFilesystem: true
-            {{- if $agent.privileged }}
+            {{- if or $agent.privileged $agent.mig }}
             privileged: true
             {{- else }}
             allowPrivilegeEscalation: false

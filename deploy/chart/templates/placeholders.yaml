@@ -27,6 +27,8 @@ metadata:
     {{- include "vramshare.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
+  # Autoscalers say there that a pool cannot grow.
+  - {apiGroups: [""], resources: [events], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -76,6 +76,8 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [get, list, watch]
+  # To leave alone the cards that NVIDIA's DRA driver offers.
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
   # For the label vramshare.io/memory-cap.
   - apiGroups: [""]
     resources: [namespaces]

@@ -6,8 +6,8 @@ use itertools::Itertools;
 
 use crate::{
     Mib, Settings,
-    api::{Card, Request},
-    cluster::{Cluster, Demand, NodeState},
+    api::{Card, CardSelector, Request},
+    cluster::{Cluster, NodeState},
 };
 
 /// What a fraction is charged against while no card is known or configured.
@@ -26,7 +26,8 @@ pub(super) fn builds<'a>(
 pub fn smallest_matching(cluster: &Cluster, request: &Request, settings: &Settings) -> Option<(String, Mib)> {
     let of_pools = settings.growing_pools().map(|pool| pool.card(cluster));
     let cards = cluster.models().iter().map(|model| model.card.clone()).chain(of_pools);
-    let request = Request { selector: Demand::of(request).selector, ..request.clone() };
+    let selector = CardSelector { uuids: Vec::new(), ..request.selector.clone() };
+    let request = Request { selector, ..request.clone() };
     let card = cards.filter(|card| request.suits(card)).min_by_key(|card| card.capacity_mib)?;
     Some((card.model, request.amount.on(card.capacity_mib) * request.cards.into()))
 }

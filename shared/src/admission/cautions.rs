@@ -63,7 +63,8 @@ pub fn warn_of_spelling(cluster: &Cluster, pod: &Pod, settings: &Settings) -> Op
     let is_read = |spellings| request::read(pod, spellings) != Ok(None);
     let has_plugin = |node: &NodeState| {
         node.facts.as_ref().is_some_and(|it| {
-            it.allocatable.get(resource::NVIDIA_GPU) > 0 && !it.labels.contains_key(label::SHOWS_CARDS)
+            it.allocatable.other.iter().any(|(name, _)| resource::is_nvidias(name))
+                && !it.labels.contains_key(label::SHOWS_CARDS)
         })
     };
     let (cause, setting) = match settings.spellings {
@@ -74,7 +75,7 @@ pub fn warn_of_spelling(cluster: &Cluster, pod: &Pod, settings: &Settings) -> Op
             ("KAI's annotations are not read".to_owned(), "kai")
         }
         on if is_read(Spellings { nvidia: true, ..on }) && !cluster.nodes().any(has_plugin) => {
-            (format!("no node serves {}", resource::NVIDIA_GPU), "nvidia")
+            (format!("no node serves {} or slices", resource::NVIDIA_GPU), "nvidia")
         }
         _ => return None,
     };

@@ -23,7 +23,16 @@ pub(super) fn vet(
     let chosen = labels.and_then(|labels| labels.get(label::MEMORY_CAP));
     let cap = MemoryCap::of(chosen.map(String::as_str), settings.memory_cap)?;
     asked.is_capped = cap != MemoryCap::Off;
-    asked.request.requires.extend((cap == MemoryCap::Required).then(|| feature::MEMORY_CAP.to_owned()));
+    // The card itself holds a slice to its memory and its time, and the library is not loaded there.
+    let may_get_a_slice = asked.request.selector.slices.is_some();
+    asked
+        .request
+        .requires
+        .extend((cap == MemoryCap::Required && !may_get_a_slice).then(|| feature::MEMORY_CAP.to_owned()));
+    if may_get_a_slice && let Some(field) = asked.compute_field.take() {
+        asked.request.compute = Default::default();
+        asked.warnings.push(format!("{field} is ignored: the pod has all the time of its slice or card"));
+    }
     let is_shared = asked.request.amount != Amount::Whole;
     if let Some(project) = asked.capped_by.filter(|_| is_shared && !asked.is_capped) {
         asked.warnings.push(format!(

@@ -21,7 +21,7 @@ pub fn misses_shares(key: &str, settings: &Settings) -> bool {
     let named = key.trim_start_matches("requests.").trim_start_matches("limits.");
     (key != GPU_QUOTA && [resource::GPU_MEM, resource::ALIYUN_MEM, resource::ALIYUN_COUNT].contains(&named))
         || (settings.spellings.hami && HAMI_RESOURCES.contains(&named))
-        || (settings.spellings.nvidia && named == resource::NVIDIA_GPU)
+        || (settings.spellings.nvidia && resource::is_nvidias(named))
 }
 
 /// Denies a pod that would escape its namespace's only GPU quota. Beside one that does count it, it gets a warning.
@@ -37,8 +37,7 @@ pub(super) fn check_quotas(
     for (name, key) in quotas.flat_map(|(name, quota)| quota.keys.iter().map(move |key| (name, key))) {
         let named = key.trim_start_matches("requests.").trim_start_matches("limits.");
         // Where we serve whole cards, a pod could otherwise get them by another spelling.
-        let is_removed =
-            asked.consumed.contains(&named) || (settings.spellings.nvidia && named == resource::NVIDIA_GPU);
+        let is_removed = asked.consumes(named) || (settings.spellings.nvidia && resource::is_nvidias(named));
         let cause = format!("the quota {name} on {key} cannot count this pod");
         if is_removed && !is_counted {
             return Err(Denial(format!(
@@ -74,7 +73,7 @@ pub(super) fn check_ranges(
     asked: &mut Asked,
 ) -> Result<(), Denial> {
     for (name, Bound { resource, is_for_pod, min, max, .. }) in cluster.quotas().bounds(namespace) {
-        let removed = asked.removed().find(|removed| removed == resource);
+        let removed = asked.removed().find(|removed| removed == resource).map(String::from);
         if removed.is_none() && ![resource::GPU_MEM, resource::ALIYUN_MEM].contains(&resource.as_str()) {
             continue;
         }

@@ -14,6 +14,7 @@ mod cautions;
 mod charge;
 mod decide;
 mod enforcement;
+mod isolation;
 mod limits;
 mod no_share;
 mod other_queues;

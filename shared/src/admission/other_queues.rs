@@ -6,10 +6,9 @@ use serde_json::Value;
 use crate::{
     api::{Amount, Request},
     containers::charged,
-    names::{annotation, resource},
+    names::{annotation, label, resource},
+    request::Asked,
 };
-
-const KUEUE_QUEUE: &str = "kueue.x-k8s.io/queue-name";
 
 /// Where a pod names a gang that is not [read](crate::request::Gang): the part of the pod, the key, and whose it is.
 const GANGS: [(&str, &str, &str); 4] = [
@@ -31,14 +30,21 @@ pub(super) fn warn_of_gang(pod: &Value, request: &Request) -> Option<String> {
 }
 
 /// Kueue counts a Job by its template, before the webhook has charged its pods. Other workloads it counts pod by pod.
-pub(super) fn warn_of_miscount(workload: &Value, template: &Pod, request: &Request) -> Option<String> {
+pub(super) fn warn_of_miscount(workload: &Value, template: &Pod, asked: &Asked) -> Option<String> {
     let job = workload.pointer("/spec/jobTemplate").or((workload["kind"] == "Job").then_some(workload))?;
-    job["metadata"]["labels"].get(KUEUE_QUEUE)?;
-    let (counted, name) = (charged(template.spec.as_ref()?), resource::GPU_MEM);
-    let fix = match request.amount {
-        Amount::Memory(size) if size * request.cards.into() == counted => return None,
-        _ if request.cards > 1 => "have Kueue queue its pods in place of the Job".to_owned(),
-        _ => format!("ask with {name}, or give Kueue a resource transformation"),
-    };
-    Some(format!("Kueue will count {counted} of {name} for each pod, though each takes {request}; {fix}"))
+    job["metadata"]["labels"].get(label::KUEUE_QUEUE)?;
+    let (counted, name, request) = (charged(template.spec.as_ref()?), resource::GPU_MEM, &asked.request);
+    let others =
+        asked.aliyun_units.map(|_| resource::ALIYUN_MEM).or(asked.consumed.first().map(String::as_str));
+    match (request.amount, others) {
+        (_, Some(other)) => Some(format!(
+            "Kueue admits a Job that asks for {} only if its configuration turns that into {name}, as vramshare's example does",
+            other.escape_debug()
+        )),
+        (Amount::Memory(size), _) if size * request.cards.into() == counted => None,
+        _ => Some(format!(
+            "Kueue will count {counted} of {name} for each pod, though each takes {request}; have Kueue queue its pods in \
+             place of the Job"
+        )),
+    }
 }

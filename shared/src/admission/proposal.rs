@@ -7,7 +7,7 @@ use kube_core::ResourceExt;
 use serde_json::Value;
 
 use super::{
-    borrowing, cautions, charge_of, enforcement, limits, other_queues, rewrite,
+    borrowing, cautions, charge_of, enforcement, isolation, limits, other_queues, rewrite,
     strip::{containers, read, strip},
     undoing,
     vet::{fit_aliyun_units, resolve_percentages, vet},
@@ -88,7 +88,9 @@ impl Proposal {
             }
             if let Some(Ticket { request, .. }) = earlier.as_ref().filter(|it| {
                 let choice = |request: &Request| {
-                    (request.cards, CardSelector { allowed_models: Vec::new(), ..request.selector.clone() })
+                    let CardSelector { models, avoid_models, uuids, avoid_uuids, .. } =
+                        request.selector.clone();
+                    (request.cards, models, avoid_models, uuids, avoid_uuids)
                 };
                 choice(&it.request) != choice(&asked.request)
             }) {
@@ -138,6 +140,7 @@ impl Proposal {
         asked.request.selector.allowed_models = rules.allowed();
         fit_aliyun_units(cluster, pod, asked, settings);
         resolve_percentages(cluster, pod, asked, settings);
+        isolation::apply(cluster, pod, asked, settings)?;
         enforcement::vet(cluster, pod, asked, settings)?;
         asked.warnings.extend(undoing::warn(pod, asked, settings));
         limits::check_class(cluster, namespace, spec)?;
@@ -167,7 +170,7 @@ impl Proposal {
             )));
         }
         if let Ok(Some(asked)) = &mut self.asked {
-            asked.warnings.extend(other_queues::warn_of_miscount(workload, &self.pod, &asked.request));
+            asked.warnings.extend(other_queues::warn_of_miscount(workload, &self.pod, asked));
             asked.warnings.extend(request::warn_of_workload(workload).filter(|_| workload["kind"] != "Pod"));
             asked.warnings.extend(cautions::of_workload(
                 cluster,

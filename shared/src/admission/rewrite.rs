@@ -194,7 +194,7 @@ fn set_resources(
         };
         let consumed = asked
             .removed()
-            .map(|resource| (resource, asked.zeroed.contains(&resource).then(|| "0".to_owned())));
+            .map(|resource| (resource, asked.zeroed.iter().any(|it| it == resource).then(|| "0".to_owned())));
         for (resource, amount) in consumed.chain([(resource::GPU_MEM, charge.map(Mib::quantity))]) {
             let before = set_resource(container, resource, amount.as_deref());
             if before != amount {

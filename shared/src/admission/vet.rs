@@ -11,7 +11,7 @@ use crate::{
     api::{Amount, Card, Request},
     cluster::Cluster,
     containers::effective,
-    names::resource,
+    names::{annotation, resource},
     request::{Asked, Denial},
     text::{count, quote, shorten},
 };
@@ -95,6 +95,14 @@ pub fn vet(cluster: &Cluster, asked: &Asked, settings: &Settings) -> Result<Opti
         return Ok(Some(
             "no GPU card is known yet; the pod will wait for a node with a vramshare agent".into(),
         ));
+    } else if request.selector.slices.is_none()
+        && request.cards == 1
+        && !any_card(cluster, settings, |card| card.slice.is_none())
+    {
+        format!(
+            "every card here is a MIG slice; to get one, add the annotation {}: \"true\"",
+            annotation::ISOLATED
+        )
     } else if largest.is_none() && !request.selector.min_mib.is_zero() {
         "no matching card is that large, so ask for less".to_owned()
     } else if largest.is_none() && !request.selector.allowed_models.is_empty() {
@@ -126,10 +134,7 @@ fn avoids_nothing(cluster: &Cluster, request: &Request, settings: &Settings) -> 
         .iter()
         .find(|model| !any_card(cluster, settings, |card| model.matches(&card.model)));
     let uuid = || {
-        selector
-            .avoid_uuids
-            .iter()
-            .find(|uuid| !any_card(cluster, settings, |card| uuid.eq_ignore_ascii_case(&card.uuid)))
+        selector.avoid_uuids.iter().find(|uuid| !any_card(cluster, settings, |card| card.answers_to(uuid)))
     };
     match model {
         Some(model) => Some(format!(

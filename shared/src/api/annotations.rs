@@ -31,7 +31,7 @@ pub fn of(node: &str, cards: &[Card], reservation: &Reservation, unit: Unit) -> 
     let mut annotations = Annotations::from([(annotation::RESERVED_NODE, node.to_owned())]);
     if let Some(first) = held.first() {
         annotations.extend([
-            (annotation::GPU_INDEX, held.iter().map(|card| card.index).join(",")),
+            (annotation::GPU_INDEX, held.iter().map(|card| card.name()).join(",")),
             (annotation::GPU_UUID, held.iter().map(|card| &card.uuid).join(",")),
             // Aliyun's tools parse one integer, the N of /dev/nvidiaN.
             (aliyun::IDX, first.minor.to_string()),

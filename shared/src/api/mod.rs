@@ -22,7 +22,7 @@ mod unknown;
 mod violation;
 
 pub use self::{
-    card::{Card, Fault, FaultReason},
+    card::{Card, CardName, Fault, FaultReason, Slice},
     claim::{CardClaim, ClaimKind, ClaimPause, Emptied},
     compute::Compute,
     condition::{Condition, ConditionReason},
@@ -30,7 +30,7 @@ pub use self::{
     gpu_node::{Agent, AgentState, GpuNode, GpuNodeSpec, Summary},
     request::{Amount, Group, Policy, Request},
     reservation::{PodRef, Reservation, Shares, Stray},
-    selector::{CardSelector, ModelPattern},
+    selector::{CardSelector, ModelPattern, Slices},
     stretch::{Resize, ResizeReason, Stretch},
     unknown::{UnknownFields, UnknownValue},
     violation::{Uncapped, Violation, ViolationKind},

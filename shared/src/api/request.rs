@@ -4,7 +4,12 @@ use std::{collections::BTreeSet, fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{card::Card, compute::Compute, reservation::is_default, selector::CardSelector};
+use super::{
+    card::Card,
+    compute::Compute,
+    reservation::is_default,
+    selector::{CardSelector, Slices},
+};
 use crate::{Fraction, Mib, text::count};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -21,6 +26,9 @@ pub struct Request {
     pub group: Option<Group>,
     #[serde(default, skip_serializing_if = "Compute::is_none")]
     pub compute: Compute,
+    /// Whether it holds its cards alone because the pod or its namespace is isolated, though it asked for less.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub isolated: bool,
     /// The [features](super::feature) without which an agent would serve the pod wrongly.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub requires: BTreeSet<String>,
@@ -34,7 +42,7 @@ impl Request {
     /// `amount` of any one card.
     pub fn of(amount: Amount) -> Self {
         let (selector, compute, requires) = Default::default();
-        Self { amount, cards: 1, selector, policy: None, group: None, compute, requires }
+        Self { amount, cards: 1, selector, policy: None, group: None, compute, isolated: false, requires }
     }
 
     /// Whether the card would do as one of its cards, if it were empty.
@@ -60,12 +68,17 @@ impl fmt::Display for Request {
             (Amount::Memory(size), n) => write!(f, "{size} on each of {n} cards"),
             (Amount::Fraction(part), 1) => write!(f, "{part} of one card"),
             (Amount::Fraction(part), n) => write!(f, "{part} of each of {n} cards"),
-            (Amount::Whole, n) => f.write_str(&count(n.into(), "whole card")),
+            (Amount::Whole, n) => match &self.selector.slices {
+                None => f.write_str(&count(n.into(), "whole card")),
+                Some(Slices::AtLeast(_)) => f.write_str("a slice or a card of its own"),
+                Some(Slices::Profile(profile)) => write!(f, "{} of {profile}", count(n.into(), "slice")),
+            },
         }?;
         if !self.compute.is_none() {
             write!(f, " with {}", self.compute)?;
         }
-        if self.selector.is_any() { Ok(()) } else { write!(f, " ({})", self.selector) }
+        let selector = self.selector.to_string();
+        if selector.is_empty() { Ok(()) } else { write!(f, " ({selector})") }
     }
 }
 

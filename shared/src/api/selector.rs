@@ -6,7 +6,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::card::Card;
-use crate::Mib;
+use crate::{Fraction, Mib};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -25,17 +25,34 @@ pub struct CardSelector {
     /// The least capacity, for a pod that holds its cards alone and has named a size.
     #[serde(skip_serializing_if = "Mib::is_zero")]
     pub min_mib: Mib,
+    /// The most capacity, for an isolated pod whose namespace could not be charged for more.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_mib: Option<Mib>,
+    /// Without this it takes no MIG slice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slices: Option<Slices>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Slices {
+    /// A slice that is at least this part of its card, or else a whole card.
+    AtLeast(Fraction),
+    /// Only slices of this profile, written as in the name of NVIDIA's resource.
+    Profile(String),
 }
 
 impl CardSelector {
+    /// Whether it takes every physical card, and no slice.
     pub fn is_any(&self) -> bool {
         [&self.models, &self.avoid_models, &self.allowed_models].iter().all(|list| list.is_empty())
             && self.goes_by_model()
+            && self.slices.is_none()
     }
 
     /// Whether cards of one model are all alike to it.
     pub fn goes_by_model(&self) -> bool {
-        !self.names_uuids() && self.min_mib.is_zero()
+        !self.names_uuids() && self.min_mib.is_zero() && self.max_mib.is_none()
     }
 
     pub fn names_uuids(&self) -> bool {
@@ -45,13 +62,27 @@ impl CardSelector {
     pub fn accepts(&self, card: &Card) -> bool {
         let is_model =
             |patterns: &[ModelPattern]| patterns.iter().any(|pattern| pattern.matches(&card.model));
-        let is_uuid = |uuids: &[String]| uuids.iter().any(|uuid| uuid.eq_ignore_ascii_case(&card.uuid));
-        (self.models.is_empty() || is_model(&self.models))
+        let is_uuid = |uuids: &[String]| uuids.iter().any(|uuid| card.answers_to(uuid));
+        self.accepts_kind(card)
+            && (self.models.is_empty() || is_model(&self.models))
             && (self.allowed_models.is_empty() || is_model(&self.allowed_models))
             && (self.uuids.is_empty() || is_uuid(&self.uuids))
             && !is_model(&self.avoid_models)
             && !is_uuid(&self.avoid_uuids)
             && card.capacity_mib >= self.min_mib
+            && self.max_mib.is_none_or(|most| card.capacity_mib <= most)
+    }
+
+    /// By whether the card is a slice, and which.
+    pub fn accepts_kind(&self, card: &Card) -> bool {
+        match (&self.slices, &card.slice) {
+            (None | Some(Slices::AtLeast(_)), None) => true,
+            (Some(Slices::AtLeast(part)), Some(slice)) => slice.part >= *part,
+            (Some(Slices::Profile(wanted)), Some(slice)) => wanted
+                .chars()
+                .eq(slice.profile.chars().map(|letter| if letter == '+' { '.' } else { letter })),
+            (None, Some(_)) | (Some(Slices::Profile(_)), None) => false,
+        }
     }
 }
 
@@ -64,6 +95,14 @@ impl fmt::Display for CardSelector {
             ("card", self.uuids.join(" or ")),
             ("not card", self.avoid_uuids.join(" or ")),
             ("at least", if self.min_mib.is_zero() { String::new() } else { self.min_mib.to_string() }),
+            (
+                "at least",
+                match self.slices {
+                    Some(Slices::AtLeast(part)) if part > Fraction::ZERO => format!("{part} of a card"),
+                    _ => String::new(),
+                },
+            ),
+            ("within its namespace's limits, so at most", self.max_mib.iter().join("")),
         ];
         let parts = parts.iter().filter(|(_, list)| !list.is_empty());
         write!(f, "{}", parts.map(|(what, list)| format!("{what} {list}")).format(", "))

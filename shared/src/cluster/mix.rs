@@ -20,8 +20,8 @@ pub struct Demand {
 
 impl Demand {
     pub fn of(request: &Request) -> Self {
-        let (uuids, avoid_uuids, min_mib) = Default::default();
-        let selector = CardSelector { uuids, avoid_uuids, min_mib, ..request.selector.clone() };
+        let (uuids, avoid_uuids, min_mib, max_mib) = Default::default();
+        let selector = CardSelector { uuids, avoid_uuids, min_mib, max_mib, ..request.selector.clone() };
         Self { amount: request.amount, cards: request.cards, selector }
     }
 }

@@ -23,6 +23,7 @@ mod quotas;
 mod resources;
 mod status;
 mod stretching;
+mod verdicts;
 mod volumes;
 
 use std::{
@@ -85,6 +86,7 @@ pub struct Cluster {
     budgets: CopyOnWrite<Budgets>,
     quotas: CopyOnWrite<Quotas>,
     priority_classes: CopyOnWrite<BTreeMap<String, PriorityFacts>>,
+    verdicts: CopyOnWrite<BTreeMap<String, verdicts::Verdict>>,
 }
 
 impl Cluster {

@@ -64,8 +64,9 @@ impl NodeFacts {
     /// Whether its labels put an agent on it.
     pub fn wants_agent(&self) -> bool {
         let says = |key: &str, value: &str| self.labels.get(key).is_some_and(|own| own == value);
-        says(label::ENABLED, "true")
-            || (!says(label::ENABLED, "false") && label::LEGACY_ENABLED.iter().any(|key| says(key, "true")))
+        let by_older_label =
+            !says(label::ENABLED, "false") && label::LEGACY_ENABLED.iter().any(|key| says(key, "true"));
+        (says(label::ENABLED, "true") || by_older_label) && !says(label::PAUSED, "true")
     }
 
     pub fn of(node: &Node) -> Self {

@@ -20,7 +20,7 @@ pub struct Offer {
     pub lending: Box<[Lending]>,
     /// See [`NodeState::spare`].
     pub spare: [u64; 2],
-    /// Its cards with only their models, capacities and links, in one copy for all nodes that are built alike.
+    /// Its cards with only their models, capacities, profiles and links, in one copy for all nodes that are built alike.
     pub build: Arc<[Card]>,
 }
 
@@ -126,6 +126,7 @@ impl Offers {
         }
         let bare = |card: &Card| Card {
             model: card.model.clone(),
+            slice: card.slice.clone(),
             capacity_mib: card.capacity_mib,
             links: card.links.clone(),
             ..Default::default()

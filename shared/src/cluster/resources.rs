@@ -62,6 +62,9 @@ impl Resources {
                 let asked = lists.find_map(|list| list.get(name)).map_or(0, |quantity| value(name, quantity));
                 has(container, name).map_or(asked, |has| if is_infeasible { has } else { has.max(asked) })
             });
+            // From Kubernetes 1.37 this default is filled in only after admission.
+            let limit = spec.resources.as_ref().and_then(|r| r.limits.as_ref()?.get(name));
+            let of_pod = of_pod.or(limit.filter(|_| of_containers == 0));
             resources.add_one(name, of_pod.map_or(of_containers, |quantity| value(name, quantity)));
         }
         resources

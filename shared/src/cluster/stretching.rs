@@ -83,7 +83,9 @@ impl Cluster {
                 (more > room.free).then(|| {
                     format!(
                         "it needs {more} more, and card {}/{} has {} free",
-                        node.name, card.index, room.free
+                        node.name,
+                        card.name(),
+                        room.free
                     )
                 })
             })
@@ -144,7 +146,7 @@ impl NodeState {
             .cards
             .iter()
             .find(|card| held.cards.contains_key(&card.uuid) && card.capacity_mib < size)?;
-        Some(format!("card {}/{} has {}", self.name, card.index, card.capacity_mib))
+        Some(format!("card {}/{} has {}", self.name, card.name(), card.capacity_mib))
     }
 
     /// Whether a new reservation of these cards would take memory that the agent may be lending.

@@ -189,7 +189,20 @@ fn is_held_by_pods(reason: &Reason) -> bool {
 fn step_for(reason: &Reason, state: &NodeState, request: &Request, pods: usize) -> Option<Step> {
     let node = state.name.clone();
     let ask_for = |mib: Mib| (!mib.is_zero()).then_some(Step::AskFor { mib });
+    // An isolated pod can only move down to a smaller slice or card that nobody holds.
+    let smaller = || {
+        let cards = state.spec()?.cards.iter().zip(&state.rooms);
+        let idle = cards.filter(|(card, room)| room.idle && request.selector.accepts_kind(card));
+        idle.map(|(card, _)| card.capacity_mib).filter(|size| *size < request.selector.min_mib).max()
+    };
     Some(match reason.clone() {
+        Reason::Cards(_)
+            if request.isolated
+                && let Some(mib) = smaller() =>
+        {
+            Step::AskFor { mib }
+        }
+        Reason::Cards(Shortfall::Full { fitting: 0, .. }) if request.isolated => return None,
         Reason::Cards(Shortfall::Full { free, fitting, .. }) => {
             ask_for(free).or((fitting > 0).then_some(Step::AskForCards { cards: fitting as u8 }))?
         }

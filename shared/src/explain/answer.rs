@@ -50,6 +50,8 @@ pub struct Place {
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Share {
     pub index: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slice: Option<u32>,
     pub uuid: String,
     pub model: String,
     pub mib: Mib,
@@ -92,7 +94,13 @@ impl Place {
         let cards = index.node(node).and_then(|node| node.spec()).into_iter().flat_map(|spec| &spec.cards);
         let cards = cards.filter_map(|card| {
             let mib = *shares.get(&card.uuid)?;
-            Some(Share { index: card.index, uuid: card.uuid.clone(), model: card.model.clone(), mib })
+            Some(Share {
+                index: card.index,
+                slice: card.name().slice,
+                uuid: card.uuid.clone(),
+                model: card.model.clone(),
+                mib,
+            })
         });
         Self { node: node.to_owned(), cards: cards.collect() }
     }

@@ -58,7 +58,7 @@ pub fn explain_pod(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
             .filter(|card| held.cards.contains_key(&card.uuid));
         answer.warnings.extend(
             cards.filter_map(|card| {
-                Some(format!("card {} is withdrawn: {}", card.index, card.fault.as_ref()?))
+                Some(format!("card {} is withdrawn: {}", card.name(), card.fault.as_ref()?))
             }),
         );
     }

@@ -7,12 +7,12 @@ use k8s_openapi::api::core::v1::Toleration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Mib,
-    api::{Amount, Request},
+    Fraction, Mib,
+    api::{Amount, Request, Slices},
     cluster::{Cluster, PodFacts, max_gpu_mem},
     names::label,
     placement::Picker,
-    request::Denial,
+    request::{Denial, is_isolated},
     synthetic,
 };
 
@@ -61,6 +61,10 @@ impl NamespaceRoom {
 
         let mut request = Request::of(Amount::Memory(Mib::new(1)));
         request.selector.allowed_models = cluster.model_rules(&self.namespace)?.allowed();
+        request.selector.slices = Some(Slices::AtLeast(Fraction::ZERO));
+        if is_isolated(labels.ok_or_else(not_opted_in)?)? {
+            request.amount = Amount::Whole;
+        }
         let pod = synthetic::pod("room", Default::default(), Some(request.clone()));
         let mut pod = cluster.with_priority(PodFacts { namespace: self.namespace.clone(), ..pod });
         // A tenant is free to tolerate a node's taints, and the node is closed if it is cordoned.
@@ -78,8 +82,10 @@ impl NamespaceRoom {
             for (card, room) in
                 spec.cards.iter().zip(rooms.iter()).filter(|(card, _)| request.selector.accepts(card))
             {
-                let (all, free) =
-                    (models.entry(&card.model).or_default(), if is_open { room.free } else { Mib::ZERO });
+                let (all, free) = (
+                    models.entry(&card.model).or_default(),
+                    if is_open && room.fits(&request) { room.free } else { Mib::ZERO },
+                );
                 (all.cards, all.card_mib) = (all.cards + 1, all.card_mib.max(card.capacity_mib));
                 (all.largest_mib, all.free_mib) = (all.largest_mib.max(free), all.free_mib + free);
             }

@@ -189,6 +189,9 @@ impl Step {
         let (request, Some(unbound)) = (&mut sharing.request, &mut sharing.unbound) else { return false };
         let constraints = &mut unbound.constraints;
         match self {
+            Self::AskFor { mib } if request.isolated => {
+                request.selector.min_mib = request.selector.min_mib.min(*mib)
+            }
             Self::AskFor { mib } => {
                 // The scheduler counts this resource too, and a smaller request would ask for less of it.
                 if let Amount::Memory(asked) = std::mem::replace(&mut request.amount, Amount::Memory(*mib)) {
@@ -204,8 +207,8 @@ impl Step {
             }
             Self::Request { resource, amount } => resources.set(resource, *amount),
             Self::AcceptAnyCard => {
-                let CardSelector { allowed_models, min_mib, .. } = std::mem::take(&mut request.selector);
-                request.selector = CardSelector { allowed_models, min_mib, ..Default::default() };
+                let CardSelector { models, avoid_models, uuids, avoid_uuids, .. } = &mut request.selector;
+                (*models, *avoid_models, *uuids, *avoid_uuids) = Default::default();
             }
             Self::SelectAnyNode => {
                 (constraints.node_selector, constraints.required_nodes) = Default::default()

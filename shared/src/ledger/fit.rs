@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::room::Room;
 use crate::{
     Fraction, Mib,
-    api::{Amount, Card, GpuNodeSpec, Request, Shares},
+    api::{Amount, Card, CardName, GpuNodeSpec, Request, Shares},
     text::count,
 };
 
@@ -31,9 +31,9 @@ pub enum Shortfall {
     /// The cards that would do are faulty or cordoned.
     OutOfService,
     /// `fitting` cards have room; `free` is the most on any other, the card at `index`.
-    Full { fitting: usize, free: Mib, index: u32 },
+    Full { fitting: usize, free: Mib, index: CardName },
     /// Enough cards have the memory, but too few the time. `free` is the most of it on any other, the card at `index`.
-    NoCompute { free: Fraction, index: u32 },
+    NoCompute { free: Fraction, index: CardName },
 }
 
 impl Shortfall {
@@ -148,10 +148,10 @@ impl GpuNodeSpec {
         if let Some((card, room)) =
             short.min_by_key(|(_, room)| Reverse(room.compute)).filter(|_| fitting.len() >= wanted)
         {
-            return Shortfall::NoCompute { free: room.compute, index: card.index };
+            return Shortfall::NoCompute { free: room.compute, index: card.name() };
         }
         let best = full.into_iter().min_by_key(|(_, room)| Reverse(room.free));
-        let (free, index) = best.map(|(card, room)| (room.free, card.index)).unwrap_or_default();
+        let (free, index) = best.map(|(card, room)| (room.free, card.name())).unwrap_or_default();
         Shortfall::Full { fitting: fitting.len(), free, index }
     }
 }

@@ -15,7 +15,12 @@ impl GpuNodeSpec {
     }
 
     pub fn in_service(&self, card: &Card) -> bool {
-        card.fault.is_none() && !self.cordoned.contains(&card.uuid)
+        card.fault.is_none() && self.cordon_of(card).is_none()
+    }
+
+    /// The UUID by which the card is cordoned: its own, or its parent's.
+    pub fn cordon_of(&self, card: &Card) -> Option<&String> {
+        self.cordoned.get(&card.uuid).or_else(|| self.cordoned.get(&card.slice.as_ref()?.parent))
     }
 
     pub fn booked(&self, card: &Card) -> Mib {
@@ -108,7 +113,7 @@ pub(super) fn unbooked<'a>(
         if let Some(size) = held.booked_on(&card.uuid) {
             booked = booked + size;
             compute = compute + held.compute.booked();
-            is_held_alone |= held.exclusive;
+            is_held_alone |= held.exclusive || card.slice.is_some();
         }
     }
     let free = card.capacity_mib - card.outside_beyond_headroom() - booked;

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Fraction,
-    api::{GpuNodeSpec, PodRef, Request, Reservation, Shares},
+    api::{Card, GpuNodeSpec, PodRef, Request, Reservation, Shares},
     text::digest,
 };
 
@@ -136,7 +136,8 @@ impl GpuNodeSpec {
     /// The ledger is checked once more against what has really started: a card may have failed or shrunk since.
     fn can_start(&self, reservation: &Reservation, request: &Request) -> bool {
         let has_room = |(uuid, &size): (&String, _)| {
-            let Some(card) = self.card(uuid).filter(|card| card.fault.is_none()) else { return false };
+            let is_usable = |card: &&Card| card.fault.is_none() && request.selector.accepts_kind(card);
+            let Some(card) = self.card(uuid).filter(is_usable) else { return false };
             // A cordon or outside memory that came after the reservation is no reason to fail a bound pod.
             let (capacity, compute) = (card.capacity_mib, Fraction::ONE);
             let empty = Room { capacity, free: capacity, idle: true, compute };

@@ -1,4 +1,5 @@
-//! Which models a pod leaves to others while it can: the larger, and among those of one size all but the commonest.
+//! Which models a pod leaves to others while it can: the larger, and among those of one size all but the commonest. Slices
+//! come before any whole card.
 
 use itertools::Itertools;
 
@@ -19,10 +20,17 @@ impl<'a> Grades<'a> {
             .models()
             .iter()
             .filter(|model| holds(&model.card) && request.selector.accepts(&model.card));
-        let most =
-            usable.clone().map(|model| (size_class(&model.card), model.count)).into_grouping_map().max();
+        let most = usable
+            .clone()
+            .filter(|model| model.card.slice.is_none())
+            .map(|model| (size_class(&model.card), model.count))
+            .into_grouping_map()
+            .max();
         // To order the scarcer ones among themselves as well costs half a point of packing.
-        let worth = |model: &&Model| (size_class(&model.card), model.count < most[&size_class(&model.card)]);
+        let worth = |Model { card, count }: &&'a Model| match &card.slice {
+            Some(slice) => (false, card.capacity_mib.get() as i64, slice.profile.as_str(), false),
+            None => (true, size_class(card), "", *count < most[&size_class(card)]),
+        };
         let grades = usable.sorted_by_key(worth).chunk_by(worth);
         Self(
             (0..)

@@ -118,8 +118,7 @@ impl<'a> Picker<'a> {
     pub(crate) fn accepts(&self, node: &NodeState, at: usize) -> bool {
         let accepts =
             |card: &Card| self.request.selector.accepts(card) && self.bar(&node.name, at, card).is_none();
-        (self.request.selector.is_any() && !self.has_bars())
-            || node.spec().is_some_and(|spec| accepts(&spec.cards[at]))
+        node.spec().is_some_and(|spec| accepts(&spec.cards[at]))
     }
 
     /// Whether none of the cards at these positions is [barred](Self::bar).

@@ -23,6 +23,8 @@ struct Rank {
     /// The opposite of the pod's preference.
     dislike: i64,
     gathering: Gathering,
+    /// The grade of an isolated pod's cards. It is charged for all of them, so that comes before its siblings.
+    outsize: i64,
     /// Whether an autoscaler could otherwise remove the node.
     could_go: bool,
     /// The siblings on the node and on the cards.
@@ -54,6 +56,8 @@ pub(super) fn best_place<'a>(
     scatter: Option<u64>,
 ) -> Option<(&'a NodeState, Vec<usize>)> {
     let Picker { cluster, pod, now, .. } = *picker;
+    // The other policies know no grades.
+    let policy = if picker.request.isolated { Policy::Fragmentation } else { policy };
     let scatter = scatter.filter(|_| cluster.has_room_to_keep_apart());
     let offers = cluster.offers(pod.node.as_deref());
     let start = match scatter.unwrap_or(0) {
@@ -145,7 +149,11 @@ impl<'a, 'p> Search<'a, 'p> {
         };
         let cramps_borrowers = squeeze > Squeeze::None && self.policy != Policy::Pack;
         let takes_loans_back = squeeze == Squeeze::Loans;
-        Some((Rank { takes_loans_back, gathering, crowd, cramps_borrowers, cost, ..self.ideal }, chosen))
+        let outsize = if request.isolated { cost[0] } else { 0 };
+        Some((
+            Rank { takes_loans_back, gathering, outsize, crowd, cramps_borrowers, cost, ..self.ideal },
+            chosen,
+        ))
     }
 
     fn least_crowded(

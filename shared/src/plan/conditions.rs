@@ -94,7 +94,7 @@ pub(super) fn show_reservation(
     let is_news = awaited.is_some() || pod.condition().is_some_and(|current| !current.is_reserved());
     let condition = (awaited.is_some() || pod.condition().is_some()).then(|| {
         let places = cards.iter().filter(|card| held.cards.contains_key(&card.uuid));
-        let places = places.map(|card| format!("{} on {}/{}", held.on(&card.uuid), node.name, card.index));
+        let places = places.map(|card| format!("{} on {}/{}", held.on(&card.uuid), node.name, card.name()));
         let parts = [format!("reserved {}", places.format(", "))].into_iter().chain(awaited);
         Condition::new(ConditionReason::Reserved, parts.format("; ").to_string())
     });

@@ -40,7 +40,7 @@ impl FailedCards {
             let held = spec.started().filter(|held| is_lasting && held.cards.contains_key(&card.uuid));
             let pods = held.filter_map(|held| node.bound.get(held.uid()?));
             for pod in pods.filter(|pod| !pod.terminating && leaves_a_failed_card(settings, node, pod)) {
-                let message = format!("evicted because card {name}/{} has failed: {failure}", card.index);
+                let message = format!("evicted because card {name}/{} has failed: {failure}", card.name());
                 let notice = Notice { is_warning: true, reason: Notice::FAILED_CARD.into(), message };
                 actions.push(Action::Evict { pod: pod.clone(), notice });
             }

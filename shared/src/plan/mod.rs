@@ -10,6 +10,7 @@ mod claims;
 mod conditions;
 mod emptying;
 mod eviction;
+mod fallback;
 mod nodes;
 mod pins;
 mod recalling;

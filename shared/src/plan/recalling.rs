@@ -90,7 +90,7 @@ fn notice(node: &NodeState, card: &Card, held: &Reservation) -> Notice {
         "evicted because it had borrowed {loan} of card {}/{}, and another pod has booked that memory; a request of {} in \
          place of {size} would have been safe",
         node.name,
-        card.index,
+        card.name(),
         Mib::new((size + loan).get().next_multiple_of(256))
     );
     Notice { is_warning: true, reason: Notice::BORROWING.into(), message }

@@ -7,7 +7,10 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::Action;
+use super::{
+    Action,
+    fallback::{Fallback, OVERDUE, pool_of},
+};
 use crate::{
     Pool, Settings,
     api::{AgentState, Condition, ConditionReason},
@@ -26,14 +29,13 @@ const REPACK: SignedDuration = SignedDuration::from_secs(10);
 const PATIENCE: SignedDuration = SignedDuration::from_secs(30);
 /// Placeholders that are still missing after this long are being refused.
 const CREATING: SignedDuration = SignedDuration::from_secs(60);
-/// Both autoscalers give up on a node after this long.
-const OVERDUE: SignedDuration = SignedDuration::from_mins(15);
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct ScaleUp {
     /// A digest of the pods that were packed, and when.
     packed: (u64, Timestamp),
     packing: Packing,
+    fallback: Fallback,
     /// Since when there have been fewer placeholders than are wanted.
     lacking_since: Option<Timestamp>,
 }
@@ -57,8 +59,13 @@ impl ScaleUp {
         if settings.growing_pools().next().is_some() {
             let waiting = needing_nodes(cluster, waits, now);
             let ids = digest(waiting.iter().flat_map(|waiters| &waiters.pods).filter_map(|pod| pod.id()));
-            if self.packed.0 != ids || (!waiting.is_empty() && now.duration_since(self.packed.1) >= REPACK) {
-                (self.packed, self.packing) = ((ids, now), pack(cluster, &waiting, settings, now));
+            let has_moved = self.fallback.heed(cluster, settings, &self.packing, now);
+            if has_moved
+                || self.packed.0 != ids
+                || (!waiting.is_empty() && now.duration_since(self.packed.1) >= REPACK)
+            {
+                (self.packed, self.packing) =
+                    ((ids, now), pack(cluster, &waiting, settings, &self.fallback.shunned, now));
             }
             let is_lacking = self.packing.placeholders.len() > cluster.pods().placeholders().len();
             self.lacking_since = is_lacking.then(|| self.lacking_since.unwrap_or(now));
@@ -72,8 +79,10 @@ impl ScaleUp {
     fn placeholders(&self, cluster: &Cluster) -> Placeholders {
         let (present, wanted) = (cluster.pods().placeholders(), &self.packing.placeholders);
         let names: BTreeSet<_> = wanted.iter().map(|it| &it.name).collect();
-        let (kept, spare): (Vec<_>, Vec<_>) =
-            present.values().cloned().partition(|pod| names.contains(&pod.name));
+        let (kept, spare): (Vec<_>, Vec<_>) = present
+            .values()
+            .cloned()
+            .partition(|pod| names.contains(&pod.name) && !self.fallback.spent.contains(&pod.uid));
         if !spare.is_empty() {
             return Placeholders {
                 actions: spare.into_iter().map(Action::DeletePlaceholder).collect(),
@@ -98,7 +107,15 @@ impl ScaleUp {
             };
             let pool =
                 outcome.as_ref().ok().and_then(|name| settings.pools.iter().find(|pool| pool.name == *name));
+            let refusal = pool.zip(self.fallback.refusals.get(&pod.uid)).map(|(pool, words)| {
+                format!(
+                    "the autoscaler adds no node to pool {}, and no other pool is left: {}",
+                    pool.name,
+                    words.replace("; ", ", ")
+                )
+            });
             let news = match (pool, outcome) {
+                _ if let Some(refusal) = &refusal => refusal,
                 (Some(_), _) if are_refused => {
                     "a pool cannot be asked for a node, as placeholders are being refused: see the webhook's log"
                 }
@@ -132,7 +149,7 @@ fn needing_nodes(cluster: &Cluster, waits: &[Wait], now: Timestamp) -> Vec<Waite
 }
 
 fn ask_times(cluster: &Cluster, pool: &Pool) -> impl Iterator<Item = Timestamp> {
-    let of_pool = |it: &&Arc<PodFacts>| it.labels.get("app.kubernetes.io/instance") == Some(&pool.name);
+    let of_pool = |it: &&Arc<PodFacts>| pool_of(it) == Some(&pool.name);
     cluster.pods().placeholders().values().filter(of_pool).map(|it| it.created)
 }
 

@@ -58,6 +58,7 @@ impl NodeKind {
                 facts.taints = vec![Pool::taint()];
             }
         }
+        pool.resources.iter().for_each(|(name, amount)| facts.allocatable.set(name, *amount));
         facts.labels.extend(pool.labels.clone().into_iter().chain(pool.node_selector.clone()));
         Self { name: format!("pool/{}", pool.name), facts, cards: pool.cards() }
     }
@@ -76,7 +77,10 @@ impl NodeKind {
             let node = SyntheticNode { name, cpu_milli: 0, memory: Default::default(), max_pods: 0, cards };
             let mut spec = node.ledger().spec;
             spec.agent.features.extend(feature::OPTIONAL.map(String::from));
-            spec.cards.iter_mut().zip(&self.cards).for_each(|(new, old)| new.links.clone_from(&old.links));
+            spec.cards
+                .iter_mut()
+                .zip(&self.cards)
+                .for_each(|(new, old)| (new.links, new.slice) = (old.links.clone(), old.slice.clone()));
             let mut facts = NodeFacts {
                 cordoned: false,
                 ready: true,

@@ -16,6 +16,6 @@ pub use self::{
     kinds::{NodeKind, fewest},
     packing::{Packing, pack},
     placeholder::Placeholder,
-    pool::{Requirements, choose},
+    pool::{Requirements, Shunned, choose, choose_but},
     replacement::refusal_of_replacement,
 };

@@ -8,15 +8,14 @@ use std::{
 
 use itertools::Itertools;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Toleration;
+use k8s_openapi::{api::core::v1::Toleration, apimachinery::pkg::api::resource::Quantity};
 
-use super::{Placeholder, Requirements, choose, pool::HOSTNAME};
+use super::{Placeholder, Requirements, Shunned, choose_but, pool::HOSTNAME};
 use crate::{
     Mib, Pool, Settings,
     api::{Policy, feature},
     cluster::{Cluster, NodeState, PodFacts},
     ledger::Placement,
-    names::resource,
     placement::Picker,
     queue::{Waiters, largest_first},
 };
@@ -46,6 +45,8 @@ struct Bin<'a> {
 struct Packer<'a> {
     trial: Cluster,
     settings: &'a Settings,
+    /// By the pod's UID.
+    shunned: &'a HashMap<String, Shunned>,
     now: Timestamp,
     /// By node name.
     bins: BTreeMap<String, Bin<'a>>,
@@ -53,13 +54,25 @@ struct Packer<'a> {
 }
 
 /// `waiting` are in the queue's order, and fit on no node that exists.
-pub fn pack(cluster: &Cluster, waiting: &[Waiters], settings: &Settings, now: Timestamp) -> Packing {
-    let mut packer =
-        Packer { trial: cluster.clone(), settings, now, bins: BTreeMap::new(), pools: BTreeMap::new() };
+pub fn pack(
+    cluster: &Cluster,
+    waiting: &[Waiters],
+    settings: &Settings,
+    shunned: &HashMap<String, Shunned>,
+    now: Timestamp,
+) -> Packing {
+    let mut packer = Packer {
+        trial: cluster.clone(),
+        settings,
+        shunned,
+        now,
+        bins: BTreeMap::new(),
+        pools: BTreeMap::new(),
+    };
     let (mut pool_of_shape, mut counts) = (HashMap::new(), HashMap::new());
     let is_among_the_first = |waiters: &&Waiters| {
         let pod = &waiters.pods[0];
-        let pool = || Some(&choose(cluster, pod, settings)?.ok()?.name);
+        let pool = || Some(&choose_but(cluster, pod, settings, &Shunned::new())?.ok()?.name);
         let pool = *pool_of_shape.entry(pod.unbound().map(|unbound| unbound.shape)).or_insert_with(pool);
         *counts.entry(pool).and_modify(|count| *count += 1).or_insert(1) <= MAX_PODS
     };
@@ -129,38 +142,42 @@ impl<'a> Packer<'a> {
 
     /// Returns the pool's name.
     fn add(&mut self, pod: &Arc<PodFacts>) -> Result<String, String> {
-        let pool = choose(&self.trial, pod, self.settings).unwrap_or(Err("no pool grows".into()))?;
-        let plain = Arc::new(for_imagined_nodes(pod));
-        let asks =
-            |pool: &'a Pool| Some((&pool.name, pool.could_hold(&self.trial, pod, self.settings).ok()?));
-        let mut asked: BTreeMap<_, _> = self.settings.growing_pools().filter_map(asks).collect();
-        // A pod that asks for what no node has must not spoil the placeholder of others.
-        let suits = |bin: &Bin| {
-            asked.get(&bin.pool.name).is_some_and(|asked| bin.requirements.as_ref() == Some(asked))
-                && bin.pods.first().is_some_and(|(other, _)| ask_alike(pod, other))
-        };
-        let suitable = self.bins.iter().filter(|(_, bin)| suits(bin)).map(|(name, _)| name);
-        let (node, cards) = match self.best_fit(&plain, suitable) {
+        let shunned = self.shunned.get(&pod.uid).cloned().unwrap_or_default();
+        let pool =
+            choose_but(&self.trial, pod, self.settings, &shunned).unwrap_or(Err("no pool grows".into()))?;
+        let mut pools = self.settings.growing_pools().filter(|pool| !shunned.contains_key(&pool.name));
+        let planned = pools.find_map(|pool| {
+            let asked = pool.could_hold(&self.trial, pod, self.settings).ok();
+            // A pod that asks for what no node has must not spoil the placeholder of others.
+            let suits = |bin: &Bin| {
+                bin.pool.name == pool.name
+                    && asked.is_some()
+                    && bin.requirements == asked
+                    && bin.pods.first().is_some_and(|(other, _)| tolerations(pod) == tolerations(other))
+            };
+            let suitable = self.bins.iter().filter(|(_, bin)| suits(bin)).map(|(name, _)| name);
+            Some((pool, self.best_fit(&for_imagined_nodes(pod, pool), suitable)?))
+        });
+        let (pool, (node, cards)) = match planned {
             Some(place) => place,
             None if self.bins.values().filter(|bin| bin.pool.name == pool.name).count() >= MAX_NODES => {
                 return Err(format!("pool {} has been asked for {MAX_NODES} nodes already", pool.name));
             }
             None => {
+                let requirements = pool.could_hold(&self.trial, pod, self.settings).ok();
                 let (before, name) = (self.trial.clone(), self.imagine(pool));
-                let Some(place) = self.best_fit(&plain, [&name].into_iter()) else {
+                let Some(place) = self.best_fit(&for_imagined_nodes(pod, pool), [&name].into_iter()) else {
                     self.trial = before;
                     return Err(
                         "no pool could hold it (its affinity to other pods keeps it off a new node)".into()
                     );
                 };
-                self.bins
-                    .insert(name, Bin { pool, requirements: asked.remove(&pool.name), pods: Vec::new() });
-                place
+                self.bins.insert(name, Bin { pool, requirements, pods: Vec::new() });
+                (pool, place)
             }
         };
-        let pool = self.bins[&node].pool.name.clone();
-        self.hold(pod, &plain, node, cards);
-        Ok(pool)
+        self.hold(pod, &Arc::new(for_imagined_nodes(pod, pool)), node, cards);
+        Ok(pool.name.clone())
     }
 
     fn best_fit<'n>(
@@ -178,6 +195,9 @@ impl<'a> Packer<'a> {
         let synthetic = pool.node(format!("new node {:02}", self.bins.len()));
         let (mut node, mut ledger) = (synthetic.node(), synthetic.ledger());
         node.metadata.labels.get_or_insert_default().insert(HOSTNAME.into(), synthetic.name.clone());
+        let declared =
+            pool.resources.iter().map(|(name, amount)| (name.clone(), Quantity(amount.to_string())));
+        node.status.get_or_insert_default().allocatable.get_or_insert_default().extend(declared);
         ledger.spec.agent.features.extend(feature::OPTIONAL.map(String::from));
         self.trial.apply_node(&node);
         self.trial.apply_ledger(ledger);
@@ -196,21 +216,15 @@ impl<'a> Packer<'a> {
     }
 }
 
-/// Whether they have the same tolerations, and the same resources that only an autoscaler knows of.
-fn ask_alike(a: &PodFacts, b: &PodFacts) -> bool {
-    fn asks(pod: &PodFacts) -> (Option<&[Toleration]>, Vec<&String>) {
-        let names =
-            pod.resources.other.iter().map(|(name, _)| name).filter(|name| *name != resource::ALIYUN_MEM);
-        (pod.unbound().map(|unbound| &unbound.constraints.tolerations[..]), names.collect())
-    }
-    asks(a) == asks(b)
+fn tolerations(pod: &PodFacts) -> Option<&[Toleration]> {
+    pod.unbound().map(|unbound| &unbound.constraints.tolerations[..])
 }
 
 /// The pod without what its pool has settled, or its placeholder leaves to the autoscaler, or nobody can know of a
 /// node that is not there: the pods in its zone.
-fn for_imagined_nodes(pod: &PodFacts) -> PodFacts {
+fn for_imagined_nodes(pod: &PodFacts, pool: &Pool) -> PodFacts {
     let mut pod = pod.clone();
-    pod.resources.other.clear();
+    pod.resources = pool.declared_of(&pod.resources);
     pod.anti_affinity.retain(|term| term.topology_key == HOSTNAME);
     for unbound in pod.sharing.iter_mut().flat_map(|sharing| &mut sharing.unbound) {
         let own = std::mem::take(&mut unbound.constraints);

@@ -25,6 +25,8 @@ pub struct Placeholder {
     pub name: String,
     /// The Pod, but for its name.
     pub manifest: Value,
+    /// The UIDs of the pods that it stands for.
+    pub pods: Vec<String>,
 }
 
 impl Placeholder {
@@ -37,10 +39,9 @@ impl Placeholder {
     ) -> Self {
         let waiting = || pods.iter().filter_map(|pod| pod.unbound());
         let mut sum = Resources::default();
-        pods.iter().for_each(|pod| sum.add(&pod.resources));
-        let others = sum.other.iter().filter(|(name, _)| name != resource::ALIYUN_MEM);
+        pods.iter().for_each(|pod| sum.add(&pool.declared_of(&pod.resources)));
         let mut limits: BTreeMap<_, _> =
-            others.map(|(name, amount)| (name.as_str(), amount.to_string())).collect();
+            sum.other.iter().map(|(name, amount)| (name.as_str(), amount.to_string())).collect();
         limits.insert(resource::NVIDIA_GPU, cards.to_string());
         let requests = json!({"cpu": format!("{}m", sum.cpu_milli), "memory": sum.memory_bytes.to_string()});
 
@@ -89,7 +90,8 @@ impl Placeholder {
                 }],
             },
         });
-        Self { name: format!("{}-{:08x}", pool.name, digest([&*manifest.to_string()]) >> 32), manifest }
+        let name = format!("{}-{:08x}", pool.name, digest([&*manifest.to_string()]) >> 32);
+        Self { name, manifest, pods: pods.iter().map(|pod| pod.uid.clone()).collect() }
     }
 
     /// Numbers those that are alike.

@@ -1,5 +1,7 @@
 //! Whether a node of a pool could hold a pod.
 
+use std::collections::BTreeMap;
+
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, Taint};
 
@@ -33,6 +35,9 @@ const MAX_PODS: u64 = 110;
 /// What a pod asks of the labels that are left to the autoscaler.
 pub type Requirements = Vec<NodeSelectorRequirement>;
 
+/// By name, the pools that could not deliver a node for one pod, and when that showed.
+pub type Shunned = BTreeMap<String, Timestamp>;
+
 /// A node of a pool, whose `labels` meet the `requirements`.
 #[derive(Clone)]
 struct Template {
@@ -46,8 +51,18 @@ pub fn choose<'a>(
     pod: &PodFacts,
     settings: &'a Settings,
 ) -> Option<Result<&'a Pool, String>> {
+    choose_but(cluster, pod, settings, &Shunned::new())
+}
+
+/// As [`choose`], past the pools that have failed the pod.
+pub fn choose_but<'a>(
+    cluster: &Cluster,
+    pod: &PodFacts,
+    settings: &'a Settings,
+    shunned: &Shunned,
+) -> Option<Result<&'a Pool, String>> {
     let (mut refusals, picker) = (Vec::new(), Picker::new(cluster, pod, Timestamp::UNIX_EPOCH));
-    for pool in settings.growing_pools() {
+    for pool in settings.growing_pools().filter(|pool| !shunned.contains_key(&pool.name)) {
         let bar = picker.as_ref().and_then(|picker| picker.bar("", 0, &pool.card(cluster)));
         match pool.could_hold(cluster, pod, settings).and_then(|_| bar.map_or(Ok(()), Err)) {
             Ok(()) => return Some(Ok(pool)),
@@ -103,13 +118,21 @@ impl Pool {
         }
     }
 
-    pub(super) fn taint() -> Taint {
+    pub fn taint() -> Taint {
         Taint {
             key: POOL_TAINT.into(),
             value: Some("true".into()),
             effect: "NoSchedule".into(),
             time_added: None,
         }
+    }
+
+    /// Without those that it does not declare. Nothing says how much of them a new node has, and an autoscaler buys no
+    /// node for a resource that it does not expect there.
+    pub(super) fn declared_of(&self, resources: &Resources) -> Resources {
+        let other =
+            resources.other.iter().filter(|(name, _)| self.resources.contains_key(name)).cloned().collect();
+        Resources { other, ..*resources }
     }
 
     fn declares(&self, key: &str) -> bool {
@@ -132,9 +155,11 @@ impl Pool {
         let size = Resources {
             cpu_milli: node.cpu_milli,
             memory_bytes: node.memory.bytes(),
-            other: pod.resources.other.clone(),
+            other: self.resources.clone().into_iter().collect(),
         };
-        if let Some((name, need, free)) = pod.resources.lacking(&size, &Resources::default()) {
+        if let Some((name, need, free)) =
+            self.declared_of(&pod.resources).lacking(&size, &Resources::default())
+        {
             return Err(Reason::Resource { name: name.to_owned(), need, free });
         }
         self.admits(cluster, pod, settings)

@@ -115,7 +115,7 @@ pub(crate) fn new_claim(
 pub fn claimed_cards(cluster: &Cluster, claims: &[(String, CardClaim)]) -> Vec<String> {
     let names = claims.iter().flat_map(|(node, claim)| {
         let cards = cluster.node(node).and_then(NodeState::spec).into_iter().flat_map(|spec| &spec.cards);
-        cards.filter(|card| claim.cards.contains_key(&card.uuid)).map(move |card| (node, card.index))
+        cards.filter(|card| claim.cards.contains_key(&card.uuid)).map(move |card| (node, card.name()))
     });
     let names: BTreeSet<_> = names.collect();
     names.into_iter().map(|(node, index)| format!("{node}/{index}")).collect()

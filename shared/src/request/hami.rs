@@ -54,7 +54,7 @@ pub(super) fn read(source: Source<'_>) -> Result<Option<Reading>, Denial> {
     let mut reading = Reading::new(MEMORY, amount, shares, matches!(amount, Amount::Memory(_)));
     reading.asked.capped_by = Some("HAMi");
     let asked = &mut reading.asked;
-    asked.consumed = &RESOURCES;
+    asked.consumed = RESOURCES.map(String::from).into();
     asked.request.cards = counts.last().copied().unwrap_or(1);
     if counts.len() > 1 {
         let cards = asked.request.cards;
@@ -98,8 +98,8 @@ pub(super) fn read_annotations(source: Source<'_>, asked: &mut Asked) -> Result<
     let field = |key| Field::get(source.annotations, key);
     if let Some(mode) = field(MODE).filter(|mode| !mode.text.contains("hami-core")) {
         return Err(mode.deny(
-            "asks for cards in MIG or MPS mode, which vramshare does not serve",
-            "remove it for a plain share",
+            "asks for a mode of HAMi's own",
+            "remove it, and for a MIG slice add the annotation vramshare.io/isolated: \"true\"",
         ));
     }
     asked.request.selector = CardSelector::read(SELECTORS.map(field), ModelPattern::substring)?;

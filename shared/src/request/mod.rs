@@ -25,7 +25,7 @@ pub(crate) use self::values::nearest;
 pub use self::{
     gang::{Gang, JOB_SET, REPLICATED_JOB},
     hami::RESOURCES as HAMI_RESOURCES,
-    native::{loosen, warn_of_refinement},
+    native::{is_isolated, loosen, warn_of_refinement},
     unread::warn_of_workload,
     wish::Wish,
 };
@@ -33,7 +33,10 @@ use crate::{
     Mib, Unit,
     api::{Amount, Compute, Request, ticket::Ticket},
     containers::all_containers,
-    names::resource::NVIDIA_GPU,
+    names::{
+        label,
+        resource::{ALIYUN_MEM, NVIDIA_GPU},
+    },
 };
 
 /// The cluster's settings that bear on reading a request.
@@ -42,7 +45,7 @@ pub struct Spellings {
     pub aliyun_unit: Unit,
     pub hami: bool,
     pub kai: bool,
-    /// Whether `nvidia.com/gpu` asks for whole cards of ours.
+    /// Whether `nvidia.com/gpu` and `nvidia.com/mig-…` ask for whole cards and slices of ours.
     #[serde(default)]
     pub nvidia: bool,
 }
@@ -64,10 +67,10 @@ pub struct Asked {
     pub shares: BTreeMap<String, Amount>,
     /// Whether the shares are sizes that add up to the request. Otherwise the containers hold it in common.
     pub itemised: bool,
-    /// Resources that were read and that no node of ours advertises.
-    pub consumed: &'static [&'static str],
+    /// Resources that were read, and are taken off the pod.
+    pub consumed: Vec<String>,
     /// Those of them that are left at 0, because a LimitRange wants a limit. Vetting sets it.
-    pub zeroed: Vec<&'static str>,
+    pub zeroed: Vec<String>,
     /// The number written for `aliyun.com/gpu-mem`, where that was the spelling.
     pub aliyun_units: Option<u64>,
     /// The project whose spelling it is, if that one holds a pod to its share.
@@ -110,8 +113,12 @@ impl Asked {
     }
 
     /// The resources that the webhook takes off the pod.
-    pub fn removed(&self) -> impl Iterator<Item = &'static str> + use<> {
-        self.consumed.iter().chain(&aliyun::IDLE_RESOURCES).copied()
+    pub fn removed(&self) -> impl Iterator<Item = &str> {
+        self.consumed.iter().map(String::as_str).chain(aliyun::IDLE_RESOURCES)
+    }
+
+    pub fn consumes(&self, resource: &str) -> bool {
+        self.consumed.iter().any(|name| name == resource)
     }
 
     /// Removes those resources from a pod, as the webhook will, so that the picker does not look for them.
@@ -149,7 +156,7 @@ impl Reading {
             written_limit: None,
             shares,
             itemised,
-            consumed: &[],
+            consumed: Vec::new(),
             zeroed: Vec::new(),
             aliyun_units: None,
             capped_by: None,
@@ -194,7 +201,7 @@ pub fn read(pod: &Pod, spellings: Spellings) -> Result<Option<Asked>, Denial> {
     let mut warnings = native::check_keys(source)?;
 
     // Such a pod is not for KubeShare's scheduler, and gets whole cards there too.
-    let asks_nvidia = spellings.nvidia && nvidia::is_asked(source);
+    let asks_nvidia = spellings.nvidia && nvidia::asked(source).next().is_some();
     if asks_nvidia && source.labels.contains_key(kubeshare::REQUEST) {
         warnings.push(format!("KubeShare's labels are ignored beside {NVIDIA_GPU}"));
     }
@@ -230,6 +237,10 @@ pub fn read(pod: &Pod, spellings: Spellings) -> Result<Option<Asked>, Denial> {
         ));
     }
     native::check_rivals(source, &asked)?;
+    // Kueue turns this resource into ours, and would count a pod that has both twice.
+    if asked.aliyun_units.is_some() && source.labels.contains_key(label::KUEUE_QUEUE) {
+        asked.consumed.push(ALIYUN_MEM.into());
+    }
     asked.warnings.append(&mut warnings);
     Ok(Some(asked))
 }

@@ -16,7 +16,7 @@ use crate::{
     text::quote,
 };
 
-const KEYS: [&str; 15] = [
+const KEYS: [&str; 16] = [
     FRACTION,
     LIMIT,
     REQUEST,
@@ -27,6 +27,7 @@ const KEYS: [&str; 15] = [
     UUIDS,
     AVOID_UUIDS,
     POLICY,
+    ISOLATED,
     GROUP,
     GROUP_SIZE,
     GROUP_ALLOWS,
@@ -155,6 +156,17 @@ pub(super) fn refine(source: Source<'_>, reading: Option<Reading>) -> Result<Opt
     Ok(Some(asked))
 }
 
+/// Whether a pod's annotations, or a namespace's labels, ask for isolation.
+pub fn is_isolated(fields: &BTreeMap<String, String>) -> Result<bool, Denial> {
+    let Some(field) = Field::get(fields, ISOLATED) else { return Ok(false) };
+    field
+        .text
+        .trim()
+        .to_ascii_lowercase()
+        .parse()
+        .map_err(|_| field.deny("is not known", "write \"true\" or \"false\""))
+}
+
 /// Applies what a member's annotations allow its group.
 pub fn loosen(group: &mut Group, annotations: &BTreeMap<String, String>) -> Result<(), Denial> {
     let Some(field) = Field::get(annotations, GROUP_ALLOWS) else { return Ok(()) };
@@ -173,12 +185,10 @@ pub fn loosen(group: &mut Group, annotations: &BTreeMap<String, String>) -> Resu
 
 /// A container that also asks NVIDIA's plugin for a card would get two conflicting answers.
 pub(super) fn check_rivals(source: Source<'_>, asked: &Asked) -> Result<(), Denial> {
-    if asked.consumed.contains(&resource::NVIDIA_GPU) || !nvidia::is_asked(source) {
-        return Ok(());
-    }
+    let Some(rival) = nvidia::asked(source).find(|name| !asked.consumes(name)) else { return Ok(()) };
     Err(Denial(format!(
         "the pod asks both for a GPU share and for {}, a whole card from NVIDIA's plugin; remove one of the two \
          (for several cards, add the annotation {CARDS}), or set the chart's spellings.nvidia=true",
-        resource::NVIDIA_GPU
+        rival.escape_debug()
     )))
 }

@@ -47,7 +47,8 @@ impl CardSelector {
 
 fn uuid(text: &str) -> Option<String> {
     let text = text.to_ascii_lowercase();
-    let digits = text.strip_prefix("gpu-").unwrap_or(&text);
+    let (kind, digits) =
+        text.strip_prefix("mig-").map_or(("GPU", text.trim_start_matches("gpu-")), |it| ("MIG", it));
     let is_plain = !digits.is_empty() && digits.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
-    is_plain.then(|| format!("GPU-{digits}"))
+    is_plain.then(|| format!("{kind}-{digits}"))
 }

@@ -164,7 +164,8 @@ fn a_job_that_kueue_would_miscount_and_a_gang_that_is_not_read_get_warnings() {
     );
     assert!(warnings("Job", json!({}), half).starts_with("Kueue will count 0 "));
     assert!(
-        warnings("Job", json!({"aliyun.com/gpu-mem": "4"}), json!({})).ends_with("a resource transformation")
+        warnings("Job", json!({"aliyun.com/gpu-mem": "4"}), json!({}))
+            .contains("only if its configuration turns that into")
     );
     assert!(
         warnings("Job", size.clone(), json!({"vramshare.io/cards": "2"}))

@@ -102,5 +102,8 @@ fn the_agent_starts_no_guarantee_beyond_a_card_and_displaces_only_what_is_in_the
     }
     assert_eq!(spec.start(&arrival("new", 50), |_| false, at(9)).unwrap().displaced, ["timed"]);
     let refusal = spec.start(&arrival("erased", 60), |_| false, at(9)).unwrap_err();
-    assert_eq!(refusal, Shortfall::NoCompute { free: Fraction::from_millionths(500_000).unwrap(), index: 0 });
+    assert_eq!(
+        refusal,
+        Shortfall::NoCompute { free: Fraction::from_millionths(500_000).unwrap(), index: Default::default() }
+    );
 }

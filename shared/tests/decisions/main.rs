@@ -25,6 +25,7 @@ mod resizing;
 mod scaling;
 mod siblings;
 mod site;
+mod slices;
 mod starting;
 #[path = "../support/mod.rs"]
 mod support;

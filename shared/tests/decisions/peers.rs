@@ -208,3 +208,16 @@ fn a_copy_for_debugging_keeps_a_share_that_only_its_metadata_asked_for() {
     copy["metadata"] = json!({"name": "copy"});
     assert!(site().warnings(copy).contains("copies one that has 1 GiB on each of 2 cards"));
 }
+
+#[test]
+fn a_pod_that_kueue_queues_loses_aliyuns_resource_so_that_it_is_counted_once() {
+    let limits = |labels| {
+        let pod = manifest(&[json!({"aliyun.com/gpu-mem": "5"})], json!({"metadata": {"labels": labels}}));
+        let limits = site().admit(pod).unwrap().object["spec"]["containers"][0]["resources"]["limits"].take();
+        (limits["vramshare.io/gpu-mem"].clone(), limits["aliyun.com/gpu-mem"].is_null())
+    };
+    assert_eq!(
+        [limits(json!({})), limits(json!({"kueue.x-k8s.io/queue-name": "q"}))],
+        [(json!("5Gi"), false), (json!("5Gi"), true)]
+    );
+}

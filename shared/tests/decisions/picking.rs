@@ -253,3 +253,13 @@ fn a_card_with_a_little_outside_memory_still_takes_two_halves_and_the_headroom_a
     assert_eq!(booked(4096, 0, half), [8192], "much outside memory does not shrink a half");
     assert_eq!([booked(256, 256, gib(8)).len(), booked(320, 256, gib(8)).len()], [2, 1]);
 }
+
+#[test]
+fn a_pod_level_limit_stands_in_for_a_request_that_no_container_makes() {
+    let cpu = |container: serde_json::Value| {
+        let spec = json!({"resources": {"limits": {"cpu": "4"}}, "containers": [{"name": "c", "resources": container}]});
+        vramshare_shared::cluster::Resources::held_by(&crate::support::object(spec), &Default::default())
+            .cpu_milli
+    };
+    assert_eq!([cpu(json!({})), cpu(json!({"requests": {"cpu": "1"}}))], [4000, 1000]);
+}

@@ -1,5 +1,6 @@
 //! What an autoscaler is asked for, and what it is shown.
 
+use k8s_openapi::api::core::v1::Event;
 use serde_json::{Value, json};
 use vramshare_shared::{
     Pool, Settings,
@@ -9,8 +10,8 @@ use vramshare_shared::{
 };
 
 use crate::{
-    site::{Site, priority},
-    support::{at, gib, ledger, node},
+    site::{Site, manifest, priority},
+    support::{at, gib, ledger, node, object},
 };
 
 fn cards_asked(site: &Site) -> Vec<u8> {
@@ -102,20 +103,11 @@ fn a_placeholder_has_its_pods_cpu_zone_and_tolerations() {
 
 #[test]
 fn a_pod_that_asks_for_what_no_node_has_shares_no_placeholder() {
-    for spec in [
-        json!({"nodeSelector": {"kubernetes.io/arch": "vax"}}),
-        json!({"overhead": {"example.com/thing": "1"}}),
-    ] {
-        let mut site = at_zero([gib(1)], json!({"spec": spec}));
-        site.wait("usual", gib(1), json!({}));
-        site.pass(3);
-        let odd = site
-            .placeholders()
-            .into_iter()
-            .map(Value::to_string)
-            .filter(|it| it.contains("vax") || it.contains("thing"));
-        assert_eq!((odd.count(), site.placeholders().len()), (1, 2));
-    }
+    let mut site = at_zero([gib(1)], json!({"spec": {"nodeSelector": {"kubernetes.io/arch": "vax"}}}));
+    site.wait("usual", gib(1), json!({}));
+    site.pass(3);
+    let odd = site.placeholders().into_iter().filter(|it| it.to_string().contains("vax"));
+    assert_eq!((odd.count(), site.placeholders().len()), (1, 2));
 }
 
 #[test]
@@ -211,4 +203,96 @@ fn a_tainted_node_shows_its_cards_even_in_a_fixed_pool_or_with_its_agent_down_bu
     assert_eq!(shown(false, false, Serving, false), None);
     assert_eq!(shown(false, true, Serving, false), Some(None));
     assert_eq!(shown(true, false, Serving, true), None);
+}
+
+fn pools_asked(site: &Site) -> Vec<String> {
+    let pool =
+        |pod: &Value| pod["metadata"]["labels"]["app.kubernetes.io/instance"].as_str().map(String::from);
+    site.placeholders().into_iter().filter_map(pool).collect()
+}
+
+/// As an autoscaler does, of the placeholder at this position.
+fn answer(site: &mut Site, placeholder: usize, reason: &str) {
+    let uid = site.placeholders()[placeholder]["metadata"]["uid"].clone();
+    let event: Event = object(json!({
+        "metadata": {"name": format!("{uid}{reason}")},
+        "involvedObject": {"uid": uid},
+        "reason": reason,
+        "message": "1 max node group size reached",
+        "lastTimestamp": at(site.second),
+    }));
+    site.cluster.apply(&event);
+    site.pass(4);
+}
+
+fn with_second_pool(mut site: Site, model: &str) -> Site {
+    let node_selector = [("pool".into(), "next".into())].into();
+    let next =
+        Pool { name: "next".into(), node_selector, model: model.into(), ..site.settings.pools[0].clone() };
+    site.settings.pools.push(next);
+    site
+}
+
+#[test]
+fn the_pods_that_a_pool_cannot_serve_go_on_to_the_next_and_the_others_stay() {
+    let mut site = with_second_pool(Site::new(&[]).with_pool(1), "L4");
+    ["p", "q", "r"].iter().for_each(|name| site.wait(name, gib(16), json!({})));
+    site.pass(3);
+    answer(&mut site, 0, "NotTriggerScaleUp");
+    assert_eq!(pools_asked(&site), ["next", "t4", "t4"]);
+    site.pass(60);
+    assert_eq!(pools_asked(&site), ["next", "t4", "t4"]);
+
+    // With no pool left, the pod keeps asking the last, until the first is worth another try.
+    answer(&mut site, 0, "FailedScheduling");
+    assert_eq!(pools_asked(&site), ["next", "t4", "t4"]);
+    let told =
+        site.told.values().filter(|it| it.ends_with("no other pool is left: 1 max node group size reached"));
+    assert_eq!(told.count(), 1, "{:?}", site.told);
+    site.pass(300);
+    assert_eq!(pools_asked(&site), ["t4"; 3]);
+}
+
+#[test]
+fn a_pool_that_says_nothing_is_given_up_after_fifteen_minutes_and_a_promise_undoes_a_refusal() {
+    let mut site = at_zero([gib(8)], json!({}));
+    answer(&mut site, 0, "NotTriggerScaleUp");
+    answer(&mut site, 0, "TriggeredScaleUp");
+    let mut site = with_second_pool(site, "L4");
+    site.pass(880);
+    assert_eq!(pools_asked(&site), ["t4"]);
+    site.pass(20);
+    assert_eq!(pools_asked(&site), ["next"]);
+}
+
+#[test]
+fn a_group_goes_on_to_the_next_model_whole() {
+    let member = Request { group: Some(Group::new("g", 2)), ..gib(16) };
+    let mut site = with_second_pool(at_zero([member.clone(), member], json!({})), "V100");
+    answer(&mut site, 1, "NotTriggerScaleUp");
+    assert_eq!(pools_asked(&site), ["next", "next"]);
+}
+
+#[test]
+fn placeholders_ask_only_for_what_their_pool_declares_and_never_for_more_than_a_node_has() {
+    let asked = |declared: &[(&str, u64)]| {
+        let mut site = Site::new(&[]).with_pool(1);
+        site.settings.pools[0].resources =
+            declared.iter().map(|(name, amount)| (name.to_string(), *amount)).collect();
+        for name in ["p", "q", "r"] {
+            let limits =
+                json!({"vramshare.io/gpu-mem": "4Gi", "ephemeral-storage": "8Gi", "example.com/fuse": "1"});
+            site.create(manifest(&[limits], json!({"metadata": {"name": name}})), &Value::Null).unwrap();
+        }
+        site.pass(3);
+        let limits =
+            site.placeholders().into_iter().map(|pod| &pod["spec"]["containers"][0]["resources"]["limits"]);
+        let mut limits: Vec<_> = limits.cloned().collect();
+        limits.sort_by_key(|it| it.to_string().len());
+        limits
+    };
+    assert_eq!(asked(&[]), [json!({"nvidia.com/gpu": "1"})]);
+    let disk = |gib: u64| json!({"nvidia.com/gpu": "1", "ephemeral-storage": (gib << 30).to_string()});
+    assert_eq!(asked(&[("ephemeral-storage", 17 << 30)]), [disk(8), disk(16)]);
+    assert_eq!(asked(&[("ephemeral-storage", 7 << 30)]), [Value::Null; 0]);
 }

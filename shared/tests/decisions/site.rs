@@ -230,8 +230,8 @@ impl Site {
     }
 
     pub fn end(&mut self, name: &str) {
-        self.pods.remove(name);
-        self.cluster.remove_pod(name);
+        let pod = self.pods.remove(name).unwrap_or_default();
+        self.cluster.remove_pod(pod["metadata"]["uid"].as_str().unwrap_or(name));
         for node in self.cluster.holders(name).to_vec() {
             self.change(&node, |spec| spec.reservations.retain(|held| held.id != name));
         }
@@ -279,7 +279,7 @@ impl Site {
                 }
                 Action::CreatePlaceholder(it) => {
                     self.pods.insert(it.name.clone(), it.manifest);
-                    self.patch(&it.name, json!({"metadata": {"name": it.name, "uid": it.name, "creationTimestamp": at(self.second)}}));
+                    self.patch(&it.name, json!({"metadata": {"name": it.name, "uid": format!("{}@{}", it.name, self.second), "creationTimestamp": at(self.second)}}));
                 }
                 Action::DeletePlaceholder(pod) => self.end(&pod.name),
                 _ => {}

@@ -56,7 +56,7 @@ fn a_pod_without_a_reservation_displaces_only_what_it_must() {
     assert_eq!(start(&mut spec, "late", "u", 10).unwrap().displaced, ["younger"]);
     let before = spec.clone();
     let refusal = start(&mut spec, "later", "v", 7);
-    assert_eq!(refusal, Err(Shortfall::Full { fitting: 0, free: Mib::gib(6), index: 0 }));
+    assert_eq!(refusal, Err(Shortfall::Full { fitting: 0, free: Mib::gib(6), index: Default::default() }));
     assert_eq!(spec, before);
 }
 

@@ -5,17 +5,18 @@ use std::convert::Infallible;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 use vramshare_dev::host::cache;
-use vramshare_dev::{Cluster, run, run_with_input};
+use vramshare_dev::{Cluster, ClusterSpec, NodeSpec, run, run_with_input};
 
 use super::{built_by_hand, start_controller};
 use crate::install::support::{deploy, kubectl};
 use crate::pools::cloud::{self, Cloud, machine};
+use crate::sharing::{sized, wait_for_waiting};
 
 #[tokio::test]
 #[ignore = "peers tier"]
@@ -88,4 +89,44 @@ async fn run_kubelets(cloud: &Cloud) -> Result<Infallible> {
             cloud.cluster.remove_node(name).await?;
         }
     }
+}
+
+/// Both pools are the same NodePool, whose nodes have less disk than the first declares.
+#[tokio::test]
+#[ignore = "peers tier"]
+async fn pods_that_karpenter_refuses_for_their_disk_go_on_to_a_pool_that_declares_none() -> Result<()> {
+    let Some(folder) = built_by_hand("karpenter", &["crds"]).await? else { return Ok(()) };
+    let pool = |at, name| {
+        let fields = [
+            name,
+            "nodeSelector.gpu-pool=t4",
+            "model=T4",
+            "cardMemory=16Gi",
+            "cards=4",
+            "cpu=2",
+            "memory=8Gi",
+        ];
+        fields.map(|field| format!("autoscaling.pools[{at}].{field}")).join(",")
+    };
+    let spec = ClusterSpec::new([NodeSpec::new("cpu")]).set(pool(0, "name=roomy")).set(pool(1, "name=plain"));
+    let cloud = Cloud::new(spec.set("autoscaling.pools[0].resources.ephemeral-storage=100Gi").start().await?);
+    let (cluster, namespace) = (&cloud.cluster, cloud.cluster.namespace().await?);
+    namespace.create_object(&sized("disk", 4).limit("ephemeral-storage", "8Gi").deployment(3)?).await?;
+    wait_for_waiting(cluster, &namespace, 3, "pool roomy has been asked").await?;
+    start(cluster, &folder.path().join("crds")).await?;
+    let is_bought = async || {
+        ensure!(
+            cloud.nodes().await?.len() == 1,
+            "Karpenter said:\n{}",
+            cluster.control_plane().service_log("karpenter")
+        );
+        Ok(())
+    };
+    cluster.wait_within("a node", Duration::from_secs(180), is_bought).await?;
+    wait_for_waiting(cluster, &namespace, 3, "pool plain").await?;
+    let events =
+        kubectl(cluster, "get events -n vramshare-placeholders --field-selector reason=FailedScheduling")
+            .await?;
+    assert!(events.contains("pod/roomy-") && events.contains("ephemeral-storage"), "{events}");
+    Ok(())
 }

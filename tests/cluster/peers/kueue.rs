@@ -45,7 +45,7 @@ fn definition(kind: &str, plural: &str) -> Value {
 }
 
 /// Kueue runs beside the API server, and borrows its certificate.
-async fn start_kueue(cluster: &Cluster) -> Result<()> {
+async fn start_kueue(cluster: &Cluster, changes: Value) -> Result<()> {
     let program = cache::go_program("kueue", "sigs.k8s.io/kueue/cmd/kueue", "v0.17.0").await?;
     for (kind, plural) in [
         ("AdmissionCheck", "admissionchecks"),
@@ -78,6 +78,7 @@ async fn start_kueue(cluster: &Cluster) -> Result<()> {
         "featureGates": {"WorkloadRequestUseMergePatch": true, "MultiKueue": false, "VisibilityOnDemand": false},
     });
     json_patch::merge(&mut configuration, &here);
+    json_patch::merge(&mut configuration, &changes);
     plane.write("/etc/kueue/configuration.yaml", configuration.to_string())?;
     plane
         .spawn(
@@ -143,7 +144,7 @@ async fn expect(cluster: &Cluster, team: &Namespace, running: usize, held: usize
 async fn kueue_keeps_quotas_in_gpu_memory_lends_them_and_takes_them_back() -> Result<()> {
     // There is room for a fifth Job, so only Kueue can hold it.
     let cluster = ClusterSpec::new([NodeSpec::new("a").cards(3, "Tesla T4", 16384)]).start().await?;
-    start_kueue(&cluster).await?;
+    start_kueue(&cluster, json!({})).await?;
     let (a, b) =
         (cluster.open_namespace("team-a", true).await?, cluster.open_namespace("team-b", true).await?);
     apply(&cluster, &example("queues.yaml")?).await?;
@@ -166,13 +167,90 @@ async fn kueue_keeps_quotas_in_gpu_memory_lends_them_and_takes_them_back() -> Re
         .annotation("vramshare.io/fraction", "0.75")
         .annotation("vramshare.io/cards", "2");
     check_cards(&cluster, &a, &[a.run(&pair.label(QUEUE, "gpus")).await?]).await?;
+    wait_until_counted(&cluster, 24 << 10).await?;
+    assert!(a.pod("pair").await?.is_running());
+    Ok(())
+}
+
+async fn wait_until_counted(cluster: &Cluster, mib: u64) -> Result<()> {
     let usage = "jsonpath={.status.flavorsUsage[0].resources[?(@.name=='vramshare.io/gpu-mem')].total}";
     let is_counted = async || {
         let used = cluster.kubectl(&["get", "clusterqueue", "team-a", "-o", usage]).await?;
-        ensure!(quantity::units(&used) == Ok(24 << 30), "it counts {used}");
+        ensure!(quantity::units(&used) == Ok(mib << 20), "it counts {used}");
         Ok(())
     };
-    cluster.wait_for("Kueue to count the pod", is_counted).await?;
-    assert!(a.pod("pair").await?.is_running());
+    cluster.wait_for(&format!("Kueue to count {mib} MiB"), is_counted).await
+}
+
+/// Each is run as a Job, which is queued whole or, if its pod has the label, by its pods. It comes with the MiB that Kueue is to count.
+async fn each_is_counted(changes: Value, pods: Vec<(TestPod, u64)>) -> Result<()> {
+    let node = NodeSpec::new("a").cards(2, "Tesla T4", 16384).split_card("A100", 40960, "1g.5gb")?;
+    let cluster = ClusterSpec::new([node])
+        .set("spellings.nvidia=true,spellings.hami=true,spellings.kai=true")
+        .start()
+        .await?;
+    start_kueue(&cluster, changes).await?;
+    let team = cluster.open_namespace("team-a", true).await?;
+    cluster.open_namespace("team-b", true).await?;
+    apply(&cluster, &example("queues.yaml")?).await?;
+    for (pod, mib) in pods {
+        let mut job = pod.job(1)?;
+        job.labels_mut().remove(QUEUE);
+        if pod.json()["metadata"]["labels"][QUEUE].is_null() {
+            job.labels_mut().insert(QUEUE.into(), "gpus".into());
+        }
+        team.create_object(&job).await?;
+        if mib == NEVER {
+            let says = async || {
+                let said = team
+                    .kubectl(&["get", "workloads", "-o", "jsonpath={.items[*].status.conditions[*].message}"])
+                    .await?;
+                ensure!(said.contains("unavailable in ClusterQueue"), "it says {said}");
+                Ok(())
+            };
+            cluster.wait_for("Kueue to refuse the Job", says).await?;
+            continue;
+        }
+        team.wait_for_running(1).await?;
+        wait_until_counted(&cluster, mib).await?;
+        team.kubectl(&["delete", "jobs", "--all", "--cascade=foreground"]).await?;
+        wait_until_counted(&cluster, 0).await?;
+    }
     Ok(())
+}
+
+/// For a Job that Kueue does not admit.
+const NEVER: u64 = 0;
+
+#[tokio::test]
+#[ignore = "peers tier"]
+async fn kueue_admits_and_counts_every_spelling_only_with_the_examples_transformations() -> Result<()> {
+    let (pod, by_pods) = (TestPod::new, |name| TestPod::new(name).label(QUEUE, "gpus"));
+    each_is_counted(json!({"resources": {"transformations": null}}), vec![(pod("aliyun").aliyun(4), NEVER)])
+        .await?;
+    let spellings = vec![
+        (pod("aliyun").aliyun(4), 4096),
+        (pod("whole").limit("nvidia.com/gpu", "1"), 16384),
+        (pod("slice").limit("nvidia.com/mig-1g.5gb", "1"), 5120),
+        (by_pods("aliyun-pods").aliyun(3), 3072),
+        (by_pods("kai").annotation("gpu-memory", "2048"), 2048),
+        (
+            by_pods("kubeshare").label("sharedgpu/gpu_request", "0.25").label("sharedgpu/gpu_limit", "1.0"),
+            4096,
+        ),
+        (by_pods("isolated").gpu_mem("1Gi").annotation("vramshare.io/isolated", "true"), 16384),
+    ];
+    each_is_counted(json!({}), spellings).await?;
+    let hami = vec![
+        (
+            pod("size")
+                .limit("nvidia.com/gpu", "2")
+                .limit("nvidia.com/gpumem", "3000")
+                .limit("nvidia.com/gpucores", "30"),
+            6000,
+        ),
+        (pod("part").limit("nvidia.com/gpu", "1").limit("nvidia.com/gpumem-percentage", "50"), 8200),
+        (by_pods("whole").limit("nvidia.com/gpu", "1"), 16384),
+    ];
+    each_is_counted(serde_saphyr::from_str(&example("hami.yaml")?)?, hami).await
 }

@@ -2,6 +2,7 @@
 
 mod cert_manager;
 mod cluster_autoscaler;
+mod gpu_operator;
 mod karpenter;
 mod kueue;
 mod nvidia_toolkit;

@@ -4,9 +4,10 @@ pub mod cloud;
 mod stand_in;
 
 use anyhow::{Result, ensure};
-use kube::ResourceExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, Resource, ResourceExt};
 use serde_json::json;
-use vramshare_dev::{ClusterSpec, Namespace, PodExt, TestPod};
+use vramshare_dev::{ClusterSpec, Namespace, PodExt, TestPod, run_with_input};
 
 use self::cloud::{Cloud, half};
 use crate::install::support::cli::{recovery, vramshare};
@@ -48,6 +49,15 @@ async fn at_zero_pods_are_told_what_the_pool_can_do(cloud: &Cloud, namespace: &N
     wait_for_waiting(cluster, namespace, 1, "pool t4 has been asked for a node").await?;
     let said = vramshare(cluster, &format!("explain early -n {}", namespace.name)).await?.text;
     assert!(said.contains("It waits for a new node: pool t4 has been asked"), "{said}");
+
+    let placeholders = Api::<Pod>::namespaced(cluster.client(), "vramshare-placeholders");
+    let event = json!({
+        "apiVersion": "v1", "kind": "Event", "metadata": {"name": "refusal", "namespace": "vramshare-placeholders"},
+        "involvedObject": placeholders.list(&Default::default()).await?.items[0].object_ref(&()),
+        "reason": "NotTriggerScaleUp", "message": "1 max node group size reached",
+    });
+    run_with_input(cluster.command("kubectl").args(["create", "-f", "-"]), &event.to_string()).await?;
+    wait_for_waiting(cluster, namespace, 1, "no other pool is left: 1 max node group size reached").await?;
     namespace.delete_pods().await?;
     cloud.wait_for_size(0).await
 }

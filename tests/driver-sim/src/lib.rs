@@ -15,5 +15,5 @@ pub mod trap;
 
 pub use self::{
     holdings::{INJECTED, exhaustions},
-    state::{Card, Driver, Event, Fault, Link, Process, STATE_FILE, folder_of},
+    state::{Card, Driver, Event, Fault, Link, Process, STATE_FILE, Slice, folder_of},
 };

@@ -33,7 +33,7 @@ pub struct Driver {
     /// Added to the PIDs of real processes, as if the node were a container.
     #[serde(default)]
     pub pid_offset: u32,
-    /// A card's position here is its NVML index.
+    /// A card's NVML index is its position among those that are no slices.
     pub cards: Vec<Card>,
     /// Faults of all cards, by NVML function without its version suffix, such as `nvmlDeviceGetMemoryInfo`.
     pub faults: BTreeMap<String, Fault>,
@@ -60,6 +60,9 @@ pub struct Card {
     /// Fallen off the bus: still counted, but every call on it fails.
     pub lost: bool,
     pub mig: bool,
+    /// A MIG slice is a card of its own here, whose minor number only tells its memory apart.
+    #[serde(default)]
+    pub slice: Option<Slice>,
     /// An `nvmlComputeMode_t`: 0 is the default, 2 prohibited and 3 exclusive-process.
     #[serde(default)]
     pub compute_mode: u32,
@@ -85,6 +88,15 @@ pub struct Process {
     /// The percentage of the card's time that it uses, beside any work that it launches.
     #[serde(default)]
     pub utilization: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Slice {
+    /// The parent's UUID and minor number.
+    pub parent: String,
+    pub parent_minor: u32,
+    /// The 3 of 3g.20gb.
+    pub sevenths: u32,
 }
 
 /// The far end of an NVLink.
@@ -133,11 +145,59 @@ impl Driver {
 
     /// A container that has some of the cards' device files sees only those cards.
     pub(crate) fn visible(mut self) -> Self {
-        let has_file = |card: &Card| Path::new(&format!("/dev/nvidia{}", card.minor)).exists();
+        // One that has no file of any slice stands for a monitor, which sees them all.
+        let needed = if Path::new("/dev/nvidia-caps").exists() { usize::MAX } else { 1 };
+        let has_file = |card: &Card| {
+            card.files().iter().take(needed).all(|end| Path::new(&format!("/dev/nvidia{end}")).exists())
+        };
         if Path::new(INJECTED).exists() && self.cards.iter().any(has_file) {
             self.cards.retain(has_file);
         }
         self
+    }
+
+    /// Those that NVML counts.
+    pub fn physical_cards(&self) -> impl Iterator<Item = &Card> {
+        self.cards.iter().filter(|card| card.slice.is_none())
+    }
+
+    pub fn slices_of<'a>(&'a self, parent: &'a str) -> impl Iterator<Item = &'a Card> {
+        self.cards.iter().filter(move |card| card.slice.as_ref().is_some_and(|slice| slice.parent == parent))
+    }
+
+    /// Gives the card at this position new slices, as in `3g.20gb+2g.10gb`. With none, it leaves MIG mode.
+    pub fn split(&mut self, position: usize, profiles: &str) -> Result<(), String> {
+        let parent = self.cards[position].clone();
+        let first = self.cards.iter().map(|card| card.minor + 1).max().unwrap_or(0) as u8;
+        let slice = |(slot, profile): (u8, &str)| {
+            let numbers = profile.strip_suffix("gb").and_then(|it| it.split_once("g."));
+            let numbers = numbers.and_then(|(g, gb)| Some((g.parse::<u32>().ok()?, gb.parse::<u32>().ok()?)));
+            let (sevenths, gb) = numbers
+                .filter(|(sevenths, gb)| [1, 2, 3, 4, 7].contains(sevenths) && *gb > 0)
+                .ok_or(format!("`{profile}` is no MIG profile; write it as in 3g.20gb+2g.10gb"))?;
+            // As on a real card, a slice is a little smaller than its name.
+            let card = Card::new(
+                &parent.uuid,
+                slot,
+                &format!("{} MIG {profile}", parent.model),
+                u64::from(gb) * 1024 - 256,
+            );
+            let slice = Some(Slice { parent: parent.uuid.clone(), parent_minor: parent.minor, sevenths });
+            Ok(Card { uuid: card.uuid.replace("GPU-", "MIG-"), slice, ..card })
+        };
+        let slices: Vec<_> =
+            (first..).zip(profiles.split_terminator('+')).map(slice).collect::<Result<_, String>>()?;
+        let sevenths: u32 = slices.iter().flat_map(|card| &card.slice).map(|slice| slice.sevenths).sum();
+        if sevenths > 7 || slices.iter().map(|card| card.mib).sum::<u64>() > parent.mib {
+            return Err(format!(
+                "the slices {profiles} do not fit on a card of {} MiB; leave one out",
+                parent.mib
+            ));
+        }
+        self.cards[position].mig = !slices.is_empty();
+        self.cards.retain(|card| card.slice.as_ref().is_none_or(|slice| slice.parent != parent.uuid));
+        self.cards.extend(slices);
+        Ok(())
     }
 
     /// The version's first number.
@@ -172,10 +232,23 @@ impl Card {
             uncorrected_ecc_errors: 0,
             lost: false,
             mig: false,
+            slice: None,
             compute_mode: 0,
             recovery_action: 0,
             faults: BTreeMap::new(),
         }
+    }
+
+    /// What follows `/dev/nvidia` in the names of its device files.
+    pub fn files(&self) -> Vec<String> {
+        let Some(slice) = &self.slice else { return vec![self.minor.to_string()] };
+        let caps = self.caps().map(|number| format!("-caps/nvidia-cap{number}"));
+        [slice.parent_minor.to_string()].into_iter().chain(caps).collect()
+    }
+
+    /// For a slice: the numbers of the files for its GPU instance, whose ID is its minor number, and its compute instance 0.
+    pub fn caps(&self) -> [u32; 2] {
+        [100 + 2 * self.minor, 101 + 2 * self.minor]
     }
 
     /// The kernel driver's name for it.
@@ -189,7 +262,7 @@ impl Card {
     }
 
     pub fn binary_uuid(&self) -> [u8; 16] {
-        let digits = self.uuid.trim_start_matches("GPU-").replace('-', "");
+        let digits = self.uuid.trim_start_matches("GPU-").trim_start_matches("MIG-").replace('-', "");
         u128::from_str_radix(&digits, 16).unwrap_or_default().to_be_bytes()
     }
 }

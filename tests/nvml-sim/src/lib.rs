@@ -9,4 +9,4 @@
 #[expect(unsafe_code, reason = "NVML's interface is C")]
 mod ffi;
 
-pub use driver_sim::{Card, Driver, Event, Fault, INJECTED, Link, Process, STATE_FILE, exhaustions};
+pub use driver_sim::{Card, Driver, Event, Fault, INJECTED, Link, Process, STATE_FILE, Slice, exhaustions};

@@ -30,8 +30,7 @@ struct Pod {
     memory_mib: u64,
     num_gpu: u8,
     gpu_milli: u32,
-    #[serde(default)]
-    gpu_spec: String,
+    gpu_spec: Option<String>,
 }
 
 fn rows<T: DeserializeOwned>(file: impl Read) -> Result<Vec<T>> {
@@ -55,7 +54,8 @@ pub fn pods(file: impl Read) -> Result<Vec<PodRow>> {
         let part = Fraction::from_millionths(u128::from(it.gpu_milli) * 1000)
             .context("a pod's gpu_milli is wrong")?;
         let mut request = Request { cards: it.num_gpu, ..Request::of(part.into()) };
-        request.selector.models = it.gpu_spec.split('|').filter_map(ModelPattern::words).collect();
+        request.selector.models =
+            it.gpu_spec.iter().flat_map(|it| it.split('|')).filter_map(ModelPattern::words).collect();
         request.selector.models.sort();
         request.selector.models.dedup();
         anyhow::Ok(request)

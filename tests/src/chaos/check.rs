@@ -23,11 +23,16 @@ impl Evidence<'_> {
         self.runs.iter().map(|run| &run.pod_uid).collect::<BTreeSet<_>>().len()
     }
 
+    pub fn runs_on_slices(&self) -> usize {
+        let slices = self.cards.iter().filter(|card| card.is_slice);
+        slices.map(|card| self.runs.iter().filter(|run| run.devices.contains(&card.uuid)).count()).sum()
+    }
+
     fn need(&self, run: &ContainerRun) -> &Need {
         &self.orders[run.order].need
     }
 
-    /// Each container start that took a card past its size.
+    /// Each container start that took a card past its size, or gave a slice a second pod.
     pub fn overbookings(&self) -> Vec<String> {
         let mut found = Vec::new();
         for card in self.cards {
@@ -39,7 +44,9 @@ impl Evidence<'_> {
                 alive.retain(|other| other.last > run.first);
                 alive.push(run);
                 let taken: u64 = alive.iter().map(|run| self.need(run).mib_of(&run.container, card)).sum();
-                if taken > card.mib {
+                if taken > card.mib
+                    || (card.is_slice && alive.iter().any(|other| other.pod_uid != run.pod_uid))
+                {
                     let holders: Vec<_> = alive.iter().map(|run| run.pod.as_str()).collect();
                     let (uuid, node, mib, holders) = (&card.uuid, &card.node, card.mib, holders.join(", "));
                     found.push(format!(

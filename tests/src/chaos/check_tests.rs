@@ -11,6 +11,8 @@ pub struct Scene {
     orders: Vec<Order>,
     pub runs: Vec<ContainerRun>,
     pub pods: Vec<Pod>,
+    /// Whether `a1` is a MIG slice.
+    has_slice: bool,
 }
 
 pub fn gib(gib: u64) -> Need {
@@ -71,9 +73,14 @@ impl Scene {
     }
 
     pub fn judge<T>(&self, question: impl Fn(&Evidence) -> T) -> T {
-        let cards = [("a", "a0", "T4"), ("a", "a1", "T4"), ("b", "b0", "L4")].map(|(node, uuid, model)| {
-            Card { node: node.into(), uuid: uuid.into(), model: model.into(), mib: 16384 }
-        });
+        let cards =
+            [("a", "a0", "T4"), ("a", "a1", "T4"), ("b", "b0", "L4")].map(|(node, uuid, model)| Card {
+                node: node.into(),
+                uuid: uuid.into(),
+                model: model.into(),
+                mib: 16384,
+                is_slice: uuid == "a1" && self.has_slice,
+            });
         question(&Evidence { cards: &cards, orders: &self.orders, runs: &self.runs, pods: &self.pods })
     }
 }
@@ -160,4 +167,13 @@ fn members_of_a_group_on_one_card_or_on_two_models_are_found() {
         (scene.orders[0].kind, scene.runs[1].order) = (Kind::Group, 0);
         assert_eq!(scene.judge(|it| it.misplaced_members()).len(), found);
     }
+}
+
+#[test]
+fn two_pods_on_one_slice_overbook_it_however_small_they_are() {
+    let found = |has_slice, second| {
+        let scene = Scene { has_slice, ..Default::default() };
+        scene.ran(gib(1), "a1", 0, 10).ran(gib(1), "a1", second, 20).judge(|it| it.overbookings().len())
+    };
+    assert_eq!([found(true, 5), found(true, 10), found(false, 5)], [1, 0, 0]);
 }

@@ -58,6 +58,7 @@ impl Order {
         pod.merge(json!({"metadata": {"annotations": {
             "vramshare.io/fraction": fraction,
             "vramshare.io/cards": (need.cards > 1).then(|| need.cards.to_string()),
+            "vramshare.io/isolated": need.isolated.then_some("true"),
             "vramshare.io/models": need.model,
             "vramshare.io/uuids": need.uuid,
             "vramshare.io/avoid-uuids": need.avoid_uuid,

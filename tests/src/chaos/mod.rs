@@ -37,7 +37,7 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 use serde_json::json;
 
-use self::card::{A10, Card, T4};
+use self::card::{A10, A100, Card, T4};
 use self::check::Evidence;
 use self::excuses::Excuses;
 use self::hoarding::Hoard;
@@ -56,20 +56,23 @@ use crate::{Cluster, ClusterSpec, Component, Namespace, NodeSpec, PodExt};
 /// left out for up to 80 s more.
 const SETTLING: Duration = Duration::from_secs(240);
 
+const SLICES: &str = "3g.20gb+2g.10gb+1g.5gb";
+
 fn quiet_node(name: &str, cards: &[(&str, u64)]) -> NodeSpec {
     // Nobody reads the kubelets' events here, and they would be a fifth of the API server's writes.
     let quiet = NodeSpec::new(name).kubelet_flag("--event-qps=1").kubelet_flag("--event-burst=1");
     cards.iter().fold(quiet.kubelet_flag(relists::FLAG), |node, (model, mib)| node.cards(1, model, *mib))
 }
 
-/// Two one-card nodes, one with unequal cards, one with four, and a pool whose nodes come and go. Enforcement has its
-/// default settings.
+/// Two one-card nodes, one with unequal cards, one with four and a card in slices, and a pool whose nodes come and go.
+/// Enforcement has its default settings.
 pub fn cluster() -> ClusterSpec {
     ClusterSpec::new([
         quiet_node("one-t4", &[T4]),
         quiet_node("one-a10", &[A10]),
         quiet_node("mixed", &[T4, A10]),
-        quiet_node("four", &[T4; 4]),
+        quiet_node("four", &[T4, T4, T4, T4, A100])
+            .driver(|driver| driver.split(4, SLICES).expect("they fit")),
     ])
     .pool(&pool::node(0))
     .flag(SCHEDULER, relists::FLAG)
@@ -85,7 +88,7 @@ struct Run {
     /// It has not opted in.
     other_namespace: Namespace,
     borrowers_namespace: Namespace,
-    /// Those of the nodes that stay.
+    /// Those of the nodes that stay, but for the slices.
     cards: Vec<Card>,
     departed: RefCell<pool::Departed>,
     /// `None` in a run without faults.
@@ -125,7 +128,12 @@ async fn start(spec: ClusterSpec, seed: u64, length: Duration, pause: Option<Dur
         borrowers_namespace: cluster.open_namespace("chaos-borrowers", true).await?,
         hoards: RefCell::default(),
         holds: RefCell::default(),
-        cards: cluster.nodes().iter().flat_map(|node| Card::all_of(&node.spec)).collect(),
+        cards: cluster
+            .nodes()
+            .iter()
+            .flat_map(|node| Card::all_of(&node.spec))
+            .filter(|card| !card.is_slice)
+            .collect(),
         departed: RefCell::default(),
         cluster,
         pause,
@@ -182,6 +190,7 @@ impl Run {
             pods_run: evidence.pods_run(),
             shares_filled,
             loans,
+            runs_on_slices: evidence.runs_on_slices(),
             resizes,
             borrowers_evicted,
             nodes_replaced: departed.count,

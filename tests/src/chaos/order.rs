@@ -108,6 +108,8 @@ pub struct Need {
     pub extra: Option<u64>,
     pub init: Option<u64>,
     pub cards: usize,
+    /// Whether it takes all of a slice or a card that holds its size.
+    pub isolated: bool,
     pub model: Option<&'static str>,
     pub uuid: Option<String>,
     pub avoid_uuid: Option<String>,
@@ -127,6 +129,7 @@ impl Need {
             extra: None,
             init: None,
             cards: 1,
+            isolated: false,
             model: None,
             uuid: None,
             avoid_uuid: None,
@@ -145,6 +148,7 @@ impl Need {
     /// The MiB that one container takes on `card`.
     pub fn mib_of(&self, container: &str, card: &Card) -> u64 {
         match self.containers().find(|(name, _)| *name == container) {
+            Some((_, Size::Gib(gib))) if self.isolated => card.mib.max(gib * 1024),
             Some((_, Size::Gib(gib))) => gib * 1024,
             Some((_, Size::Percent(percent))) => card.mib * percent / 100,
             None => 0,
@@ -157,7 +161,8 @@ impl Need {
     }
 
     pub fn accepts(&self, card: &Card) -> bool {
-        self.model.is_none_or(|model| model == card.model)
+        (self.isolated || !card.is_slice)
+            && self.model.is_none_or(|model| model == card.model)
             && self.uuid.as_ref().is_none_or(|uuid| *uuid == card.uuid)
             && self.avoid_uuid.as_ref() != Some(&card.uuid)
             && self.node.as_ref().is_none_or(|node| *node == card.node)
@@ -173,7 +178,8 @@ impl Need {
         let whole = Self { cards: rng.random_range(1..=2), ..Self::of(Size::Percent(100)) };
         // Each with the spellings that can say it.
         let (need, spellings): (_, &[_]) = match rng.random_range(0..100) {
-            0..49 => (gib, &[Native, Native, Native, Aliyun, Aliyun, KubeShare, Hami, Kai]),
+            0..8 => (Self { isolated: true, ..gib }, &[Native, Native, Aliyun]),
+            8..49 => (gib, &[Native, Native, Native, Aliyun, Aliyun, KubeShare, Hami, Kai]),
             49..55 => (Self { init: Some(rng.random_range(1..=6)), ..small }, &[Native, Aliyun]),
             55..68 => (part, &[Native, KubeShare, Hami, Kai]),
             68..75 => (Self { extra: Some(rng.random_range(1..=4)), ..small }, &[Native, Aliyun, Hami]),

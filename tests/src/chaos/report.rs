@@ -22,6 +22,7 @@ pub struct Report {
     pub overbookings: Vec<String>,
     /// Containers that were refused more than their share, and then took all of it.
     pub shares_filled: usize,
+    pub runs_on_slices: usize,
     /// Allocations beyond a request, resizes that came into force, and the pods that were evicted for their loans.
     pub loans: usize,
     pub resizes: usize,
@@ -147,6 +148,7 @@ impl fmt::Display for Report {
         for (title, (total, lines)) in [
             ("pods run", (self.pods_run, Vec::new())),
             ("shares filled", (self.shares_filled, Vec::new())),
+            ("containers on slices", (self.runs_on_slices, Vec::new())),
             ("loans used", (self.loans, Vec::new())),
             ("resizes", (self.resizes, Vec::new())),
             ("borrowers evicted", (self.borrowers_evicted, Vec::new())),

@@ -8,7 +8,8 @@ wait_for_the_word() {
 }
 # It is greedy, and then takes all that it may: the share, less a context and the driver's rounding.
 fill() {
-    gpu-use memory "$share" --hold 9999 >>/taken/beyond ||
+    # A slice has no cap, and is itself what refuses more, so nothing is asked beyond it.
+    { [ "${VRAMSHARE_GPU_UUIDS%%-*}" != MIG ] && gpu-use memory "$share" --hold 9999 >>/taken/beyond; } ||
         gpu-use memory $((share - 301)) --hold 9999 | tee -a /taken/within "$1" >/dev/null
 }
 # Past the cap, it takes whatever comes free.

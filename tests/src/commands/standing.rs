@@ -19,7 +19,7 @@ use vramshare_dev::{ClusterSpec, DEFAULT_KUBERNETES, Machine, NodeSpec};
 pub struct Up {
     /// A node and its cards, such as a=Tesla-T4:15360,Tesla-T4:15360; a name alone has no cards
     /// [default: a and b, with two such cards each]
-    #[arg(long = "node", value_name = "NAME=MODEL:MIB[,MODEL:MIB…]")]
+    #[arg(long = "node", value_name = "NAME=MODEL:MIB[/MIG+MIG…][,…]")]
     nodes: Vec<NodeSpec>,
     /// A chart value, as for helm
     #[arg(long = "set", value_name = "KEY=VALUE")]

@@ -12,6 +12,7 @@ config=$bundle/config.json
 add() {
     numbers='"major":1,"minor":3'
     if [ -c "/dev/nvidia$1" ]; then numbers=$(stat -c '"major":%Hr,"minor":%Lr' "/dev/nvidia$1"); fi
+    case $devices in *"/dev/nvidia$1\""*) return ;; esac
     grep -q "\"path\":\"/dev/nvidia$1\"" "$config" ||
         devices="$devices{\"path\":\"/dev/nvidia$1\",\"type\":\"c\",$numbers,\"fileMode\":438},"
 }
@@ -20,8 +21,12 @@ if [ -n "$bundle" ]; then
     asked=$(grep -oE '"/var/run/nvidia-container-devices/[^"]*' "$config" ||
         grep -oE '"NVIDIA_VISIBLE_DEVICES=[^"]*' "$config" | tail -n 1)
     asked=,$(echo "$asked" | tr ',' '\n' | sed 's|.*[/=]||' | tr '\n' ,)
-    while read -r index uuid minor; do
-        case $asked in *,all,* | *,"$index",* | *,"$uuid",*) add "$minor" && has_card=yes ;; esac
+    while read -r index uuid files; do
+        case $index$asked in [0-9]*,all,* | [0-9]*,"$index",* | *,"$uuid",*)
+            for name in $files; do add "$name"; done
+            has_card=yes
+            ;;
+        esac
     done </etc/nvidia-cards
     if [ -n "${has_card:-}" ]; then for name in ctl -uvm -uvm-tools; do add "$name"; done; fi
     if grep -q '"devices":\[{"path"' "$config"; then

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use nvml_sim::INJECTED;
+use nvml_sim::{Driver, INJECTED};
 use tokio::process::Command;
 
 use super::node::{DRIVER_ROOT, Node};
@@ -17,11 +17,45 @@ const TOOLKIT_VERSION: &str = "v1.20.2";
 impl Node {
     /// Puts the stand-in in front of runc. It knows the cards that the node started with.
     pub fn install_nvidia_runtime(&self) -> Result<()> {
-        let cards = self.spec.driver.cards.iter().enumerate();
-        let cards = cards.map(|(index, card)| format!("{index} {} {}\n", card.uuid, card.minor));
-        self.machine.write("/etc/nvidia-cards", cards.collect::<String>())?;
+        self.list_cards(&self.spec.driver)?;
         self.machine.write_script("/opt/bin/runc-with-driver", include_str!("runc-with-driver.sh"))?;
         self.machine.write_script(RUNTIME, include_str!("nvidia-runtime.sh"))
+    }
+
+    /// A slice has no index there.
+    fn list_cards(&self, driver: &Driver) -> Result<()> {
+        let slices = driver.cards.iter().filter(|card| card.slice.is_some()).map(|card| ("-".into(), card));
+        let cards =
+            driver.physical_cards().enumerate().map(|(index, card)| (index.to_string(), card)).chain(slices);
+        let lines = cards.map(|(index, card)| format!("{index} {} {}\n", card.uuid, card.files().join(" ")));
+        self.machine.write("/etc/nvidia-cards", lines.collect::<String>())
+    }
+
+    /// Gives a card a new layout, as an operator would. See [`Driver::split`].
+    pub fn split_card(&self, position: usize, profiles: &str) -> Result<()> {
+        let mut driver = self.driver()?;
+        driver.split(position, profiles).map_err(anyhow::Error::msg)?;
+        self.list_cards(&driver)?;
+        self.edit_driver(|old| *old = driver)
+    }
+
+    /// Gives the node the slices' device files, and the driver's list of them in `/proc`.
+    pub async fn make_slice_files(&self) -> Result<()> {
+        let mut script =
+            "mkdir -p /dev/nvidia-caps; mount -t tmpfs none /proc/driver; mkdir /proc/driver/nvidia-caps\n"
+                .to_owned();
+        for (card, slice) in
+            self.spec.driver.cards.iter().filter_map(|card| Some((card, card.slice.as_ref()?)))
+        {
+            for (number, instance) in card.caps().iter().zip(["", "/ci0"]) {
+                script += &format!(
+                    "cp -a /dev/null /dev/nvidia-caps/nvidia-cap{number}
+                     echo gpu{}/gi{}{instance}/access {number} >>/proc/driver/nvidia-caps/mig-minors\n",
+                    slice.parent_minor, card.minor
+                );
+            }
+        }
+        self.machine.shell(&script).await.map(drop)
     }
 
     /// Leaves plain runc, which is also what the GPU Operator's runtime falls back to while no driver is loaded.
@@ -31,7 +65,8 @@ impl Node {
 
     /// Gives the node the driver's device files, as null devices.
     pub async fn make_device_files(&self) -> Result<()> {
-        let minors: String = self.spec.driver.cards.iter().map(|card| format!("{} ", card.minor)).collect();
+        let minors: String =
+            self.spec.driver.physical_cards().map(|card| format!("{} ", card.minor)).collect();
         let script =
             format!("for name in {minors} ctl -uvm -uvm-tools; do cp -a /dev/null /dev/nvidia$name; done");
         self.machine.shell(&script).await.map(drop)

@@ -3,7 +3,9 @@
 use std::fmt::Debug;
 
 use k8s_openapi::api::{
-    core::v1::{LimitRange, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, ResourceQuota},
+    core::v1::{
+        Event, LimitRange, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, ResourceQuota,
+    },
     policy::v1::PodDisruptionBudget,
     scheduling::v1::PriorityClass,
     storage::v1::StorageClass,
@@ -107,5 +109,5 @@ macro_rules! kept {
     )*};
 }
 
-kept!(Namespace, PersistentVolumeClaim, PersistentVolume, StorageClass);
+kept!(Namespace, PersistentVolumeClaim, PersistentVolume, StorageClass, Event);
 kept!(PodDisruptionBudget, ResourceQuota, LimitRange, PriorityClass);

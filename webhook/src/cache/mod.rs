@@ -13,6 +13,7 @@ use std::{
 
 use jiff::Timestamp;
 use k8s_openapi::api::{
+    core,
     core::v1::{LimitRange, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, ResourceQuota},
     policy::v1::PodDisruptionBudget,
     scheduling::v1::PriorityClass,
@@ -26,6 +27,7 @@ use vramshare_runtime::{Interrupted, Selector};
 use vramshare_shared::{
     api::{Decoded, GpuNode},
     cluster::{Cluster, version},
+    names::PLACEHOLDERS,
     steering::Outage,
 };
 
@@ -109,23 +111,28 @@ impl Cache {
             }
         };
         tokio::join!(
-            self.watch::<GpuNode>(&client),
-            self.watch::<Node>(&client),
-            self.watch::<Pod>(&client),
-            self.watch::<Namespace>(&client),
-            self.watch::<PersistentVolumeClaim>(&client),
-            self.watch::<PersistentVolume>(&client),
-            self.watch::<StorageClass>(&client),
-            self.watch::<PodDisruptionBudget>(&client),
-            self.watch::<ResourceQuota>(&client),
-            self.watch::<LimitRange>(&client),
-            self.watch::<PriorityClass>(&client),
+            self.watch::<GpuNode>(Api::all(client.clone())),
+            self.watch::<Node>(Api::all(client.clone())),
+            self.watch::<Pod>(Api::all(client.clone())),
+            self.watch::<Namespace>(Api::all(client.clone())),
+            self.watch::<PersistentVolumeClaim>(Api::all(client.clone())),
+            self.watch::<PersistentVolume>(Api::all(client.clone())),
+            self.watch::<StorageClass>(Api::all(client.clone())),
+            self.watch::<PodDisruptionBudget>(Api::all(client.clone())),
+            self.watch::<ResourceQuota>(Api::all(client.clone())),
+            self.watch::<LimitRange>(Api::all(client.clone())),
+            self.watch::<PriorityClass>(Api::all(client.clone())),
             forget,
         );
     }
 
-    async fn watch<K: Indexed>(&self, client: &Client) {
-        let (mut listed, mut is_synced) = (HashSet::new(), false);
+    /// Nothing waits for these to be listed, since a pool that fails to deliver is also noticed without them.
+    pub async fn follow_autoscalers(self: Arc<Self>, client: Client) {
+        self.watch::<core::v1::Event>(Api::namespaced(client, PLACEHOLDERS)).await;
+    }
+
+    async fn watch<K: Indexed>(&self, api: Api<Decoded<K>>) {
+        let (mut listed, mut is_synced) = (HashSet::new(), K::kind(&()) == core::v1::Event::kind(&()));
         let mut receive = |event: Result<Event<Decoded<K>>, Interrupted>| match event {
             Err(Interrupted) => {}
             Ok(Event::Apply(object)) => self.update(|cluster| K::store(object, cluster)),
@@ -154,7 +161,7 @@ impl Cache {
         };
         // Another kind can fail by itself, which says nothing of the kubelets' watches.
         let is_node = K::kind(&()) == Node::kind(&());
-        vramshare_runtime::watch(client, Selector::All, 50, |event| {
+        vramshare_runtime::watch(api, Selector::All, 50, |event| {
             let is_current = matches!(event, Ok(Event::Apply(_) | Event::Delete(_) | Event::InitDone));
             if is_node && event.is_err() {
                 self.note_failure_of_nodes();

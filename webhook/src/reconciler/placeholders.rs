@@ -18,7 +18,10 @@ impl Performer {
     }
 
     /// The watch brings it to the next pass, which marks it.
-    pub async fn create_placeholder(&self, Placeholder { name, mut manifest }: Placeholder) -> Result<()> {
+    pub async fn create_placeholder(
+        &self,
+        Placeholder { name, mut manifest, .. }: Placeholder,
+    ) -> Result<()> {
         manifest["metadata"]["name"] = name.as_str().into();
         match self.placeholders().create(&PostParams::default(), &serde_json::from_value(manifest)?).await {
             Err(kube::Error::Api(status)) if status.code == 409 => {}

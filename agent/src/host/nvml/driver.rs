@@ -17,13 +17,13 @@ use nvml_wrapper::{
 };
 use vramshare_shared::{Mib, api::Card};
 
-use super::faults::fault;
+use super::{faults::fault, slices};
 use crate::state::Utilization;
 
 const LIBRARY: &str = "libnvidia-ml.so.1";
 const LIBRARY_FOLDERS: [&str; 7] =
     ["usr/lib64", "usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib", "lib64", "lib", ""];
-const MAX_NVLINKS: u32 = 18;
+const MAX_NVLINKS: u32 = 36;
 /// Above every PCIe level.
 const NVLINK_BASE: u8 = 10;
 /// The Xid of a double-bit ECC error.
@@ -67,7 +67,8 @@ impl Driver {
     }
 
     /// Only a card's identity and memory are needed. Any other query may be unsupported. `since` is the last probe's time.
-    pub fn probe(&self, index: u32, since: Timestamp) -> Result<Probe, String> {
+    /// The answer is the card itself, or its MIG slices.
+    pub fn probe(&self, index: u32, since: Timestamp) -> Result<Vec<Probe>, String> {
         let failed = |query: &str, error: NvmlError| {
             let fix = match error {
                 NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound => {
@@ -82,20 +83,33 @@ impl Driver {
         };
         let device =
             self.0.device_by_index(index).map_err(|error| failed("nvmlDeviceGetHandleByIndex", error))?;
-        let memory = device.memory_info().map_err(|error| failed("nvmlDeviceGetMemoryInfo_v2", error))?;
+        let is_split = device.mig_mode().is_ok_and(|mode| mode.current != 0);
+        let [total, reserved, used] = match device.memory_info() {
+            Ok(memory) => [memory.total, memory.reserved, memory.used],
+            // It takes the right to monitor MIG, without which no slice can be seen either.
+            Err(NvmlError::NoPermission) if is_split => [0; 3],
+            Err(error) => return Err(failed("nvmlDeviceGetMemoryInfo_v2", error)),
+        };
         let card = Card {
             uuid: device.uuid().map_err(|error| failed("nvmlDeviceGetUUID", error))?,
             index,
             minor: device.minor_number().unwrap_or(index),
             model: device.name().unwrap_or_else(|_| "unknown".into()),
-            total_mib: Mib::from_bytes_down(memory.total),
-            capacity_mib: Mib::from_bytes_down(memory.total.saturating_sub(memory.reserved)),
-            fault: fault(&device),
+            total_mib: Mib::from_bytes_down(total),
+            capacity_mib: Mib::from_bytes_down(total.saturating_sub(reserved)),
             ..Default::default()
         };
-        let (used, utilization) = (Mib::from_bytes_up(memory.used), utilization(&device, since));
+        let slices = if is_split { slices::of(&device, &card) } else { Vec::new() };
+        let fault = fault(&device, is_split && slices.is_empty());
         let is_safe = self.version().is_none_or(|version| !overruns_process_lists(&version));
-        Ok(Probe { card, used, processes: is_safe.then(|| processes(&device)).flatten(), utilization })
+        let probe = |(device, card, used): (Device<'_>, Card, Mib)| Probe {
+            card: Card { fault: fault.clone(), ..card },
+            used,
+            processes: is_safe.then(|| processes(&device)).flatten(),
+            utilization: utilization(&device, since),
+        };
+        let whole = slices.is_empty().then_some((device, card, Mib::from_bytes_up(used)));
+        Ok(whole.into_iter().chain(slices).map(probe).collect())
     }
 
     /// How well each two of these cards are connected; see [`Card::links`].

@@ -11,19 +11,15 @@ use vramshare_shared::api::{Fault, FaultReason};
 
 /// Failures come before settings, since only a failure evicts the card's pods. A webhook of 789b355 knows a setting by its
 /// words, so those must stay for as long as a rollback can lead there.
-pub fn fault(device: &Device<'_>) -> Option<Fault> {
-    let mig = || {
-        device
-            .mig_mode()
-            .is_ok_and(|mode| mode.current != 0)
-            .then(|| Fault::new(FaultReason::MigMode, "MIG mode is on"))
-    };
+/// MIG mode is a fault only of a card that shows no slice.
+pub fn fault(device: &Device<'_>, lacks_slices: bool) -> Option<Fault> {
     let ecc = || {
         let count = device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile).ok()?;
         (count > 0).then_some("uncorrectable ECC errors; reset the card")
     };
     let failure = recovery_action(device).or_else(ecc).map(|words| Fault::new(FaultReason::Unhealthy, words));
-    failure.or_else(mig).or_else(|| compute_mode(device))
+    let mig = lacks_slices.then(|| Fault::new(FaultReason::MigMode, "MIG mode is on"));
+    failure.or(mig).or_else(|| compute_mode(device))
 }
 
 /// Drivers say from 565 on. Their other actions leave the card in use.

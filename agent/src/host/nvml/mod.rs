@@ -3,6 +3,7 @@
 mod driver;
 mod faults;
 mod ops;
+mod slices;
 mod xids;
 
 use std::{
@@ -14,7 +15,7 @@ use std::{
 
 use jiff::Timestamp;
 use tokio::sync::watch;
-use vramshare_shared::api::{Fault, FaultReason};
+use vramshare_shared::api::{Card, Fault, FaultReason};
 
 pub use self::{driver::driver_library, xids::XidOptions};
 use self::{
@@ -69,7 +70,7 @@ pub async fn survey(
         }
         let driver_error = surveyor.look().await.err();
         let mut cards: Vec<_> = surveyor.cards.values().cloned().collect();
-        cards.sort_by_key(|sighting| sighting.card.index);
+        cards.sort_by_key(|sighting| sighting.card.name());
         let is_whole = !cards.is_empty() && cards.iter().all(|sighting| sighting.reading.is_some());
         if driver_error.is_some()
             || (!is_whole && surveyor.driver.as_ref().is_some_and(|(_, at)| at.elapsed() > REOPEN))
@@ -99,8 +100,8 @@ impl Surveyor {
             let asked = driver.clone();
             let probe = self.ops.make(NvmlOp::Probe(index), move || asked.probe(index, since)).await;
             let hangs = || Err(format!("card {index} hangs; check nvidia-smi on the node"));
-            let Probe { mut card, used, processes, utilization } = match probe.unwrap_or_else(hangs) {
-                Ok(probe) => probe,
+            let probes = match probe.unwrap_or_else(hangs) {
+                Ok(probes) => probes,
                 Err(problem) => {
                     // One that has answered before is shown as lost.
                     let is_new = self.cards.values().all(|known| known.card.index != index);
@@ -108,19 +109,15 @@ impl Surveyor {
                     continue;
                 }
             };
-            let reading = Reading { at: Timestamp::now(), used, processes, utilization };
-            self.xids.follow(&driver, &card.uuid);
-            if card.failure().is_none() {
-                let xid = self.xids.fault(&card.uuid).map(|xid| Fault::new(FaultReason::Unhealthy, xid));
-                card.fault = xid.or(card.fault);
-            }
-            let links = self.cards.remove(&card.uuid).map(|known| known.links).unwrap_or_default();
-            present.push(card.uuid.clone());
-            let reports_xids = self.xids.is_supported(&card.uuid);
-            self.cards
-                .insert(card.uuid.clone(), Sighting { card, links, reports_xids, reading: Some(reading) });
+            // A card that answers has just these slices, so those of an earlier layout are gone and not lost.
+            let is_replaced = |known: &Card| {
+                probes.iter().any(|it| it.card.physical_uuid() == known.physical_uuid())
+                    && probes.iter().all(|it| it.card.uuid != known.uuid)
+            };
+            self.cards.retain(|_, known| !is_replaced(&known.card));
+            present.extend(probes.iter().filter(|it| it.card.slice.is_none()).map(|it| it.card.uuid.clone()));
+            probes.into_iter().for_each(|probe| self.note(&driver, probe));
         }
-
         if present.len() > 1 && present.iter().any(|uuid| !self.linked.contains(uuid)) {
             let uuids = present.clone();
             if let Some(matrix) = self.ops.make(NvmlOp::Links, move || driver.links(&uuids)).await {
@@ -133,6 +130,19 @@ impl Surveyor {
             }
         }
         Ok(())
+    }
+
+    fn note(&mut self, driver: &Arc<Driver>, Probe { mut card, used, processes, utilization }: Probe) {
+        let reading = Some(Reading { at: Timestamp::now(), used, processes, utilization });
+        self.xids.follow(driver, card.physical_uuid());
+        if card.failure().is_none() {
+            let xid =
+                self.xids.fault(card.physical_uuid()).map(|xid| Fault::new(FaultReason::Unhealthy, xid));
+            card.fault = xid.or(card.fault);
+        }
+        let links = self.cards.remove(&card.uuid).map(|known| known.links).unwrap_or_default();
+        let reports_xids = self.xids.is_supported(card.physical_uuid());
+        self.cards.insert(card.uuid.clone(), Sighting { card, links, reports_xids, reading });
     }
 
     async fn open(&mut self) -> Result<Arc<Driver>, String> {

@@ -25,9 +25,13 @@ fn of_card(driver: &Driver, index: usize, card: &Card, field: &str) -> Option<St
 
 fn rows(driver: &Driver, arguments: &[String]) -> Option<Vec<String>> {
     if arguments == ["-L"] {
-        let row =
-            |(index, card): (usize, &Card)| format!("GPU {index}: {} (UUID: {})", card.model, card.uuid);
-        return Some(driver.cards.iter().enumerate().map(row).collect());
+        let rows = driver.physical_cards().enumerate().flat_map(|(index, card)| {
+            let slices = driver.slices_of(&card.uuid).enumerate().map(|(index, slice)| {
+                format!("  {} Device {index}: (UUID: {})", slice.model[card.model.len()..].trim(), slice.uuid)
+            });
+            [format!("GPU {index}: {} (UUID: {})", card.model, card.uuid)].into_iter().chain(slices)
+        });
+        return Some(rows.collect());
     }
     let [query, format] = arguments else {
         let row = |(index, card): (usize, &Card)| {

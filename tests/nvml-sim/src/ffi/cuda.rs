@@ -29,8 +29,13 @@ pub(super) fn current() -> Outcome<(usize, u32)> {
 
 fn cards(function: &str) -> Outcome<Vec<Card>> {
     let mut cards = enter(function, None)?.cards;
+    cards.retain(|card| !card.mig);
     if let Ok(wanted) = std::env::var("CUDA_VISIBLE_DEVICES") {
-        cards.retain(|card| wanted.split(',').any(|uuid| uuid == card.uuid));
+        let find = |name: &str| {
+            name.parse().map_or(cards.iter().find(|card| card.uuid == name), |at: usize| cards.get(at))
+        };
+        // As in CUDA, the list ends at the first name that means no card.
+        cards = wanted.split(',').map_while(find).cloned().collect();
     }
     if cards.is_empty() || !has_kernel() { Err(NO_DEVICE) } else { Ok(cards) }
 }

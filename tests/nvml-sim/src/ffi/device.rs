@@ -39,7 +39,9 @@ extern "C" fn nvmlDeviceGetMinorNumber(device: nvmlDevice_t, minor: Out<c_uint>)
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetIndex(device: nvmlDevice_t, index: Out<c_uint>) -> nvmlReturn_t {
     with_card("nvmlDeviceGetIndex", device, |driver, card| {
-        put(index, driver.cards.iter().take_while(|other| other.uuid != card.uuid).count() as c_uint)
+        let parent = |card: &Card| card.slice.as_ref().map(|slice| slice.parent.clone());
+        let alike = driver.cards.iter().filter(|other| parent(other) == parent(card));
+        put(index, alike.take_while(|other| other.uuid != card.uuid).count() as c_uint)
     })
 }
 
@@ -87,16 +89,6 @@ extern "C" fn nvmlDeviceGetMigMode(
         put(current, card.mig.into())?;
         put(pending, card.mig.into())
     })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceIsMigDeviceHandle(device: nvmlDevice_t, is_instance: Out<c_uint>) -> nvmlReturn_t {
-    with_card("nvmlDeviceIsMigDeviceHandle", device, |_, _| put(is_instance, 0))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetMaxMigDeviceCount(device: nvmlDevice_t, count: Out<c_uint>) -> nvmlReturn_t {
-    with_card("nvmlDeviceGetMaxMigDeviceCount", device, |_, _| put(count, 0))
 }
 
 #[unsafe(no_mangle)]

@@ -7,6 +7,7 @@ mod device;
 mod events;
 mod launches;
 mod memory;
+mod slices;
 mod system;
 mod topology;
 mod utilization;

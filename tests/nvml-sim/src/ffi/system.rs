@@ -47,14 +47,14 @@ unsafe extern "C" fn nvmlSystemGetDriverVersion(version: *mut c_char, length: c_
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetCount_v2(count: Out<c_uint>) -> nvmlReturn_t {
-    with_driver("nvmlDeviceGetCount", |driver| put(count, driver.cards.len() as c_uint))
+    with_driver("nvmlDeviceGetCount", |driver| put(count, driver.physical_cards().count() as c_uint))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: c_uint, device: Out<nvmlDevice_t>) -> nvmlReturn_t {
     const FUNCTION: &str = "nvmlDeviceGetHandleByIndex";
     with_driver(FUNCTION, |driver| {
-        open(FUNCTION, driver.cards.get(index as usize).ok_or(INVALID_ARGUMENT)?, device)
+        open(FUNCTION, driver.physical_cards().nth(index as usize).ok_or(INVALID_ARGUMENT)?, device)
     })
 }
 

@@ -51,6 +51,7 @@ extern "C" fn nvmlDeviceGetUtilizationRates(
     rates: Out<nvmlUtilization_t>,
 ) -> nvmlReturn_t {
     with_card("nvmlDeviceGetUtilizationRates", device, |_, card| {
+        (!card.mig && card.slice.is_none()).then_some(()).ok_or(NOT_SUPPORTED)?;
         put(rates, nvmlUtilization_t { gpu: utilization(card).1, memory: 0 })
     })
 }
@@ -65,6 +66,7 @@ unsafe extern "C" fn nvmlDeviceGetProcessUtilization(
 ) -> nvmlReturn_t {
     with_card("nvmlDeviceGetProcessUtilization", device, |_, card| {
         const ROOM_TO_ASK_FOR: c_uint = 100;
+        (!card.mig && card.slice.is_none()).then_some(()).ok_or(NOT_SUPPORTED)?;
         let ((at, _, processes), count) = (utilization(card), count.ok_or(INVALID_ARGUMENT)?);
         if list.is_null() || (*count as usize) < processes.len() {
             *count = ROOM_TO_ASK_FOR.max(processes.len() as c_uint);
