@@ -30,9 +30,11 @@ async fn daemon_sets(cluster: &Cluster, source: &Path, values: &[&str]) -> Resul
     let mut objects: Vec<Value> = serde_saphyr::from_multiple(&rendered)?;
     let policy = objects.iter().find(|it| it["kind"] == "ClusterPolicy").context("no ClusterPolicy")?.clone();
     for operand in OPERANDS {
-        let mut files = fs::read_dir(source.join("assets").join(operand))?.flatten().map(|file| file.path());
-        let file = files.find(|path| path.to_string_lossy().ends_with("daemonset.yaml")).context(operand)?;
-        let mut set: Value = serde_saphyr::from_str(&fs::read_to_string(file)?)?;
+        let files = fs::read_dir(source.join("assets").join(operand))?.flatten();
+        let file = files
+            .flat_map(|file| fs::read_to_string(file.path()))
+            .find(|text| text.contains("\nkind: DaemonSet"));
+        let mut set: Value = serde_saphyr::from_str(&file.context(operand)?)?;
         // As the Operator's applyCommonDaemonsetConfig does.
         set["spec"]["template"]["spec"]["tolerations"] = policy["spec"]["daemonsets"]["tolerations"].clone();
         objects.push(set);

@@ -195,7 +195,8 @@ async fn each_is_counted(changes: Value, pods: Vec<(TestPod, u64)>) -> Result<()
     apply(&cluster, &example("queues.yaml")?).await?;
     for (pod, mib) in pods {
         let mut job = pod.job(1)?;
-        job.labels_mut().remove(QUEUE);
+        // A Job with no labels would be given those of its template.
+        job.metadata.labels = Some([("team".into(), "a".into())].into());
         if pod.json()["metadata"]["labels"][QUEUE].is_null() {
             job.labels_mut().insert(QUEUE.into(), "gpus".into());
         }
