@@ -40,6 +40,10 @@ pub struct Options {
     #[arg(long = "as", global = true, value_name = "USER")]
     pub impersonate: Option<String>,
 
+    /// Act as a member of this group; may be repeated
+    #[arg(long = "as-group", global = true, value_name = "GROUP", requires = "impersonate")]
+    pub impersonate_groups: Vec<String>,
+
     /// How long to wait for the API server, such as 30s; 0 waits for ever
     #[arg(long, global = true, value_name = "DURATION", value_parser = parse_timeout)]
     pub request_timeout: Option<Duration>,
@@ -73,6 +77,7 @@ impl Options {
         }
         if self.impersonate.is_some() {
             config.auth_info.impersonate = self.impersonate.clone();
+            config.auth_info.impersonate_groups = Some(self.impersonate_groups.clone());
         }
         let namespace = self.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
         let login = match config.auth_info.exec.as_ref().and_then(|exec| exec.command.as_ref()) {

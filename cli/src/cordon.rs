@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use kube::api::PostParams;
 use vramshare_shared::{
-    api::{Decoded, GpuNode, GpuNodeSpec, Reservation},
+    api::{Card, Decoded, GpuNode, GpuNodeSpec, Reservation},
     text::count,
 };
 
@@ -153,14 +153,25 @@ pub async fn cordon(args: Args, options: &connection::Options) -> Result<ExitCod
 
 pub async fn uncordon(card: CardArg, options: &connection::Options) -> Result<ExitCode> {
     let open = |spec: &mut GpuNodeSpec, uuid: &str| {
-        spec.cordoned.remove(uuid);
-        spec.cordon_reasons.remove(uuid);
+        let slices =
+            spec.cards.iter().filter(|card| card.physical_uuid() == uuid).map(|card| card.uuid.as_str());
+        for uuid in slices.chain([uuid]) {
+            spec.cordoned.remove(uuid);
+            spec.cordon_reasons.remove(uuid);
+        }
     };
     let (Chosen { name, uuid, ledger }, is_change) = card.change(&options.connect().await?, open).await?;
     let said = format!("card {name} {}uncordoned", if is_change { "" } else { "already " });
-    match ledger.spec.card(&uuid).and_then(|card| card.fault.as_ref()) {
-        Some(fault) => say(format!("{said}; it is still withdrawn: {fault}")),
-        None => say(said),
+    match ledger.spec.card(&uuid) {
+        Some(slice) if slice.slice.is_some() && ledger.spec.cordoned.contains(slice.physical_uuid()) => {
+            bail!(
+                "{name} stays closed, because all of its card is cordoned; uncordon {}/{}",
+                card.card.0,
+                slice.index
+            )
+        }
+        Some(Card { fault: Some(fault), .. }) => say(format!("{said}; it is still withdrawn: {fault}")),
+        _ => say(said),
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -182,8 +193,6 @@ fn find(spec: &GpuNodeSpec, name: &str) -> Result<String> {
 
 #[cfg(test)]
 mod tests {
-    use vramshare_shared::api::Card;
-
     use super::*;
 
     #[test]

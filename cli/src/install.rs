@@ -4,8 +4,7 @@ use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration,
     core::v1::{Node, PodTemplateSpec},
 };
-use kube::ResourceExt;
-use vramshare_shared::{cluster::NodeFacts, names::label};
+use vramshare_shared::cluster::NodeFacts;
 
 use crate::connection::{Cluster, get};
 
@@ -35,7 +34,7 @@ pub fn wants_agent(node: &Node) -> bool {
 }
 
 pub fn is_paused(node: &Node) -> bool {
-    node.labels().get(label::PAUSED).is_some_and(|value| value == "true")
+    NodeFacts::of(node).is_paused()
 }
 
 /// The value of `--NAME=VALUE` among a template's arguments; empty for a switch.

@@ -64,6 +64,7 @@ async fn cards_of_the_dra_driver_are_left_alone_a_pool_lets_the_operator_in_and_
     cluster.wait_for("the agent to stop", has_stopped).await?;
     assert!(finding(&cluster, "warn", "its agent is paused", "vramshare.io/paused-").await?.success);
     assert_eq!(ledger(&cluster, "a").await?.spec.reservations.len(), 2);
+    assert!(kubectl(&cluster, "vramshare status").await?.contains("the agent is paused"));
     kubectl(&cluster, "label node a vramshare.io/paused-").await?;
     namespace.run(&sized("resumed", 1)).await?;
     let after = sockets(&cluster).await?;

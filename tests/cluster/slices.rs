@@ -70,6 +70,8 @@ async fn each_slice_serves_one_pod_follows_its_card_and_a_new_layout_needs_no_re
     namespace.delete_pods().await?;
     namespace.create(&isolated("later", 2)).await?;
     wait_for_waiting(&cluster, &namespace, 1, "cordoned").await?;
+    assert!(!vramshare(&cluster, "uncordon a/0:1").await?.success);
+    assert!(vramshare(&cluster, "cordon a/0:1").await?.success);
     vramshare(&cluster, "uncordon a/0").await?;
     let later = namespace.wait_for_phase("later", "Running").await?;
     assert_eq!(received(&cluster, &later).await?, node.driver()?.cards[1].uuid);

@@ -100,7 +100,7 @@ pub fn check(facts: &Facts, index: &Index, now: Timestamp) -> Vec<Finding> {
             (proved > 0)
                 .then(|| Finding::Ok(format!("the memory cap is proved on {}", count(proved, "node")))),
         );
-    } else if !facts.nodes.iter().any(wants_agent) {
+    } else if !facts.nodes.iter().any(|node| wants_agent(node) || is_paused(node)) {
         let level = if facts.may_scale_up() { Finding::warn } else { Finding::fail };
         findings.push(level("no node is labelled for sharing, so no agent runs", label_it));
     }

@@ -213,6 +213,7 @@ fn problem(spec: &GpuNodeSpec, facts: Option<NodeFacts>) -> Option<String> {
     let reason = match (facts, spec.agent.state) {
         (Some(facts), _) if !facts.ready => Reason::NotReady,
         (Some(facts), _) if facts.cordoned => Reason::Cordoned,
+        (Some(facts), _) if facts.is_paused() => Reason::Paused,
         _ if spec.agent.message.is_some() => return spec.agent.message.clone(),
         (Some(facts), AgentState::Serving)
             if !facts.has_plugin && spec.cards.iter().any(|card| spec.in_service(card)) =>

@@ -45,7 +45,8 @@ pub(super) fn apply(
 }
 
 /// A pod that waits is charged for the largest card that it might get. Without this bound, one large card in the cluster would
-/// have a small pod refused. `None` where the namespace can afford them all.
+/// have a small pod refused. It lasts for the pod's life, so it goes by the namespace's limits and not by what is left of them.
+/// `None` where the namespace can afford them all.
 fn largest_affordable(
     cluster: &Cluster,
     namespace: &str,
@@ -53,18 +54,13 @@ fn largest_affordable(
     settings: &Settings,
 ) -> Result<Option<Mib>, Denial> {
     let per_pod = cluster.namespace(namespace).map_or(Ok(None), max_gpu_mem)?;
-    if per_pod.is_none() && cluster.quotas().of(namespace).next().is_none() {
-        return Ok(None);
-    }
+    let quotas = cluster.quotas().of(namespace).filter_map(|(_, quota)| quota.gpu_mem());
+    let Some(most) = quotas.chain(per_pod).min() else { return Ok(None) };
     let sizes = builds(cluster, settings).flat_map(|cards| {
         cards.iter().filter(|card| request.suits(card)).map(|card| card.capacity_mib).dedup().collect_vec()
     });
     let sizes = sizes.unique().sorted().collect_vec();
-    let is_affordable = |size: &&Mib| {
-        let charge = **size * request.cards.into();
-        per_pod.is_none_or(|most| charge <= most) && cluster.quota_refusal(namespace, charge).is_none()
-    };
     // If it can afford none, the refusal is to name the smallest.
-    let largest = sizes.iter().rfind(is_affordable).or(sizes.first());
+    let largest = sizes.iter().rfind(|size| **size * request.cards.into() <= most).or(sizes.first());
     Ok(largest.filter(|_| largest != sizes.last()).copied())
 }

@@ -7,8 +7,8 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::builds::{ASSUMED_CARD, builds, largest_matching};
 use crate::{
-    Mib, Settings, Unit,
-    api::{Amount, Card, Request},
+    Fraction, Mib, Settings, Unit,
+    api::{Amount, Card, CardSelector, Request, Slices},
     cluster::Cluster,
     containers::effective,
     names::{annotation, resource},
@@ -91,19 +91,26 @@ pub fn vet(cluster: &Cluster, asked: &Asked, settings: &Settings) -> Result<Opti
     {
         return Err(too_large(asked, largest, settings.spellings.aliyun_unit));
     }
+    let any_accepted = |selector: CardSelector| any_card(cluster, settings, |card| selector.accepts(card));
     let problem = if !any_card(cluster, settings, |_| true) {
         return Ok(Some(
             "no GPU card is known yet; the pod will wait for a node with a vramshare agent".into(),
         ));
     } else if request.selector.slices.is_none()
         && request.cards == 1
-        && !any_card(cluster, settings, |card| card.slice.is_none())
+        && largest.is_none()
+        && any_accepted(CardSelector {
+            slices: Some(Slices::AtLeast(Fraction::ZERO)),
+            ..request.selector.clone()
+        })
     {
         format!(
-            "every card here is a MIG slice; to get one, add the annotation {}: \"true\"",
+            "every matching card is a MIG slice; to get one, add the annotation {}: \"true\"",
             annotation::ISOLATED
         )
-    } else if largest.is_none() && !request.selector.min_mib.is_zero() {
+    } else if largest.is_none()
+        && any_accepted(CardSelector { min_mib: Mib::ZERO, ..request.selector.clone() })
+    {
         "no matching card is that large, so ask for less".to_owned()
     } else if largest.is_none() && !request.selector.allowed_models.is_empty() {
         format!("no card is of a model that both allow; the cluster has {}", models(cluster, settings))

@@ -102,7 +102,7 @@ impl fmt::Display for CardSelector {
                     _ => String::new(),
                 },
             ),
-            ("within its namespace's limits, so at most", self.max_mib.iter().join("")),
+            ("within its namespace's limits when it was created, so at most", self.max_mib.iter().join("")),
         ];
         let parts = parts.iter().filter(|(_, list)| !list.is_empty());
         write!(f, "{}", parts.map(|(what, list)| format!("{what} {list}")).format(", "))

@@ -40,9 +40,15 @@ macro_rules! kept_in {
 }
 
 kept_in!(Namespace, namespaces, |namespace: &Namespace| {
-    // A label cannot hold a list, so this one setting is an annotation. It is kept with the others.
-    let models = namespace.annotations().get_key_value(annotation::MODELS);
-    namespace.labels().iter().chain(models).map(|(key, value)| (key.clone(), value.clone())).collect()
+    // A label cannot hold a list of models. Isolation is an annotation on a pod, and must not fail silently as one here.
+    let annotated =
+        [annotation::MODELS, annotation::ISOLATED].map(|key| namespace.annotations().get_key_value(key));
+    annotated
+        .into_iter()
+        .flatten()
+        .chain(namespace.labels())
+        .map(|(key, value)| (key.clone(), value.clone()))
+        .collect()
 });
 kept_in!(PersistentVolumeClaim, volumes.claims, From::from);
 kept_in!(PersistentVolume, volumes.volumes, From::from);

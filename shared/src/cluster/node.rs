@@ -66,7 +66,11 @@ impl NodeFacts {
         let says = |key: &str, value: &str| self.labels.get(key).is_some_and(|own| own == value);
         let by_older_label =
             !says(label::ENABLED, "false") && label::LEGACY_ENABLED.iter().any(|key| says(key, "true"));
-        (says(label::ENABLED, "true") || by_older_label) && !says(label::PAUSED, "true")
+        (says(label::ENABLED, "true") || by_older_label) && !self.is_paused()
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.labels.get(label::PAUSED).is_some_and(|value| value == "true")
     }
 
     pub fn of(node: &Node) -> Self {

@@ -53,7 +53,7 @@ impl Cluster {
     pub fn limit_for(&self, pod: &PodFacts) -> (Option<Mib>, Option<String>) {
         let (Some(sharing), Some(limit)) = (&pod.sharing, pod.wish().limit) else { return (None, None) };
         let why_not = match (self.allows_borrowing(&pod.namespace), self.largest_share(&pod.namespace, sharing.request.cards)) {
-            _ if sharing.request.amount == Amount::Whole => "it has whole cards".into(),
+            _ if sharing.request.amount == Amount::Whole => "it has whole cards or a slice".into(),
             (Err(denial), _) | (_, Err(denial)) => denial.0,
             (Ok(false), _) => format!("the namespace's label {} forbids that", label::BORROWING),
             _ if self.protects(pod) => {

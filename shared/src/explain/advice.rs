@@ -213,9 +213,11 @@ fn step_for(reason: &Reason, state: &NodeState, request: &Request, pods: usize) 
         Reason::Cards(Shortfall::OutOfService) => Step::OpenCards { node },
         Reason::Cordoned => Step::Uncordon { node },
         Reason::NotReady => Step::RepairNode { node },
-        Reason::NoAgent | Reason::Agent(_) | Reason::AgentLacks(_) | Reason::UnreadableLedger => {
-            Step::RepairAgent { node }
-        }
+        Reason::NoAgent
+        | Reason::Paused
+        | Reason::Agent(_)
+        | Reason::AgentLacks(_)
+        | Reason::UnreadableLedger => Step::RepairAgent { node },
         Reason::Taint(taint) => Step::Tolerate { taint },
         Reason::Selector => Step::SelectAnyNode,
         Reason::ClaimNotReady(claim) | Reason::VolumeElsewhere(claim) => Step::ProvideVolume { claim, node },

@@ -74,6 +74,9 @@ impl NamespaceRoom {
             .for_each(|unbound| unbound.constraints.tolerations.push(any_taint.clone()));
         let Some(picker) = Picker::new(cluster, &pod, now) else { return Ok(()) };
 
+        let of_models = cluster.model_quotas_for(&pod);
+        let limits =
+            |model| [of_models.left(model), self.quota_left_mib, self.max_per_pod_mib].into_iter().flatten();
         let mut models = BTreeMap::<_, ModelRoom>::new();
         for (node, spec) in cluster.nodes().filter_map(|node| Some((node, node.spec()?))) {
             let is_open =
@@ -82,15 +85,15 @@ impl NamespaceRoom {
             for (card, room) in
                 spec.cards.iter().zip(rooms.iter()).filter(|(card, _)| request.selector.accepts(card))
             {
-                let (all, free) = (
-                    models.entry(&card.model).or_default(),
-                    if is_open && room.fits(&request) { room.free } else { Mib::ZERO },
-                );
+                let is_divisible = card.slice.is_none() && request.amount != Amount::Whole;
+                let is_affordable = is_divisible || limits(&card.model).all(|most| card.capacity_mib <= most);
+                let free =
+                    if is_open && is_affordable && room.fits(&request) { room.free } else { Mib::ZERO };
+                let all = models.entry(&card.model).or_default();
                 (all.cards, all.card_mib) = (all.cards + 1, all.card_mib.max(card.capacity_mib));
                 (all.largest_mib, all.free_mib) = (all.largest_mib.max(free), all.free_mib + free);
             }
         }
-        let of_models = cluster.model_quotas_for(&pod);
         for (model, all) in models {
             let quota_left_mib = of_models.left(model);
             let free_mib = quota_left_mib.into_iter().chain(self.quota_left_mib).fold(all.free_mib, Ord::min);

@@ -236,6 +236,9 @@ impl<'a> Picker<'a> {
                 return Err(Reason::Taint(taint.key.clone()));
             }
         }
+        if facts.is_paused() {
+            return Err(Reason::Paused);
+        }
         let spec = node.spec().ok_or(Reason::NoAgent)?;
         match spec.agent.state {
             _ if node.ledger_problem.is_some() => return Err(Reason::UnreadableLedger),

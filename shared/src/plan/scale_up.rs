@@ -190,7 +190,10 @@ fn progress(cluster: &Cluster, pool: &Pool, pod: &PodFacts, now: Timestamp) -> S
 fn is_passing(reason: &Reason) -> bool {
     matches!(
         reason,
-        Reason::NoAgent | Reason::Resting | Reason::Agent(AgentState::Starting | AgentState::Stopped)
+        Reason::NoAgent
+            | Reason::Paused
+            | Reason::Resting
+            | Reason::Agent(AgentState::Starting | AgentState::Stopped)
     )
 }
 

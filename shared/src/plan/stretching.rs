@@ -146,7 +146,7 @@ impl<'a> Share<'a> {
     fn obstacle(self, size: Mib) -> Option<Obstacle> {
         let Self { cluster, node, held, pod, .. } = self;
         if held.exclusive {
-            return Some((ResizeReason::Infeasible, "the pod has whole cards".into()));
+            return Some((ResizeReason::Infeasible, "the pod has whole cards or a slice".into()));
         }
         // What has been booked already is not checked again.
         if held.stretch.resize_mib == Some(size) || held.cards.values().all(|own| *own >= size) {

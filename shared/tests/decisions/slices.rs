@@ -135,10 +135,11 @@ fn a_small_quota_is_not_spent_on_the_largest_card_that_a_waiting_pod_might_get()
 
     site.label_namespace(json!({}));
     site.quota(
-        json!({"requests.vramshare.io/gpu-mem": "32Gi"}),
-        json!({"requests.vramshare.io/gpu-mem": "25Gi"}),
+        json!({"requests.vramshare.io/gpu-mem": "15Gi"}),
+        json!({"requests.vramshare.io/gpu-mem": "8Gi"}),
     );
-    assert_eq!((card_for(&mut site, isolated("t", 1)), charge(&site, "t")), (String::new(), json!("5Gi")));
+    // Only 7 GiB are left now, but the pod may wait for longer than that lasts.
+    assert_eq!((card_for(&mut site, isolated("t", 1)), charge(&site, "t")), (String::new(), json!("10Gi")));
 }
 
 #[test]
@@ -185,6 +186,21 @@ fn a_cordon_of_the_card_closes_all_its_slices_and_a_tenant_is_shown_the_free_one
             .collect::<Vec<_>>()
     };
     assert_eq!(largest(&site), [5, 10, 0, 20].map(Mib::gib));
+    site.label_namespace(
+        json!({ISOLATED: "true", "vramshare.io/enabled": "true", "vramshare.io/max-gpu-mem": "12Gi"}),
+    );
+    assert_eq!(largest(&site), [5, 10, 0, 0].map(Mib::gib), "no part of a slice can be had");
     site.change("m", |spec| _ = spec.cordoned.insert("GPU-m".into()));
     assert_eq!((largest(&site), card_for(&mut site, isolated("p", 1))), (vec![Mib::ZERO; 4], String::new()));
+}
+
+#[test]
+fn a_pod_that_names_a_slice_and_is_not_isolated_is_told_so() {
+    let denial = site().denial(sized("p", 4, json!({"vramshare.io/models": "2g.10gb"})));
+    assert!(
+        denial.contains("every matching card is a MIG slice; to get one, add the annotation"),
+        "{denial}"
+    );
+    let denial = site().denial(sized("p", 4, json!({ISOLATED: "true", "vramshare.io/models": "H100"})));
+    assert!(denial.contains("no card matches; the cluster has"), "{denial}");
 }

@@ -73,7 +73,7 @@ async fn status_top_and_explain_show_who_holds_what_to_each_user_as_far_as_their
     assert_says(&why, &format!("Ask for 6 GiB or less. - End {namespace}/c on a, which frees 12 GiB."));
 
     assert_says(
-        &site.cli("status --as=nobody").await.unwrap_err().to_string(),
+        &site.cli("status --as=nobody --as-group=strangers").await.unwrap_err().to_string(),
         "access denied: User \"nobody\"",
     );
     site.namespace.kubectl(&["create", "role", "pods", "--verb=get,list", "--resource=pods"]).await?;
