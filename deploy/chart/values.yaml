@@ -60,8 +60,8 @@ enforcement:
   # Also have NVIDIA's toolkit set the driver's own limit, from driver 615. Where the toolkit cannot, no capped container
   # starts, so check each kind of node with `kubectl vramshare doctor --run-pod --node NODE`.
   driverLimit: false
-  # Pods get the shares of their cards' time that they ask for. It has not yet run on a real card.
-  computeShares: false
+  # Pods get the shares of their cards' time that they ask for, on every node that has proved that a limit holds.
+  computeShares: true
   # What happens to a pod that uses a card beyond a booking. A namespace's label vramshare.io/enforcement overrides it.
   # protect: it is evicted once that cuts into memory that another pod has booked.
   # evict: it is also evicted after gracePeriod. warn: it is only named.

@@ -1,4 +1,4 @@
-# 2 GiB of any card, and from 30% to 60% of its time. The second needs enforcement.computeShares=true.
+# 2 GiB of any card, and from 30% to 60% of its time.
 apiVersion: v1
 kind: Pod
 metadata:

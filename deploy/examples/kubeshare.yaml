@@ -1,4 +1,4 @@
-# Written for KubeShare 2.0: half a T4. The limit is on compute, and is not enforced.
+# Written for KubeShare 2.0: half a T4. The limit is on compute.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -351,6 +351,7 @@ spec:
             - --ignored-xids=13,31,43,45,68,109
             - "--host-state-dir=/var/lib/vramshare"
             - --memory-cap
+            - --compute-shares
             - --handover=env
             - --max-accounts=200
             - --log-format=text
@@ -464,6 +465,7 @@ spec:
             - --agent-http-port=8080
             - --enforcement=protect
             - --memory-cap
+            - --compute-shares
             - --claim-after=300s
             - --evict-from-failed-cards=replaceable
             - --drain-seconds=5
@@ -560,7 +562,7 @@ webhooks:
                   !p.metadata.labels[key].matches("^0+([.]0*)?%?$")) ||
               has(p.metadata.annotations) && p.metadata.annotations.exists(key,
                 (key.startsWith("vramshare.io/")) &&
-                  !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|isolated|group(-size|-allows)?|compute(-limit)?)$") &&
+                  !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|isolated|latency|group(-size|-allows)?|compute(-limit)?)$") &&
                   !p.metadata.annotations[key].matches("^0+([.]0*)?%?$"))) ||
             has(p.spec) && ["containers", "initContainers"].exists(list,
               list in p.spec && p.spec[list] != null && p.spec[list].exists(c,
@@ -631,7 +633,7 @@ webhooks:
                   !p.metadata.labels[key].matches("^0+([.]0*)?%?$")) ||
               has(p.metadata.annotations) && p.metadata.annotations.exists(key,
                 (key.startsWith("vramshare.io/")) &&
-                  !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|isolated|group(-size|-allows)?|compute(-limit)?)$") &&
+                  !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|isolated|latency|group(-size|-allows)?|compute(-limit)?)$") &&
                   !p.metadata.annotations[key].matches("^0+([.]0*)?%?$"))) ||
             has(p.spec) && ["containers", "initContainers"].exists(list,
               list in p.spec && p.spec[list] != null && p.spec[list].exists(c,
@@ -668,7 +670,7 @@ webhooks:
                   !p.metadata.labels[key].matches("^0+([.]0*)?%?$")) ||
               has(p.metadata.annotations) && p.metadata.annotations.exists(key,
                 (key.startsWith("vramshare.io/")) &&
-                  !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|isolated|group(-size|-allows)?|compute(-limit)?)$") &&
+                  !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|isolated|latency|group(-size|-allows)?|compute(-limit)?)$") &&
                   !p.metadata.annotations[key].matches("^0+([.]0*)?%?$"))) ||
             has(p.spec) && ["containers", "initContainers"].exists(list,
               list in p.spec && p.spec[list] != null && p.spec[list].exists(c,

@@ -81,6 +81,7 @@ pub mod annotation {
     pub const REQUEST: &str = "vramshare.io/gpu-mem-request";
     pub const COMPUTE: &str = "vramshare.io/compute";
     pub const COMPUTE_LIMIT: &str = "vramshare.io/compute-limit";
+    pub const LATENCY: &str = "vramshare.io/latency";
     pub const CARDS: &str = "vramshare.io/cards";
     pub const CONTAINERS: &str = "vramshare.io/containers";
     /// Also on a namespace, where it lists the models that its pods may use, and their quotas.

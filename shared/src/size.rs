@@ -112,6 +112,7 @@ pub struct Fraction(u32);
 impl Fraction {
     /// No request is this, but a sum or a remainder can be.
     pub const ZERO: Self = Self(0);
+    pub const TENTH: Self = Self(100_000);
     pub const ONE: Self = Self(1_000_000);
 
     /// `None` unless the fraction is above 0 and at most 1.

@@ -7,7 +7,7 @@ use vramshare_dev::chaos;
 
 #[tokio::test]
 async fn a_minute_of_churn_and_faults_breaks_no_promise() -> Result<()> {
-    let spec = chaos::cluster().set("enforcement.computeShares=true");
+    let spec = chaos::cluster();
     let report = chaos::run(spec, 1, Duration::from_secs(60), Duration::from_secs(3)).await?;
     assert!(report.is_clean(), "{report}");
     assert!(

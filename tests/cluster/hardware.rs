@@ -82,13 +82,13 @@ async fn the_compute_checks_hold_a_pod_back_and_fail_where_it_cannot_run() -> Re
     };
     assert_eq!(
         (figures(" compute ").count(), figures("limit-").filter(|percent| *percent < 60.0).count()),
-        (11, 3),
+        (17, 3),
         "{said}"
     );
 
     driver.faults.insert("cuInit".into(), Fault::Error(999));
     let (status, said) = run_script(folder.path(), "compute", &driver).await?;
-    assert_eq!((status, said.matches("FAIL").count()), (Some(1), 11), "{said}");
+    assert_eq!((status, said.matches("FAIL").count()), (Some(1), 17), "{said}");
     Ok(())
 }
 

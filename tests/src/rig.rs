@@ -61,10 +61,16 @@ impl Rig {
 
     /// Makes the files of one more pod on the first card, with no memory cap. Returns its library. The guarantee and the
     /// limit are in percent.
-    pub fn taking_turns(&self, pod: u64, [guarantee, limit]: [u64; 2]) -> Result<String> {
+    pub fn taking_turns(&self, pod: u64, share: [u64; 2]) -> Result<String> {
+        self.with_terms(pod, share, false)
+    }
+
+    /// The same, for a pod that may be critical.
+    pub fn with_terms(&self, pod: u64, [guarantee, limit]: [u64; 2], is_critical: bool) -> Result<String> {
         let (folder, card) =
             (self.path(&format!("pod-{pod}")), Uuid(u128::from_be_bytes(self.driver.cards[0].binary_uuid())));
-        let terms = Terms { pod, guarantee: guarantee * WHOLE / 100, limit: limit * WHOLE / 100 };
+        let terms =
+            Terms { pod, guarantee: guarantee * WHOLE / 100, limit: limit * WHOLE / 100, is_critical };
         fs::create_dir(&folder)?;
         fs::hard_link(self.path(file::LIBRARY), folder.join(file::LIBRARY))?;
         fs::write(folder.join(turns::TERMS), terms.with_cards(&[card]).to_string())?;

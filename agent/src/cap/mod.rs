@@ -48,9 +48,7 @@ impl MemoryCap {
         state.update(|state| {
             (state.cap.is_on, state.cap.library) = (options.memory_cap, files.digest);
             state.compute.is_on = options.compute_shares;
-            state.compute.problem = (options.compute_shares && !files.can_execute()).then(|| {
-                "compute shares are not enforced, as agent.stateDir is mounted noexec; choose another folder".into()
-            });
+            state.compute.is_noexec = options.compute_shares && !files.can_execute();
             state.cap.proof = record.read(|record| record.cap_proof.clone());
             state.cap.pods = files.refusals(&files.pods());
         });
@@ -92,7 +90,9 @@ impl MemoryCap {
         });
         let (variables, limits) = limits.transpose().or_else(|error| uncapped(error).map(|()| None))?.unzip();
         let turns = self.state.read(|state| Self::turns(state, pod, held));
-        let unshared = |error: &anyhow::Error| self.warn(pod, "ComputeNotShared", error);
+        let has_asked = pod.wants.as_ref().is_some_and(|wants| !wants.request.compute.is_none());
+        let unshared =
+            |error: &anyhow::Error| _ = has_asked.then(|| self.warn(pod, "ComputeNotShared", error));
         let turns = turns.and_then(|turns| turns.inspect_err(unshared).ok());
 
         let (is_capped, takes_turns) = (limits.is_some(), turns.is_some());
@@ -127,7 +127,7 @@ impl MemoryCap {
         held: &Reservation,
     ) -> Option<anyhow::Result<(Terms, Vec<Uuid>)>> {
         compute::terms(state, pod, held).map(|terms| {
-            state.compute.problem.iter().try_for_each(|problem| Err(anyhow!("{problem}")))?;
+            compute::obstacle(state).map_or(Ok(()), |cause| Err(anyhow!("{cause}")))?;
             let cards: Option<_> = held.cards.keys().map(|uuid| Uuid::parse(uuid)).collect();
             Ok((terms, cards.context(ODD_UUID)?))
         })

@@ -8,8 +8,8 @@ use nix::{
     unistd::Pid,
 };
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, BufReader},
-    process::{Child, Command},
+    io::{AsyncBufReadExt, AsyncReadExt, BufReader, Lines},
+    process::{Child, ChildStdout, Command},
     time::{sleep, timeout},
 };
 use tracing::info;
@@ -32,14 +32,49 @@ const FIRST_RETRY: Duration = Duration::from_secs(5);
 const LONGEST_RETRY: Duration = Duration::from_secs(3600);
 
 /// Dropping it kills the probe and the copies that it has started.
-struct Running(Child);
+struct Running {
+    child: Child,
+    lines: Lines<BufReader<ChildStdout>>,
+    step: String,
+}
+
+impl Running {
+    /// Its next report that is no step. The error says why there is none.
+    async fn next(&mut self) -> anyhow::Result<Report> {
+        let hangs = |step: &str| format!("the probe hung for {} s while {step}", PATIENCE.as_secs());
+        while let Some(line) =
+            timeout(PATIENCE, self.lines.next_line()).await.ok().with_context(|| hangs(&self.step))??
+        {
+            match serde_json::from_str(&line) {
+                Ok(Report::Step(next)) => self.step = next,
+                Ok(report) => return Ok(report),
+                // The driver's libraries may print too.
+                Err(_) => {}
+            }
+        }
+        // The loader too speaks here, as when the folder is mounted noexec.
+        let (mut errors, mut said) = (self.child.stderr.take().context("no output")?, Vec::new());
+        let ended = async { tokio::try_join!(errors.read_to_end(&mut said), self.child.wait()) };
+        let (_, status) = timeout(PATIENCE, ended).await.ok().with_context(|| hangs(&self.step))??;
+        let said = String::from_utf8_lossy(&said).split_whitespace().collect::<Vec<_>>().join(" ");
+        let cause = if said.is_empty() { format!("the probe ended with {status}") } else { said };
+        bail!("{cause} (while {})", self.step)
+    }
+}
 
 impl Drop for Running {
     fn drop(&mut self) {
-        if let Some(group) = self.0.id() {
+        if let Some(group) = self.child.id() {
             killpg(Pid::from_raw(group.cast_signed()), Signal::SIGKILL).ok();
         }
     }
+}
+
+/// What a probe has found, where the memory cap holds.
+struct Proved {
+    costs: Costs,
+    /// Whether a compute limit holds. `None` where that is not asked.
+    limit: Option<anyhow::Result<()>>,
 }
 
 impl MemoryCap {
@@ -85,12 +120,16 @@ impl MemoryCap {
         self.state.until(|state| !state.spec().is_some_and(|spec| proof::is_awaited(state, spec))).await;
     }
 
-    fn conclude(&self, trial: &Trial, outcome: anyhow::Result<Option<Costs>>) {
+    fn conclude(&self, trial: &Trial, outcome: anyhow::Result<Option<Proved>>) {
         let driver = trial.driver.clone();
+        let describe = |error: anyhow::Error| shorten(&format!("{error:#}"), 300);
+        let mut limit_failure = None;
         let (proof, failure) = match outcome {
-            Ok(Some(costs)) => {
-                info!(driver, costs.overhead, costs.uncharged, "the memory cap holds");
-                (Some(Proof { driver, library: self.files.digest, costs }), None)
+            Ok(Some(Proved { costs, limit })) => {
+                let limit_holds = matches!(limit, Some(Ok(())));
+                limit_failure = limit.and_then(Result::err).map(describe);
+                info!(driver, costs.overhead, costs.uncharged, limit_holds, "the memory cap holds");
+                (Some(Proof { driver, library: self.files.digest, limit_holds, costs }), None)
             }
             Ok(None) if trial.limit < LARGEST_LIMIT => {
                 info!(limit = %trial.limit, "the probe needs more room");
@@ -99,48 +138,32 @@ impl MemoryCap {
             Ok(None) => {
                 (None, Some((driver, format!("no CUDA context fits under a cap of {LARGEST_LIMIT}"))))
             }
-            Err(error) => (None, Some((driver, shorten(&format!("{error:#}"), 300)))),
+            Err(error) => (None, Some((driver, describe(error)))),
         };
         self.record.change(|record| record.cap_proof.clone_from(&proof));
         self.state.update(|state| {
-            (state.cap.proof, state.cap.failure, state.cap.may_retry) = (proof, failure, false)
+            (state.cap.proof, state.cap.failure, state.cap.may_retry) = (proof, failure, false);
+            state.compute.failure = limit_failure;
         });
     }
 
     /// `None` if the limit is too small for it.
-    async fn probe(&self, trial: &Trial) -> anyhow::Result<Option<Costs>> {
+    async fn probe(&self, trial: &Trial) -> anyhow::Result<Option<Proved>> {
         info!(driver = trial.driver, card = trial.card, "proving the memory cap");
         let mut running = self.start_probe(trial)?;
-        self.state.set(|state| &mut state.cap.probe_group, running.0.id());
-        let (output, mut errors) =
-            running.0.stdout.take().zip(running.0.stderr.take()).context("no output")?;
-
-        let (mut lines, mut step, mut costs) = (BufReader::new(output).lines(), "starting".to_owned(), None);
-        let hangs = |step: &str| format!("the probe hung for {} s while {step}", PATIENCE.as_secs());
-        let verdict = loop {
-            let line = timeout(PATIENCE, lines.next_line()).await.ok().with_context(|| hangs(&step))??;
-            match line.map(|line| serde_json::from_str(&line)) {
-                Some(Ok(Report::Step(next))) => step = next,
-                Some(Ok(Report::Measured(measured))) => costs = Some(measured),
-                Some(Ok(Report::NoRoom)) => break Some(None),
-                Some(Ok(Report::Proved)) => break Some(costs),
-                // The driver's libraries may print too.
-                Some(Err(_)) => {}
-                None => break None,
-            }
-        };
-        if let Some(verdict) = verdict {
-            return Ok(verdict);
+        self.state.set(|state| &mut state.cap.probe_group, running.child.id());
+        let Report::Measured(costs) = running.next().await? else { return Ok(None) };
+        if running.next().await? != Report::Proved {
+            return Ok(None);
         }
-        // The loader too speaks here, as when the folder is mounted noexec.
-        let mut said = Vec::new();
-        let ended = async { tokio::try_join!(errors.read_to_end(&mut said), running.0.wait()) };
-        let (_, status) = timeout(PATIENCE, ended).await.ok().with_context(|| hangs(&step))??;
-        let said = String::from_utf8_lossy(&said).split_whitespace().collect::<Vec<_>>().join(" ");
-        bail!(
-            "{} (while {step})",
-            if said.is_empty() { format!("the probe ended with {status}") } else { said }
-        )
+        let limit = match self.options.compute_shares {
+            true => match running.next().await {
+                Ok(Report::NoRoom) => return Ok(None),
+                answer => Some(answer.map(drop)),
+            },
+            false => None,
+        };
+        Ok(Some(Proved { costs, limit }))
     }
 
     fn start_probe(&self, trial: &Trial) -> anyhow::Result<Running> {
@@ -161,6 +184,8 @@ impl MemoryCap {
             .env("CUDA_VISIBLE_DEVICES", &trial.card)
             .env("CUDA_CACHE_DISABLE", "1");
         probe.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
-        probe.spawn().map(Running).context("cannot start the probe")
+        let mut child = probe.spawn().context("cannot start the probe")?;
+        let lines = BufReader::new(child.stdout.take().context("no output")?).lines();
+        Ok(Running { child, lines, step: "starting".into() })
     }
 }

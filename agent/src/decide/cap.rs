@@ -86,7 +86,10 @@ fn allowances(card: &Card) -> u64 {
 
 /// It comes off the card's capacity.
 pub fn kept_back(state: &State, card: &Card) -> Mib {
-    proof::standing(state).map_or(Mib::ZERO, |proof| allowance(proof.costs) * allowances(card))
+    let is_needed = proof::is_wanted(state) || !state.cap.pods.is_empty();
+    proof::standing(state)
+        .filter(|_| is_needed)
+        .map_or(Mib::ZERO, |proof| allowance(proof.costs) * allowances(card))
 }
 
 /// A container's share of one of its pod's cards.
@@ -238,6 +241,7 @@ mod tests {
             let (cards, mut state, mut spec) = ([card(1, size)], state([]), GpuNodeSpec::default());
             let costs = Costs { overhead: 100 << 20, uncharged: uncharged << 20, foreign_pids: false };
             state.survey.as_mut().unwrap().driver_version = Some("570.1".into());
+            state.cap.is_on = true;
             state.cap.proof = Some(Proof { costs, ..proved("570.1", 0) });
             let allowed = (0..50).map(|number| {
                 let shares = [(cards[0].uuid.clone(), Mib::new(300))].into();

@@ -1,4 +1,4 @@
-//! When the memory cap is to be proved on this node, and where.
+//! When the memory cap and compute shares are to be proved on this node, and where.
 
 use vramshare_shared::{
     Mib,
@@ -22,7 +22,7 @@ pub struct Trial {
     pub limit: Mib,
 }
 
-/// No CUDA program is run on a node of a cluster that caps nobody.
+/// Whether any pod is to be capped.
 pub fn is_wanted(state: &State) -> bool {
     state.cap.is_on || state.cap.labels.values().any(|label| state.cap.is_on_with(Some(label)))
 }
@@ -48,9 +48,13 @@ fn is_untried(state: &State) -> bool {
 ///
 /// Pods wait for a driver's first trial, so that one may use their room. Later ones keep out of their way.
 pub fn due(state: &State, spec: &GpuNodeSpec) -> Option<Trial> {
+    let is_whole =
+        |proof: &Proof| proof.limit_holds || !state.compute.is_on || state.compute.failure.is_some();
     let is_settled = (failure(state).is_some() && !state.cap.may_retry)
-        || standing(state).is_some_and(|it| it.library == state.cap.library);
-    let driver = driver(state).filter(|_| is_wanted(state) && !is_settled && state.has_taken_over())?;
+        || standing(state).is_some_and(|it| it.library == state.cap.library && is_whole(it));
+    // With nothing to prove, no CUDA program is run on the node.
+    let driver = driver(state)
+        .filter(|_| (is_wanted(state) || state.compute.is_on) && !is_settled && state.has_taken_over())?;
     let rooms = if is_untried(state) { spec.rooms_beside(spec.started()) } else { spec.rooms() };
     let unused = |card: &Card| {
         let sighting = state.survey.as_ref()?.cards.iter().find(|it| it.card.uuid == card.uuid)?;

@@ -194,7 +194,7 @@ impl Knowledge<'_> {
                     &overbooked(spec),
                     &state.record_problem,
                     &state.process_problem,
-                    &state.compute.problem,
+                    &compute::problem(state),
                     &stray,
                     &unreadable,
                 ];

@@ -54,6 +54,9 @@ pub struct Granted {
 pub struct Proof {
     pub driver: String,
     pub library: u64,
+    /// Whether a compute limit held too.
+    #[serde(default, rename = "limitHolds", skip_serializing_if = "std::ops::Not::not")]
+    pub limit_holds: bool,
     #[serde(flatten)]
     pub costs: Costs,
 }

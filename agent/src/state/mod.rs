@@ -83,8 +83,10 @@ pub struct State {
 #[derive(Default)]
 pub struct ComputeShares {
     pub is_on: bool,
-    /// Why containers could not load the library, and the fix.
-    pub problem: Option<String>,
+    /// Whether containers could not load the library from the state folder.
+    pub is_noexec: bool,
+    /// Why no limit held in the latest proof, where the memory cap did.
+    pub failure: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

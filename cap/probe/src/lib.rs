@@ -4,6 +4,8 @@
 mod cuda;
 mod meter;
 pub mod report;
+#[expect(unsafe_code, reason = "CUDA's interface is C")]
+pub mod rounds;
 
 pub use self::{
     cuda::{Argument, Cuda, Launch, OUT_OF_MEMORY, is_out_of_memory},

@@ -1,12 +1,14 @@
 //! `vramshare-probe FOLDER LIBCUDA LIBNVML`: checks that the library in FOLDER holds a program to the limits beside it.
 //!
 //! It runs itself under the library: a few times to [measure] what a process costs the card, and then, with that cost in
-//! the limits, to [prove] the cap. It takes at most the limit and a little more, even where the cap does nothing.
+//! the limits, to [prove] the cap, and last to try a compute [limit]. It takes at most its memory and a little more, even
+//! where the cap does nothing.
 
 #![expect(unsafe_code, reason = "CUDA's interface is C")]
 
 mod capped;
 mod kernel;
+mod limit;
 mod measure;
 mod prove;
 
@@ -27,7 +29,7 @@ fn main() -> ExitCode {
     unsafe { libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 }) };
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     let outcome = run(&arguments).inspect(Report::tell).inspect_err(|error| eprintln!("{error:#}"));
-    if matches!(outcome, Ok(Report::Proved)) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if matches!(outcome, Ok(Report::LimitHolds)) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 fn run(arguments: &[OsString]) -> Result<Report> {
@@ -40,6 +42,7 @@ fn run(arguments: &[OsString]) -> Result<Report> {
         [] => supervise(folder, &meter),
         [task] if task == measure::TASK => capped::work(&meter, libcuda, measure::within),
         [task] if task == prove::TASK => capped::work(&meter, libcuda, prove::run),
+        [task] if task == limit::TASK => capped::work(&meter, libcuda, limit::within),
         _ => bail!("usage: vramshare-probe FOLDER LIBCUDA LIBNVML"),
     }
 }
@@ -53,5 +56,10 @@ fn supervise(folder: &Path, meter: &Meter) -> Result<Report> {
     fs::remove_file(&path)
         .and_then(|()| fs::write(&path, limits.to_string()))
         .context("cannot write the limits")?;
-    Capped::start(folder, prove::TASK)?.answer()
+    let answer = Capped::start(folder, prove::TASK)?.answer()?;
+    if answer != Report::Proved {
+        return Ok(answer);
+    }
+    answer.tell();
+    limit::from_outside(folder, meter)
 }

@@ -10,7 +10,10 @@ pub enum Report {
     /// The limit is too small for a context and the probe's work. That says nothing of the cap.
     NoRoom,
     Measured(Costs),
+    /// The memory cap holds.
     Proved,
+    /// So does a compute limit.
+    LimitHolds,
 }
 
 impl Report {

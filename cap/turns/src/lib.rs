@@ -1,12 +1,13 @@
 //! How the processes on a card take turns. It makes no system call, allocates nothing and knows nothing of CUDA.
 //!
 //! Nobody is in charge. Each process has a [`Pacer`], which shows one [`Row`] in the card's file and reads the others'.
-//! It holds a launch back while its pod is at its limit, or while another process is further behind its share. What a row
-//! says expires by itself, so a process that is killed or stopped holds up nobody.
+//! It holds a launch back while its pod is at its limit, or while another process is further behind its share. A critical
+//! process goes before all others, for as long as it keeps within its guarantee. What a row says expires by itself, so a process that is killed or stopped holds up nobody.
 
 #![no_std]
 
 mod budget;
+mod credit;
 mod lengths;
 mod pacer;
 mod queue;

@@ -6,9 +6,10 @@
 use crate::{
     Budget, Kernel, MICROSECOND, MILLISECOND, Nanos, Row, SECOND, Terms, Timers, WHOLE,
     budget::stretch,
+    credit::Credit,
     lengths::Lengths,
     queue::{Batch, DEPTH, Queue},
-    row::LONGEST_HOLD,
+    row::{CRITICAL, LONGEST_HOLD, SMALL},
     share::share,
 };
 
@@ -23,12 +24,21 @@ const POLL: Nanos = MILLISECOND;
 const ABSENT: Nanos = 10 * MILLISECOND;
 /// Shares are worked out from this much of the past.
 const RECENT: Nanos = SECOND;
-/// With no other pod seen for this long, a pod with no limit is left alone. It then looks for others this often.
+/// With no other pod seen for this long, or none that asks for anything, a pod with no limit is left alone. It then looks
+/// for others this often.
 const ALONE: Nanos = 10 * SECOND;
 const LOOKOUT: Nanos = 10 * MILLISECOND;
 /// A process keeps the card through a short pause, as between a result and the next launch. The first is for one that
 /// mostly pauses. It is also how much work is launched between two checks.
 const LINGER: [Nanos; 2] = [125 * MICROSECOND, MILLISECOND];
+/// A critical process counts as there for this long, since its first request after a lull matters as much as any.
+const ON_CALL: Nanos = 3600 * SECOND;
+/// Beside a critical process, and for it: the pause that it lingers through, and the work between two checks.
+const BRIEF: Nanos = 250 * MICROSECOND;
+/// Beside a critical process, the next launch waits until no more than this is left on the card.
+const AHEAD: Nanos = 300 * MICROSECOND;
+/// The longest burst of a small process. It is about one of the driver's time slices.
+const BURST: Nanos = 3 * MILLISECOND;
 /// Progress grows at about the pace of the clock. No row is believed that has gone this many times as fast since the boot.
 const FASTEST: u64 = 64;
 const BUSYNESS: [i64; 2] = [-5 * MILLISECOND as i64, 20 * MILLISECOND as i64];
@@ -49,12 +59,18 @@ pub struct Pacer {
     queue: Queue,
     alone_until: Nanos,
     has_turn: bool,
+    credit: Credit,
+    /// Whether it goes first now, and whether another pod on the card may.
+    is_urgent: bool,
+    has_critical_neighbour: bool,
     /// When its work is expected to end.
     ends: Nanos,
     /// When it last cut in and kept the card, to see whether it has more work.
     tried_at: Nanos,
     /// Recent work, less the recent pauses that were too long to linger through.
     busyness: i64,
+    /// The work since the last such pause.
+    burst: Nanos,
     /// Since the last check: the work launched, and the pauses through which it kept the card.
     uncharged: Nanos,
     paused: Nanos,
@@ -72,16 +88,26 @@ pub struct Pacer {
 }
 
 impl Pacer {
-    pub fn new(Terms { pod, guarantee, limit }: Terms) -> Self {
+    pub fn new(Terms { pod, guarantee, limit, is_critical }: Terms) -> Self {
         Self {
-            row: Row { pod, guarantee, limit, ..Default::default() },
+            row: Row {
+                pod,
+                guarantee,
+                limit,
+                flags: if is_critical { CRITICAL } else { 0 },
+                ..Default::default()
+            },
             lengths: Lengths::new(),
             queue: Queue::default(),
             alone_until: 0,
             has_turn: false,
+            credit: Credit::default(),
+            is_urgent: false,
+            has_critical_neighbour: false,
             ends: 0,
             tried_at: 0,
             busyness: 0,
+            burst: Nanos::MAX,
             uncharged: 0,
             paused: 0,
             untimed: 0,
@@ -92,6 +118,11 @@ impl Pacer {
             is_resting: false,
             recent: (0, 0),
         }
+    }
+
+    /// Until then every launch passes, whatever it is.
+    pub fn alone_until(&self) -> Nanos {
+        self.alone_until
     }
 
     /// Whether the launch can go with no [check](Self::check), as most do.
@@ -118,10 +149,15 @@ impl Pacer {
         budget: Budget<'_>,
         now: Nanos,
     ) -> Verdict {
-        let others = others.iter().filter(|row| row.was_seen_within(ALONE, now));
-        if self.row.limit == WHOLE && others.clone().all(|row| row.pod == self.row.pod) {
+        let others = others
+            .iter()
+            .filter(|row| row.was_seen_within(if row.is(CRITICAL) { ON_CALL } else { ALONE }, now));
+        let (pod, asks) = (self.row.pod, self.row.asks());
+        let neighbours = others.clone().filter(move |row| row.pod != pod);
+        if self.row.limit == WHOLE && !neighbours.clone().any(|row| asks || row.asks()) {
             return self.leave_alone(now);
         }
+        self.has_critical_neighbour = neighbours.clone().any(|row| row.is(CRITICAL));
         if self.held_since.is_none() {
             self.has_turn &= now <= self.row.running_until;
             self.note_pause(now);
@@ -132,7 +168,12 @@ impl Pacer {
         }
         let share = share(&self.row, others.clone().filter(|row| row.was_seen_within(RECENT, now)));
         let quiet_since = others.clone().map(|row| row.running_until).max().unwrap_or(0);
-        self.settle(share, timers, budget, quiet_since, now);
+        let interrupted_until = neighbours.map(|row| row.urgent_until).max().unwrap_or(0);
+        self.settle(share, timers, budget, [quiet_since, interrupted_until], now);
+        let processes =
+            1 + others.clone().filter(|row| row.pod == pod && row.was_seen_within(RECENT, now)).count()
+                as u64;
+        self.is_urgent = self.row.is(CRITICAL) && self.credit.earn(self.row.guarantee / processes, now);
         // Time that it did not want is not saved up.
         let furthest = others.clone().map(|row| row.progress_at_launch).max().unwrap_or(0);
         self.row.progress = self.row.progress.max(furthest.min(FASTEST * now).saturating_sub(2 * LEAD));
@@ -152,6 +193,10 @@ impl Pacer {
         let others_end =
             others.filter(|row| row.is_running(now)).map(|row| row.work_ends.min(row.running_until)).max();
         others_end.inspect(|end| self.cut_in(*end, now));
+        if self.has_critical_neighbour && !self.is_urgent && self.ends > now + AHEAD {
+            self.hold_card(2 * self.linger(), now);
+            return Verdict::Wait((self.ends - now - AHEAD).min(2 * BRIEF));
+        }
         if self.queue.is_full() {
             self.hold_card(2 * self.linger(), now);
             return Verdict::Wait(POLL.min(self.ends - now) / 2);
@@ -195,20 +240,44 @@ impl Pacer {
         others: impl Iterator<Item = &'a Row> + Clone,
         now: Nanos,
     ) -> Option<Nanos> {
+        if self.is_urgent {
+            return None;
+        }
         let (progress, lead) = (self.row.progress, if self.has_turn { LEAD } else { 0 });
+        // The driver hands the card from one small process to the next with no gap, which we cannot. So such a process
+        // waits only for the work of another that has a guarantee and is behind.
+        let is_peer = |row: &&Row| self.row.is(SMALL) && row.is(SMALL) && !row.is_urgent(now);
+        let is_owed = |row: &&Row| {
+            row.guarantee > 0 && row.is_running(now) && row.progress.saturating_add(LEAD) < progress
+        };
+        let owed_until = others
+            .clone()
+            .filter(is_peer)
+            .filter(is_owed)
+            .map(|row| row.work_ends.min(row.running_until))
+            .max();
+        let others = others.filter(|row| !is_peer(row));
         let mut wanting = others.clone().filter(|row| row.wants_the_card(now));
         let is_ahead = wanting.any(|row| row.progress.saturating_add(lead) < progress);
         // One that uses less than its share need not wait for the card to empty, unless it is its limit that keeps it low.
         let is_modest = now >= self.limited_at + RECENT;
-        let cuts_in = |row: &Row| is_modest && progress.saturating_add(LEAD) < row.progress_at_launch;
+        let cuts_in = |row: &Row| {
+            is_modest && !row.is_urgent(now) && progress.saturating_add(LEAD) < row.progress_at_launch
+        };
         let in_the_way = others.filter(|row| row.is_running(now) && !cuts_in(row));
-        in_the_way.map(|row| row.running_until).max().or(is_ahead.then_some(now + POLL))
+        in_the_way
+            .map(|row| row.running_until)
+            .chain(owed_until.filter(|end| *end > now + LINGER[0]))
+            .max()
+            .or(is_ahead.then_some(now + POLL))
     }
 
     /// Its work may have to wait for the others', and it would then seem to pause however busy it is. So now and then it
     /// keeps the card until theirs has ended, and sees how soon it launches again.
     fn cut_in(&mut self, others_end: Nanos, now: Nanos) {
-        if now >= self.tried_at + RECENT / 4 {
+        if self.is_urgent {
+            self.ends = self.ends.max(others_end);
+        } else if now >= self.tried_at + RECENT / 4 {
             (self.tried_at, self.busyness) = (now, self.busyness.max(1));
             self.ends = self.ends.max(others_end);
         }
@@ -231,10 +300,16 @@ impl Pacer {
         self.row.work_ends = self.ends;
         self.row.running_until =
             if is_stalled { now } else { (self.ends + beyond_its_work).min(now + LONGEST_HOLD) };
+        self.row.urgent_until =
+            if self.is_urgent { self.row.running_until } else { self.row.urgent_until.min(now) };
     }
 
     fn linger(&self) -> Nanos {
-        LINGER[usize::from(self.busyness > 0)]
+        if self.is_urgent || self.has_critical_neighbour {
+            BRIEF
+        } else {
+            LINGER[usize::from(self.busyness > 0)]
+        }
     }
 
     fn note_pause(&mut self, now: Nanos) {
@@ -242,12 +317,16 @@ impl Pacer {
         let pause = now.saturating_sub(self.ends);
         if pause > LINGER[0] {
             self.busyness = (self.busyness - pause as i64).max(BUSYNESS[0]);
+            self.row.flags |=
+                if core::mem::take(&mut self.burst) <= BURST && self.row.limit == WHOLE { SMALL } else { 0 };
         }
         self.ends = self.ends.max(now);
     }
 
     fn note_launch(&mut self, length: Nanos) {
         self.busyness = (self.busyness + length as i64).min(BUSYNESS[1]);
+        self.burst = self.burst.saturating_add(length);
+        self.row.flags &= if self.burst > BURST { !SMALL } else { !0 };
         self.ends += length;
         self.uncharged += length;
         self.untimed += length;
@@ -259,12 +338,17 @@ impl Pacer {
         share: u64,
         timers: &impl Timers,
         budget: Budget<'_>,
-        quiet_since: Nanos,
+        [quiet_since, interrupted_until]: [Nanos; 2],
         now: Nanos,
     ) {
         self.charge_launches(share, budget, now);
         while let Some(finished) = self.queue.remove(timers, quiet_since, now) {
-            finished.length.inspect(|length| self.lengths.learn(finished.batch.kernel, *length));
+            // A kernel that a critical process has interrupted seems longer than it is.
+            let is_true = finished.batch.is_guess || interrupted_until <= finished.batch.launched_at;
+            finished
+                .length
+                .filter(|_| is_true)
+                .inspect(|length| self.lengths.learn(finished.batch.kernel, *length));
             self.charge(finished.used as i64 - finished.batch.work as i64, finished.batch.share, budget, now);
         }
         self.ends = match self.queue.expected_end(now) {
@@ -285,12 +369,14 @@ impl Pacer {
         let [work, paused] = [&mut self.uncharged, &mut self.paused].map(|time| core::mem::take(time) as i64);
         self.row.progress = self.row.progress.saturating_add_signed(stretch(paused, share));
         self.recent.0 += paused;
+        self.credit.spend(paused);
         self.charge(work, share, budget, now);
     }
 
     fn charge(&mut self, used: i64, share: u64, budget: Budget<'_>, now: Nanos) {
         self.row.progress = self.row.progress.saturating_add_signed(stretch(used, share));
         self.recent.0 += used;
+        self.credit.spend(used);
         budget.charge(used, self.row.limit, self.waited, now);
     }
 }

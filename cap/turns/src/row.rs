@@ -3,11 +3,15 @@
 //! Pods of different releases share a card's file, so the layout never changes. Any of them can write anything there, so
 //! no value is trusted to stay small, and no time is believed far ahead.
 
-use crate::{Nanos, SECOND};
+use crate::{Nanos, SECOND, WHOLE};
 
 /// How many processes can take turns on a card.
 pub const ROWS: usize = 256;
 
+/// Its pod is critical.
+pub(crate) const CRITICAL: u64 = 1;
+/// Its work comes in short bursts, with pauses between.
+pub(crate) const SMALL: u64 = 2;
 /// The furthest ahead that a row can hold the card.
 pub(crate) const LONGEST_HOLD: Nanos = SECOND;
 
@@ -29,12 +33,28 @@ pub struct Row {
     /// While it waits for its turn: a moment from now.
     pub waiting_until: Nanos,
     pub seen_at: Nanos,
-    pub spare: [u64; 2],
+    /// Of [`CRITICAL`] and [`SMALL`].
+    pub flags: u64,
+    /// Until when a critical process goes first, or last did.
+    pub urgent_until: Nanos,
 }
 
 impl Row {
     pub(crate) fn is_running(&self, now: Nanos) -> bool {
         is_ahead(self.running_until, now)
+    }
+
+    pub(crate) fn is(&self, flag: u64) -> bool {
+        self.flags & flag != 0
+    }
+
+    pub(crate) fn is_urgent(&self, now: Nanos) -> bool {
+        is_ahead(self.urgent_until, now)
+    }
+
+    /// Whether its pod has asked for anything that needs turns.
+    pub(crate) fn asks(&self) -> bool {
+        self.guarantee > 0 || self.limit < WHOLE
     }
 
     pub(crate) fn wants_the_card(&self, now: Nanos) -> bool {

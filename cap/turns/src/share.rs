@@ -5,8 +5,8 @@
 
 use crate::{ROWS, Row, WHOLE};
 
-/// What those who would get nothing get together, so that none is stopped for good.
-const LEAST: u64 = WHOLE / 100;
+/// What the pods with no guarantee keep between them. The ledger leaves it free, but an earlier release's did not.
+const LEAST: u64 = WHOLE / 10;
 
 /// The share of a process that wants all that it can get. `others` are the processes that have lately used the card.
 pub(crate) fn share<'a>(own: &Row, others: impl Iterator<Item = &'a Row> + Clone) -> u64 {
@@ -21,8 +21,11 @@ pub(crate) fn share<'a>(own: &Row, others: impl Iterator<Item = &'a Row> + Clone
             count += 1;
         }
     }
-    let pods = pods[..count].iter().map(|(least, most)| (u64::from(*least), u64::from(*most)));
-    let of_pod = part(WHOLE, (own.guarantee, own.limit), pods).max(LEAST / (count as u64 + 1));
+    let plain =
+        pods[..count].iter().filter(|(least, _)| *least == 0).count() as u64 + u64::from(own.guarantee == 0);
+    let claim = |(least, most): (u64, u64)| (if least == 0 { most.min(LEAST / plain) } else { least }, most);
+    let pods = pods[..count].iter().map(|(least, most)| claim((u64::from(*least), u64::from(*most))));
+    let of_pod = part(WHOLE, claim((own.guarantee, own.limit)), pods);
     part(of_pod, (0, of_pod), siblings).max(1)
 }
 
@@ -63,8 +66,8 @@ mod tests {
     }
 
     #[test]
-    fn a_pod_with_no_guarantee_gets_a_little_of_a_card_that_is_fully_booked() {
-        assert_eq!(shares([[1, 100, 100, 100], [2, 0, 100, 100]]), [1000, 5]);
+    fn a_pod_with_no_guarantee_keeps_a_tenth_of_a_card_that_is_fully_booked() {
+        assert_eq!(shares([[1, 100, 100, 100], [2, 0, 100, 100]]), [1000, 100]);
     }
 
     #[test]

@@ -246,6 +246,9 @@ spec:
                     compute:
                       description: Its share of each card's time, in millionths.
                       properties:
+                        critical:
+                          description: Whether its neighbours stand back while it has work, within its guarantee.
+                          type: boolean
                         guarantee:
                           description: >-
                             What it gets whenever it has work. A card's guarantees add up to all of its
@@ -331,6 +334,9 @@ spec:
                     compute:
                       description: Its share of each card's time, in millionths.
                       properties:
+                        critical:
+                          description: Whether its neighbours stand back while it has work, within its guarantee.
+                          type: boolean
                         guarantee:
                           description: >-
                             What it gets whenever it has work. A card's guarantees add up to all of its

@@ -162,7 +162,7 @@ has(p.metadata) && (
     (key.startsWith("vramshare.io/")
     {{- if .kai }} || key in ["gpu-fraction", "gpu-memory"] || key.startsWith("nvidia.com/container."){{ end }})
     {{- if .exact }} &&
-      !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|isolated|group(-size|-allows)?|compute(-limit)?)$") &&
+      !key.matches("^vramshare.io/(containers|(avoid-)?(models|uuids)|policy|isolated|latency|group(-size|-allows)?|compute(-limit)?)$") &&
       !p.metadata.annotations[key].matches("{{ $zero }}")
     {{- end }})) ||
 has(p.spec) && ["containers", "initContainers"].exists(list,

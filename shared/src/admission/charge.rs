@@ -1,31 +1,43 @@
-//! The `vramshare.io/gpu-mem` to put on a pod. It cannot change later, so a fraction that has no card yet is charged for
-//! the largest card that it could get.
+//! The `vramshare.io/gpu-mem` to put on a pod. It cannot change later, so a fraction or a guarantee that has no card yet is
+//! charged for the largest card that it could get.
 
 use super::builds::{ASSUMED_CARD, largest_matching};
 use crate::{
     Mib, Settings,
     api::{Amount, Request, Shares},
     cluster::{Cluster, NodeState, PodFacts, is_lasting},
+    ledger::Portion,
 };
 
-/// By the request alone, for a pod that may go to any node.
-pub fn charge(cluster: &Cluster, request: &Request, shares: Option<&Shares>, settings: &Settings) -> Mib {
-    let each = match (request.amount, shares) {
-        (Amount::Memory(size), _) => size,
-        (_, Some(shares)) => return shares.values().copied().sum(),
-        (amount, None) => amount.on(largest_matching(cluster, request, settings)
-            .or(settings.largest_card)
-            .unwrap_or(ASSUMED_CARD)),
-    };
-    each * request.cards.into()
+fn is_the_same_on_any_card(request: &Request) -> bool {
+    matches!(request.amount, Amount::Memory(_)) && request.compute.guarantee.is_none()
 }
 
-/// By the nodes and pools that a proposed pod selects. `shares` are its cards, if it has any.
-pub fn charge_of(cluster: &Cluster, pod: &PodFacts, shares: Option<&Shares>, settings: &Settings) -> Mib {
+/// By the request alone, for a pod that may go to any node.
+pub fn charge(cluster: &Cluster, request: &Request, settings: &Settings) -> Mib {
+    let largest = (!is_the_same_on_any_card(request)).then(|| largest_matching(cluster, request, settings));
+    request.charge_on(largest.flatten().or(settings.largest_card).unwrap_or(ASSUMED_CARD))
+}
+
+/// By a proposed pod's node and cards if it has a `place`, and otherwise by the nodes and pools that it selects.
+pub fn charge_of(
+    cluster: &Cluster,
+    pod: &PodFacts,
+    place: Option<(&str, &Shares)>,
+    settings: &Settings,
+) -> Mib {
     let (Some(sharing), Some(unbound)) = (&pod.sharing, pod.unbound()) else { return Mib::ZERO };
     let request = &sharing.request;
-    if shares.is_some() || matches!(request.amount, Amount::Memory(_)) {
-        return charge(cluster, request, shares, settings);
+    if is_the_same_on_any_card(request) {
+        return charge(cluster, request, settings);
+    }
+    if let Some((node, shares)) = place {
+        let on_card = |(uuid, &size): (&String, &Mib)| {
+            let card = cluster.node(node).and_then(NodeState::spec).and_then(|spec| spec.card(uuid));
+            let capacity = card.map_or(size, |card| card.divisible());
+            Portion { size, ..Portion::of(request, capacity) }.charge(capacity)
+        };
+        return shares.iter().map(on_card).sum();
     }
     let selects = |node: &&NodeState| {
         pod.node.as_ref().is_none_or(|named| *named == node.name)
@@ -39,7 +51,7 @@ pub fn charge_of(cluster: &Cluster, pod: &PodFacts, shares: Option<&Shares>, set
     let present = cards.filter(|card| request.selector.accepts(card)).map(|card| card.capacity_mib);
     let pools = settings.growing_pools().filter(|pool| pool.could_hold(cluster, pod, settings).is_ok());
     match present.chain(pools.map(|pool| pool.card_memory)).max() {
-        Some(largest) => request.amount.on(largest) * request.cards.into(),
-        None => charge(cluster, request, None, settings),
+        Some(largest) => request.charge_on(largest),
+        None => charge(cluster, request, settings),
     }
 }

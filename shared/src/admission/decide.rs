@@ -6,8 +6,9 @@
 use itertools::Itertools;
 use jiff::{SignedDuration, Timestamp};
 
+use super::charge_of;
 use crate::{
-    Settings,
+    Mib, Settings,
     api::Reservation,
     cluster::{Cluster, PodFacts, QuotaUse, Resources},
     ledger::Placement,
@@ -51,6 +52,8 @@ pub fn decide(
     else {
         return Ok(Decision::Defer);
     };
+    let charge_there =
+        |place: &Placement| charge_of(cluster, pod, Some((&place.node, &place.cards)), settings);
     if let Some(node) = &pod.node {
         // It never meets the scheduler, so it cannot wait: the kubelet would fail it.
         let deny = |cause: String, fix: &str| {
@@ -68,7 +71,17 @@ pub fn decide(
             let cause = "but earlier creates in this namespace failed after admission and still hold memory";
             return Err(deny(cause.into(), "remove their cause (often a quota) and try again in a minute"));
         }
-        if let Some(why) = quota_refusal(cluster, pod, &placement, [].into_iter()) {
+        let charge = charge_there(&placement);
+        // The kubelet would refuse it: a node's capacity makes room for a guarantee's charge only once the pod exists.
+        if charge > placement.cards.values().copied().sum()
+            && cluster.node(node).is_some_and(|it| it.uncharged() < charge)
+        {
+            return Err(deny(
+                format!("but its guarantee counts as {charge}, which that node does not have left"),
+                USE_A_SELECTOR,
+            ));
+        }
+        if let Some(why) = quota_refusal(cluster, pod, charge, [].into_iter()) {
             return Err(Denial(format!("the pod exceeds its quota: {why}; ask for less, or end other pods")));
         }
         return Ok(Decision::Reserve(placement));
@@ -95,7 +108,9 @@ pub fn decide(
         // Two replicas could each take the last of it.
         Some(placement) if has_model_quota(cluster, pod, &placement) => Decision::Defer,
         Some(placement) if jumps_the_queue(cluster, pod, &placement, now) => Decision::Defer,
-        Some(placement) if quota_refusal(cluster, pod, &placement, unseen(cluster, pod)).is_some() => {
+        Some(placement)
+            if quota_refusal(cluster, pod, charge_there(&placement), unseen(cluster, pod)).is_some() =>
+        {
             Decision::Defer
         }
         Some(placement) => Decision::Reserve(placement),
@@ -125,7 +140,7 @@ fn is_over_cap(cluster: &Cluster, pod: &PodFacts, now: Timestamp) -> bool {
 fn quota_refusal<'a>(
     cluster: &Cluster,
     pod: &PodFacts,
-    placement: &Placement,
+    charge: Mib,
     on_their_way: impl Iterator<Item = &'a Reservation>,
 ) -> Option<String> {
     cluster.quotas().of(&pod.namespace).next()?;
@@ -134,6 +149,6 @@ fn quota_refusal<'a>(
             Resources { cpu_milli: held.cpu_milli, memory_bytes: held.memory_mib.bytes(), other: Vec::new() };
         QuotaUse::of_pod(held.total(), &resources)
     };
-    let own = QuotaUse::of_pod(placement.cards.values().copied().sum(), &pod.resources);
+    let own = QuotaUse::of_pod(charge, &pod.resources);
     cluster.quotas().refusal(&pod.namespace, on_their_way.map(used_by).fold(own, QuotaUse::plus))
 }

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{Container, PodSpec};
 use super::builds::builds;
 use crate::{
     Mib, Settings,
-    api::Request,
+    api::{Amount, Request},
     cluster::{Bound, Cluster, GPU_QUOTA, ModelRules, max_gpu_mem},
     containers::{all_containers, effective, resource_of},
     names::{annotation, label, resource},
@@ -105,15 +105,31 @@ pub(super) fn check_ranges(
     Ok(())
 }
 
+/// In words, where it is the guarantee that sets the charge.
+pub(super) fn of_guarantee(request: &Request, charge: Mib) -> Option<String> {
+    let is_larger = match request.amount {
+        Amount::Memory(size) => charge > size * request.cards.into(),
+        Amount::Fraction(part) => request.compute.booked() > part,
+        Amount::Whole => false,
+    };
+    let guarantee = request.compute.guarantee.filter(|_| is_larger)?;
+    Some(format!(
+        "the pod's guarantee of {guarantee} of a card's time counts as up to {charge} of {}",
+        resource::GPU_MEM
+    ))
+}
+
 pub(super) fn check_size(
     cluster: &Cluster,
     namespace: &str,
+    request: &Request,
     charge: impl FnOnce() -> Mib,
 ) -> Result<(), Denial> {
     let Some(most) = cluster.namespace(namespace).map_or(Ok(None), max_gpu_mem)? else { return Ok(()) };
     match charge() {
         size if size > most => Err(Denial(format!(
-            "the pod could book {size}, but its namespace's label {} allows one pod {most}; ask for less",
+            "{}, but its namespace's label {} allows one pod {most}; ask for less",
+            of_guarantee(request, size).unwrap_or(format!("the pod could book {size}")),
             label::MAX_GPU_MEM
         ))),
         _ => Ok(()),
@@ -130,7 +146,7 @@ pub(super) fn check_model_quotas(
     let mut refusal = None;
     for cards in builds(cluster, settings).take_while(|_| !rules.0.is_empty()) {
         for card in cards.iter().filter(|card| request.suits(card)) {
-            let need = request.amount.on(card.capacity_mib) * request.cards.into();
+            let need = request.charge_on(card.capacity_mib);
             let Some(quota) = rules.quota(&card.model).filter(|quota| *quota < need) else { return Ok(()) };
             refusal = Some(Denial(format!(
                 "the pod would book {need} of {}, but its namespace's annotation {} allows {quota}; ask for less, or for another model",

@@ -41,7 +41,11 @@ pub(super) fn warn_of_miscount(workload: &Value, template: &Pod, asked: &Asked) 
             "Kueue admits a Job that asks for {} only if its configuration turns that into {name}, as vramshare's example does",
             other.escape_debug()
         )),
-        (Amount::Memory(size), _) if size * request.cards.into() == counted => None,
+        (Amount::Memory(size), _)
+            if size * request.cards.into() == counted && request.compute.guarantee.is_none() =>
+        {
+            None
+        }
         _ => Some(format!(
             "Kueue will count {counted} of {name} for each pod, though each takes {request}; have Kueue queue its pods in \
              place of the Job"

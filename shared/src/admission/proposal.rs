@@ -150,8 +150,13 @@ impl Proposal {
         asked.warnings.extend(warning);
         limits::check_model_quotas(cluster, &rules, &asked.request, settings)?;
         let charge = |asked: &Asked| charge_of(cluster, &facts(pod, asked, ""), None, settings);
-        limits::check_size(cluster, namespace, || charge(asked))?;
+        limits::check_size(cluster, namespace, &asked.request, || charge(asked))?;
         limits::check_growth(cluster, namespace, || charge(asked))?;
+        if asked.request.compute.guarantee.is_some()
+            && cluster.quotas().of(namespace).any(|(_, it)| it.gpu_mem().is_some())
+        {
+            asked.warnings.extend(limits::of_guarantee(&asked.request, charge(asked)));
+        }
         let has_limit =
             asked.limit.is_some() || self.object["metadata"]["annotations"].get(annotation::LIMIT).is_some();
         borrowing::vet(cluster, pod, asked)?;

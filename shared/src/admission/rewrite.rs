@@ -174,7 +174,9 @@ fn set_resources(
     asked: &Asked,
     charge: Mib,
 ) -> BTreeMap<String, BTreeMap<String, Replacement>> {
-    // A share held in common is charged once, to a container that lasts as long as the pod if there is one.
+    let is_itemised =
+        asked.itemised && super::limits::of_guarantee(&asked.request, charge).is_none();
+    // A share held in common, or a guarantee, is charged once, to a container that lasts as long as the pod if there is one.
     let mut holders =
         spec.containers.iter().chain(all_containers(spec)).filter(|c| asked.shares.contains_key(&c.name));
     let payer = holders.next().map(|container| &container.name);
@@ -189,8 +191,8 @@ fn set_resources(
     for (container, typed) in containers(object).zip(all_containers(spec)) {
         let share = asked.shares.get(&typed.name);
         let charge = match share {
-            Some(Amount::Memory(size)) if asked.itemised => Some(*size * asked.request.cards.into()),
-            _ => (!asked.itemised && payer == Some(&typed.name)).then_some(charge),
+            Some(Amount::Memory(size)) if is_itemised => Some(*size * asked.request.cards.into()),
+            _ => (!is_itemised && payer == Some(&typed.name)).then_some(charge),
         };
         let consumed = asked
             .removed()

@@ -261,7 +261,12 @@ impl Admission {
     fn conclude(&self, cluster: &Cluster, settings: &Settings, place: Option<Place>) -> Option<Decided> {
         let pod = self.pod.as_ref()?;
         let sharing = pod.sharing.as_ref()?;
-        let charge = charge_of(cluster, pod, place.as_ref().map(|(_, held)| &held.cards), settings);
+        let charge = charge_of(
+            cluster,
+            pod,
+            place.as_ref().map(|(node, held)| (node.as_str(), &held.cards)),
+            settings,
+        );
         let Some((node, held)) = place else {
             return Some(Decided {
                 id: sharing.id.clone(),

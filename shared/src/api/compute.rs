@@ -16,11 +16,14 @@ pub struct Compute {
     /// The most that it gets. Absent: the whole card.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub limit: Option<Fraction>,
+    /// Whether its neighbours stand back while it has work, within its guarantee.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub critical: bool,
 }
 
 impl Compute {
     pub fn new(guarantee: Option<Fraction>, limit: Option<Fraction>) -> Self {
-        Self { guarantee, limit: limit.filter(|limit| *limit != Fraction::ONE) }
+        Self { guarantee, limit: limit.filter(|limit| *limit != Fraction::ONE), critical: false }
     }
 
     pub fn is_none(&self) -> bool {
@@ -40,10 +43,11 @@ impl Compute {
 
 impl fmt::Display for Compute {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let compute = if self.critical { "critical compute" } else { "compute" };
         match (self.guarantee, self.limit) {
-            (Some(least), Some(most)) if least == most => write!(f, "{least} compute"),
-            (Some(least), Some(most)) => write!(f, "{least} to {most} compute"),
-            (Some(least), None) => write!(f, "at least {least} compute"),
+            (Some(least), Some(most)) if least == most => write!(f, "{least} {compute}"),
+            (Some(least), Some(most)) => write!(f, "{least} to {most} {compute}"),
+            (Some(least), None) => write!(f, "at least {least} {compute}"),
             (None, Some(most)) => write!(f, "at most {most} compute"),
             (None, None) => f.write_str("no compute share"),
         }

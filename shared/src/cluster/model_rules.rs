@@ -7,13 +7,7 @@ use std::fmt;
 use itertools::Itertools;
 
 use super::{Cluster, PodFacts};
-use crate::{
-    Mib,
-    api::{Card, ModelPattern},
-    names::annotation,
-    request::Denial,
-    text::quote,
-};
+use crate::{Mib, api::ModelPattern, names::annotation, request::Denial, text::quote};
 
 const MAX_RULES: usize = 64;
 
@@ -129,13 +123,14 @@ impl Cluster {
                 held.filter(|held| held.namespace == pod.namespace && Some(held.id.as_str()) != pod.id());
             let claims = self.claims_against(node, pod);
             let claims = claims.filter(|claim| claim.namespace == pod.namespace && claim.is_a_waiters());
-            let booked = held
-                .flat_map(|held| held.cards.keys().filter_map(|uuid| Some((uuid, held.booked_on(uuid)?))));
-            let claimed = claims.flat_map(|claim| claim.cards.iter().map(|(uuid, size)| (uuid, *size)));
-            for (uuid, size) in booked.chain(claimed) {
-                let rule = spec.card(uuid).and_then(|card: &Card| left.position(&card.model));
-                if let Some(quota) = rule.and_then(|at| left.0[at].quota.as_mut()) {
-                    *quota = *quota - size;
+            let booked =
+                held.flat_map(|held| held.cards.keys().filter_map(|uuid| Some((uuid, held.portion(uuid)?))));
+            let claimed = claims
+                .flat_map(|claim| claim.cards.keys().filter_map(|uuid| Some((uuid, claim.portion(uuid)?))));
+            for (card, portion) in booked.chain(claimed).filter_map(|(uuid, it)| Some((spec.card(uuid)?, it)))
+            {
+                if let Some(quota) = left.position(&card.model).and_then(|at| left.0[at].quota.as_mut()) {
+                    *quota = *quota - portion.charge(card.capacity_mib);
                 }
             }
         }

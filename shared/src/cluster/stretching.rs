@@ -128,6 +128,12 @@ impl Cluster {
 }
 
 impl NodeState {
+    /// What the kubelet takes to be left of its `vramshare.io/gpu-mem`.
+    pub fn uncharged(&self) -> Mib {
+        let charged = self.bound.values().flat_map(|pod| &pod.sharing).map(|pod| pod.charged).sum();
+        self.facts.as_ref().map_or(Mib::ZERO, |facts| facts.gpu_mem()) - charged
+    }
+
     /// The reservations that a resize or a protected loan has taken beyond their pods' charges, each with the difference.
     pub fn growth(&self) -> impl Iterator<Item = (&Reservation, Mib)> {
         let may_have_grown =

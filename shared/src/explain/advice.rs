@@ -232,7 +232,7 @@ fn step_for(reason: &Reason, state: &NodeState, request: &Request, pods: usize) 
         Reason::GroupModel(_) => Step::AllowMixedModels,
         Reason::ModelQuota { model, left } => {
             let card = state.spec()?.cards.iter().find(|card| card.model == model)?;
-            let each = request.amount.on(card.capacity_mib) * request.cards.into();
+            let each = request.charge_on(card.capacity_mib);
             Step::RaiseQuota { mib: each * pods as u64 - left, model }
         }
         Reason::PodLimit(_) | Reason::Resting | Reason::Stalled | Reason::BeingEmptied => return None,

@@ -258,6 +258,18 @@ impl Attempt {
 
     /// `Ok` if the pods get their places once those that are ahead of them have been served.
     pub fn outcome(&self) -> Result<(), Option<Box<Refusal>>> {
+        self.outcome_in(self.what_if.clone())?;
+        // Where earlier waiters go depends on the pods that exist, and their turn may come before ours are changed, or after.
+        let is_changed = self.pods.iter().any(|pod| pod.created == self.now);
+        if !is_changed || self.cluster().queue().nth(self.pods.len()).is_none() {
+            return Ok(());
+        }
+        let mut changed = self.what_if.clone();
+        self.pods.iter().for_each(|pod| changed.as_mut().apply_pod(pod.clone()));
+        self.outcome_in(changed)
+    }
+
+    fn outcome_in(&self, mut after: WhatIf) -> Result<(), Option<Box<Refusal>>> {
         let is_own = |other: &PodFacts| self.pods.iter().any(|pod| pod.uid == other.uid);
         let turn = self.pods.iter().map(|pod| (-i64::from(pod.priority), pod.created)).min();
         let ahead = self
@@ -270,7 +282,6 @@ impl Attempt {
             pod.unbound_mut().into_iter().for_each(|unbound| unbound.shape = 0);
             Arc::new(pod)
         });
-        let mut after = self.what_if.clone();
         let left = after.serve(ahead.filter(|other| !is_own(other)).cloned().chain(own));
         let own = left.last().filter(|it| is_own(&it.pods[0]) && it.pods.len() == self.pods.len());
         own.map_or(Ok(()), |own| Err(after.refusal(own).map(Box::new)))

@@ -57,7 +57,7 @@ impl fmt::Display for Shortfall {
             Self::NoCompute { free, index } => {
                 write!(
                     f,
-                    "card {index} has the memory, but only {free} of its compute is not guaranteed to other pods"
+                    "card {index} has the memory, but only {free} of its compute is free (pods with no guarantee book 10% together)"
                 )
             }
         }
@@ -146,9 +146,9 @@ impl GpuNodeSpec {
             cards.into_iter().partition(|(_, room)| room.has_memory_for(request));
         let short = fitting.iter().filter(|(_, room)| !room.fits(request));
         if let Some((card, room)) =
-            short.min_by_key(|(_, room)| Reverse(room.compute)).filter(|_| fitting.len() >= wanted)
+            short.min_by_key(|(_, room)| Reverse(room.time.free())).filter(|_| fitting.len() >= wanted)
         {
-            return Shortfall::NoCompute { free: room.compute, index: card.name() };
+            return Shortfall::NoCompute { free: room.time.free(), index: card.name() };
         }
         let best = full.into_iter().min_by_key(|(_, room)| Reverse(room.free));
         let (free, index) = best.map(|(card, room)| (room.free, card.name())).unwrap_or_default();

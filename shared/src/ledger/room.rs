@@ -36,7 +36,10 @@ impl GpuNodeSpec {
 
     /// The part of the card's time that is guaranteed to pods.
     pub fn booked_compute(&self, card: &Card) -> Fraction {
-        unbooked(card, &self.reservations).2
+        self.reservations
+            .iter()
+            .filter_map(|held| held.portion(&card.uuid))
+            .fold(Fraction::ZERO, |sum, it| sum + it.compute)
     }
 
     pub fn started(&self) -> impl Iterator<Item = &Reservation> + Clone {
@@ -64,12 +67,12 @@ impl GpuNodeSpec {
         reservations: impl IntoIterator<Item = &'a Reservation> + Clone,
     ) -> Vec<Room> {
         let room = |card: &Card| {
-            let (free, booked, compute) = unbooked(card, reservations.clone());
+            let (free, booked, time) = unbooked(card, reservations.clone());
             let in_service = self.in_service(card);
             Room {
                 capacity: card.divisible(),
                 free: if in_service { free } else { Mib::ZERO },
-                compute: Fraction::ONE - compute,
+                time,
                 idle: in_service && booked.is_zero() && card.is_nearly_unused(),
             }
         };
@@ -103,21 +106,49 @@ impl Card {
     }
 }
 
-/// What these reservations leave of a card, and what they book of its memory and of its time.
+/// What these reservations leave of a card, and what they book of its memory, and what they leave of its time.
 pub(super) fn unbooked<'a>(
     card: &Card,
     reservations: impl IntoIterator<Item = &'a Reservation>,
-) -> (Mib, Mib, Fraction) {
-    let (mut booked, mut compute, mut is_held_alone) = (Mib::ZERO, Fraction::ZERO, false);
+) -> (Mib, Mib, Time) {
+    let (mut booked, mut time, mut is_held_alone) = (Mib::ZERO, Time::ALL, false);
     for held in reservations {
         if let Some(size) = held.booked_on(&card.uuid) {
             booked = booked + size;
-            compute = compute + held.compute.booked();
+            time = time.beside(held.compute.booked());
             is_held_alone |= held.exclusive || card.slice.is_some();
         }
     }
     let free = card.capacity_mib - card.outside_beyond_headroom() - booked;
-    (if is_held_alone { Mib::ZERO } else { free }, booked, compute)
+    (if is_held_alone { Mib::ZERO } else { free }, booked, time)
+}
+
+/// What is left of a card's time. The pods with no guarantee book a tenth of it between them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Time {
+    /// What is guaranteed to nobody.
+    left: Fraction,
+    has_pod_without: bool,
+}
+
+impl Time {
+    pub const ALL: Self = Self { left: Fraction::ONE, has_pod_without: false };
+
+    /// The largest guarantee that it can give.
+    pub fn free(self) -> Fraction {
+        if self.has_pod_without { self.left - Fraction::TENTH } else { self.left }
+    }
+
+    fn takes(self, guarantee: Fraction) -> bool {
+        if guarantee == Fraction::ZERO { Fraction::TENTH <= self.left } else { guarantee <= self.free() }
+    }
+
+    fn beside(self, guarantee: Fraction) -> Self {
+        Self {
+            left: self.left - guarantee,
+            has_pod_without: self.has_pod_without || guarantee == Fraction::ZERO,
+        }
+    }
 }
 
 /// What one card can still give.
@@ -128,8 +159,7 @@ pub struct Room {
     pub free: Mib,
     /// Whether it can be held alone.
     pub idle: bool,
-    /// The part of its time that is guaranteed to nobody.
-    pub compute: Fraction,
+    pub time: Time,
 }
 
 impl Room {
@@ -140,7 +170,7 @@ impl Room {
 
     /// The same, but for the time.
     pub fn has_memory_for(self, request: &Request) -> bool {
-        Self { compute: Fraction::ONE, ..self }.fits(request)
+        Self { time: Time::ALL, ..self }.fits(request)
     }
 
     /// What is left once the request has it.
@@ -151,7 +181,7 @@ impl Room {
     /// How many pods with this request it has room for.
     pub fn copies(self, request: &Request) -> usize {
         let by_memory = (self.free.get() / request.amount.on(self.capacity).get().max(1)).max(1);
-        let by_compute = self.compute.millionths().checked_div(request.compute.booked().millionths());
+        let by_compute = self.time.free().millionths().checked_div(request.compute.booked().millionths());
         if self.fits(request) { by_memory.min(by_compute.map_or(u64::MAX, u64::from)) as usize } else { 0 }
     }
 
@@ -164,13 +194,13 @@ impl Room {
     pub fn takes(self, portion: Portion) -> bool {
         let has_memory =
             if portion.exclusive { self.idle && !self.capacity.is_zero() } else { portion.size <= self.free };
-        has_memory && portion.compute <= self.compute
+        has_memory && (portion.exclusive || self.time.takes(portion.compute))
     }
 
     /// What is left beside a portion, whether or not that fits.
     pub fn beside(self, portion: Portion) -> Self {
         let free = if portion.exclusive { Mib::ZERO } else { self.free - portion.size };
-        Self { free, idle: false, compute: self.compute - portion.compute, ..self }
+        Self { free, idle: false, time: self.time.beside(portion.compute), ..self }
     }
 }
 
@@ -186,6 +216,18 @@ impl Portion {
     pub fn of(request: &Request, capacity: Mib) -> Self {
         let (size, compute) = (request.amount.on(capacity), request.compute.booked());
         Self { size, compute, exclusive: request.amount == Amount::Whole }
+    }
+
+    /// What quotas count for it: its memory, or its guarantee's part of the card's memory if that is more.
+    pub fn charge(self, capacity: Mib) -> Mib {
+        if self.compute == Fraction::ZERO { self.size } else { self.size.max(self.compute.of(capacity)) }
+    }
+}
+
+impl Request {
+    /// What quotas count for all of its cards, if each has this capacity.
+    pub fn charge_on(&self, capacity: Mib) -> Mib {
+        Portion::of(self, capacity).charge(capacity) * self.cards.into()
     }
 }
 

@@ -8,10 +8,9 @@ use jiff::Timestamp;
 
 use super::{
     fit::{Shortfall, choose_cards},
-    room::{Portion, Room},
+    room::{Portion, Room, Time},
 };
 use crate::{
-    Fraction,
     api::{Card, GpuNodeSpec, PodRef, Request, Reservation, Shares},
     text::digest,
 };
@@ -139,8 +138,8 @@ impl GpuNodeSpec {
             let is_usable = |card: &&Card| card.fault.is_none() && request.selector.accepts_kind(card);
             let Some(card) = self.card(uuid).filter(is_usable) else { return false };
             // A cordon or outside memory that came after the reservation is no reason to fail a bound pod.
-            let (capacity, compute) = (card.capacity_mib, Fraction::ONE);
-            let empty = Room { capacity, free: capacity, idle: true, compute };
+            let capacity = card.capacity_mib;
+            let empty = Room { capacity, free: capacity, idle: true, time: Time::ALL };
             let room = self.started().filter_map(|held| held.portion(uuid)).fold(empty, Room::beside);
             room.takes(Portion { size, ..Portion::of(request, capacity) })
         };

@@ -107,7 +107,7 @@ impl<'a> Picker<'a> {
 
     /// Why its group or its namespace keeps the pod off the card at this position, whatever room that has.
     pub fn bar(&self, node: &str, at: usize, card: &Card) -> Option<Reason> {
-        let need = self.request.amount.on(card.capacity_mib) * self.request.cards.into();
+        let need = self.request.charge_on(card.capacity_mib);
         self.members().and_then(|members| members.bar(node, at, card)).or_else(|| {
             let left = self.quotas().left(&card.model).filter(|left| *left < need)?;
             Some(Reason::ModelQuota { model: card.model.clone(), left })

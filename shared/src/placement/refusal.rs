@@ -81,9 +81,9 @@ impl fmt::Display for Reason {
             Self::AgentLacks(feature) if feature == crate::api::feature::MEMORY_CAP => {
                 f.write_str("the namespace requires the memory cap, which is not proved there")
             }
-            Self::AgentLacks(feature) if feature == crate::api::feature::COMPUTE_SHARES => f.write_str(
-                "the pod was created with a compute share, and those are off there; turn them on, or create it again",
-            ),
+            Self::AgentLacks(feature) if feature == crate::api::feature::COMPUTE_SHARES => {
+                f.write_str("the pod has a compute share, and those are off or not proved there")
+            }
             Self::AgentLacks(feature) => {
                 write!(f, "the agent lacks the feature {}; upgrade it", quote(feature))
             }
@@ -92,18 +92,26 @@ impl fmt::Display for Reason {
                 "the pod's ticket is from a newer vramshare, or damaged; create the pod again, or upgrade",
             ),
             Self::Resting => f.write_str("resting for a few seconds, as the kubelet has just rejected a pod"),
-            Self::ClaimNotReady(claim) => write!(f, "volume claim {} is missing or has no volume", quote(claim)),
+            Self::ClaimNotReady(claim) => {
+                write!(f, "volume claim {} is missing or has no volume", quote(claim))
+            }
             Self::VolumeElsewhere(claim) => write!(f, "the volume of claim {} is elsewhere", quote(claim)),
             Self::SchedulerRefused => {
                 f.write_str("refused by the scheduler (see the pod's FailedScheduling events)")
             }
             Self::Cards(shortfall) => shortfall.fmt(f),
-            Self::Claimed(pod) if pod.is_empty() => f.write_str("its free memory is claimed by a pod of another namespace"),
+            Self::Claimed(pod) if pod.is_empty() => {
+                f.write_str("its free memory is claimed by a pod of another namespace")
+            }
             Self::Claimed(pod) => write!(f, "its free memory is claimed by pod {}", pod.escape_debug()),
             Self::BeingEmptied => f.write_str("its cards are being emptied"),
-            Self::GroupCards => f.write_str("other members of its group have the cards, and each needs its own"),
+            Self::GroupCards => {
+                f.write_str("other members of its group have the cards, and each needs its own")
+            }
             Self::GroupModel(model) => write!(f, "its group keeps to one model, {model}"),
-            Self::ModelQuota { model, left } => write!(f, "the namespace has {left} left of its quota of {model}"),
+            Self::ModelQuota { model, left } => {
+                write!(f, "the namespace has {left} left of its quota of {model}")
+            }
             Self::PodLimit(pods) => write!(f, "at its limit of {pods} pods"),
             Self::Resource { name, need, free } => {
                 let need = Resources::show(name, *need, Mib::from_bytes_up);

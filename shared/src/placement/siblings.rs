@@ -1,5 +1,5 @@
 //! Keeping the pods of one workload apart: replicas so that one failed card or node does not take them all, and ranks
-//! because NCCL refuses two on one card.
+//! because NCCL refuses two on one card. Critical pods count as each other's siblings, since only one can go first.
 
 use std::collections::BTreeMap;
 
@@ -23,10 +23,24 @@ pub(super) struct Crowd {
 }
 
 impl<'a> Siblings<'a> {
+    pub fn of(cluster: &'a Cluster, pod: &'a PodFacts, policy: Policy) -> Self {
+        let Self(mut crowds) = Self::of_workload(cluster, pod, policy);
+        let is_critical = pod.sharing.as_ref().is_some_and(|sharing| sharing.request.compute.critical);
+        for node in cluster.nodes().take_while(|_| is_critical) {
+            for held in
+                node.reservations().filter(|held| held.compute.critical && Some(held.id.as_str()) != pod.id())
+            {
+                let crowd = crowds.entry(node.name.as_str()).or_insert_with(|| Crowd::none(node));
+                node.positions(&held.cards).for_each(|at| crowd.on_cards[at] += 1);
+            }
+        }
+        Self(crowds)
+    }
+
     /// With `spread` each sibling counts, and a rank counts against its cards. Otherwise only a node or a card does that has
     /// them all, or all but one, so that packing loses little. That one may be the pod that this one replaces, whose eviction
     /// has yet to show. A group has [rules of its own](super::members).
-    pub fn of(cluster: &'a Cluster, pod: &'a PodFacts, policy: Policy) -> Self {
+    fn of_workload(cluster: &'a Cluster, pod: &'a PodFacts, policy: Policy) -> Self {
         let is_grouped = pod.sharing.as_ref().is_some_and(|sharing| sharing.request.group.is_some());
         if !(pod.is_replica || pod.is_rank) || is_grouped || policy == Policy::Pack {
             return Self::default();

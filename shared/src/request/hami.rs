@@ -66,11 +66,6 @@ pub(super) fn read(source: Source<'_>) -> Result<Option<Reading>, Denial> {
     } else if has(MEMORY) && amount == Amount::Whole {
         asked.warnings.push(format!("{MEMORY}: 0 means not set, so whole cards are booked"));
     }
-    if has(PRIORITY) {
-        asked.warnings.push(format!(
-            "{PRIORITY} is not enforced: give the pod that should come first a larger {CORES}"
-        ));
-    }
     let cores = effective(source.spec, |container| {
         let cores = resource_of(container, CORES).filter(|_| asked.shares.contains_key(&container.name));
         cores.and_then(|text| quantity::units(text).ok()).unwrap_or(0)
@@ -82,7 +77,15 @@ pub(super) fn read(source: Source<'_>) -> Result<Option<Reading>, Denial> {
         hold_alone(asked);
     }
     let part = Fraction::from_millionths(u128::from(cores) * 10_000).filter(|_| cores < 100);
-    asked.add_compute(CORES, Compute::new(part, part))?;
+    // 0 is the high priority, and 1 the default.
+    let mut priorities = all_containers(source.spec).filter_map(|container| resource_of(container, PRIORITY));
+    let is_high = priorities.any(|text| quantity::units(text) == Ok(0));
+    if is_high && part.is_none() && asked.request.amount != Amount::Whole {
+        asked.warnings.push(format!(
+            "{PRIORITY} is not enforced: a pod comes first only within a guarantee, so add {CORES}"
+        ));
+    }
+    asked.add_compute(CORES, Compute { critical: is_high && part.is_some(), ..Compute::new(part, part) })?;
     Ok(Some(reading))
 }
 

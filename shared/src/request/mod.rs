@@ -86,7 +86,11 @@ impl Asked {
     /// Adds what one more spelling says of the cards' time.
     fn add_compute(&mut self, field: &'static str, more: Compute) -> Result<(), Denial> {
         let (known, first) = (self.request.compute, self.compute_field.unwrap_or(field));
-        let joined = Compute::new(known.guarantee.or(more.guarantee), known.limit.or(more.limit));
+        let critical = known.critical || more.critical;
+        let joined = Compute {
+            critical,
+            ..Compute::new(known.guarantee.or(more.guarantee), known.limit.or(more.limit))
+        };
         let differs = |a: Option<_>, b| a.zip(b).is_some_and(|(a, b)| a != b);
         if differs(known.guarantee, more.guarantee) || differs(known.limit, more.limit) {
             return Err(Denial(format!(

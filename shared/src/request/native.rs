@@ -16,7 +16,7 @@ use crate::{
     text::quote,
 };
 
-const KEYS: [&str; 16] = [
+const KEYS: [&str; 17] = [
     FRACTION,
     LIMIT,
     REQUEST,
@@ -33,6 +33,7 @@ const KEYS: [&str; 16] = [
     GROUP_ALLOWS,
     COMPUTE,
     COMPUTE_LIMIT,
+    LATENCY,
 ];
 pub(super) const MAX_GROUP: u64 = Group::MAX_SIZE as u64;
 
@@ -124,8 +125,20 @@ pub(super) fn refine(source: Source<'_>, reading: Option<Reading>) -> Result<Opt
     }
 
     let part = |key| field(key).map(Field::fraction).transpose();
-    asked.add_compute(COMPUTE, Compute { guarantee: part(COMPUTE)?, limit: None })?;
-    asked.add_compute(COMPUTE_LIMIT, Compute { guarantee: None, limit: part(COMPUTE_LIMIT)? })?;
+    asked.add_compute(COMPUTE, Compute { guarantee: part(COMPUTE)?, ..Default::default() })?;
+    asked.add_compute(COMPUTE_LIMIT, Compute { limit: part(COMPUTE_LIMIT)?, ..Default::default() })?;
+    if let Some(field) = field(LATENCY) {
+        asked.request.compute.critical = match field.text.trim().to_ascii_lowercase().as_str() {
+            "normal" => false,
+            "critical" if asked.request.compute.guarantee.is_some() => true,
+            // It has no neighbours.
+            "critical" if asked.request.amount == Amount::Whole || is_isolated(source.annotations)? => false,
+            "critical" => {
+                return Err(field.deny("holds only within a guarantee", format!("add {COMPUTE}: \"30%\"")));
+            }
+            _ => return Err(field.deny("is not known", "write \"critical\" or \"normal\"")),
+        };
+    }
 
     let request = &mut asked.request;
     if let Some(field) = field(CARDS) {

@@ -133,16 +133,26 @@ async fn the_probe_measures_what_no_request_shows_and_what_nvml_puts_down_to_nob
         .await?;
         let costs = Costs { overhead: overhead << 20, uncharged: uncharged << 20, foreign_pids };
         assert!(reports.contains(&Report::Measured(costs)), "{reports:?}");
-        assert_eq!(reports.last(), Some(&Report::Proved), "{said}");
+        assert_eq!(reports.last(), Some(&Report::LimitHolds), "{said}");
     }
     Ok(())
 }
 
 #[tokio::test]
 async fn the_probe_needs_little_more_than_a_context_and_says_when_it_has_less() -> Result<()> {
-    for (mib, verdict) in [(200, Report::NoRoom), (400, Report::NoRoom), (432, Report::Proved)] {
+    for (mib, verdict) in [(200, Report::NoRoom), (400, Report::NoRoom), (432, Report::LimitHolds)] {
         assert_eq!(probe(mib, |_| {}).await?.0.last(), Some(&verdict), "{mib}");
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_probe_proves_the_cap_alone_where_a_compute_limit_does_not_hold() -> Result<()> {
+    // The library cannot tell which card a launch is for.
+    let (reports, said) =
+        probe(1536, |driver| _ = driver.faults.insert("cuCtxGetId".into(), Fault::Error(801))).await?;
+    assert!(reports.contains(&Report::Proved) && !reports.contains(&Report::LimitHolds), "{reports:?}");
+    assert!(said.starts_with("a program with a limit of 20% got "), "{said}");
     Ok(())
 }
 

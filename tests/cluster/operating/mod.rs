@@ -27,7 +27,7 @@ struct Site {
 fn spec(node: impl FnOnce(NodeSpec) -> NodeSpec) -> ClusterSpec {
     ClusterSpec::new([node(NodeSpec::new("a").cards(3, "Tesla T4", 16384))])
         .set("enforcement.gracePeriod=3s,agent.recoveryPeriod=10s,webhook.replicas=1,log.format=json")
-        .set("enforcement.computeShares=true,billing.prices.T4=0.5,billing.podLabels={user}")
+        .set("billing.prices.T4=0.5,billing.podLabels={user}")
 }
 
 impl Site {

@@ -19,7 +19,7 @@ use vramshare_dev::chaos;
 #[tokio::test]
 #[ignore = "slow tier"]
 async fn five_minutes_of_churn_without_faults_fail_no_pod() -> Result<()> {
-    let spec = chaos::cluster().set("enforcement.computeShares=true");
+    let spec = chaos::cluster();
     let report = chaos::run_without_faults(spec, 1, Duration::from_secs(300)).await?;
     println!("{report}");
     assert!(report.is_clean() && report.failed.is_empty() && report.pods_run >= 100);

@@ -40,13 +40,24 @@ const CASES: [(&str, &[Pod]); 13] = [
     ("alone, a limit of 80, graphs", &[([0, 80], GRAPHS, 80.0)]),
 ];
 
-async fn rig() -> Result<Rig> {
+pub(super) async fn rig() -> Result<Rig> {
     Rig::new("570.86.15", &[], true).await
 }
 
-async fn last_number(rig: &Rig, library: &str, arguments: &str) -> Result<f64> {
+/// The numbers of `gpu-use`'s last line.
+pub(super) async fn numbers<const N: usize>(rig: &Rig, library: &str, arguments: &str) -> Result<[f64; N]> {
     let said = output(&mut rig.gpu_use(library, arguments)).await?;
-    said.lines().last().and_then(|line| line.parse().ok()).with_context(|| format!("gpu-use said {said:?}"))
+    let words = said.lines().last().unwrap_or_default().split(' ');
+    words
+        .filter_map(|word| word.parse().ok())
+        .collect::<Vec<_>>()
+        .try_into()
+        .ok()
+        .with_context(|| format!("gpu-use said {said:?}"))
+}
+
+async fn last_number(rig: &Rig, library: &str, arguments: &str) -> Result<f64> {
+    numbers(rig, library, arguments).await.map(|[number]| number)
 }
 
 async fn shares(pods: &[Pod]) -> Result<Vec<f64>> {
@@ -63,13 +74,13 @@ async fn shares(pods: &[Pod]) -> Result<Vec<f64>> {
     try_join_all((0..).zip(pods).map(busy)).await
 }
 
-/// The nanoseconds of a launch: with no library, alone, and while taking turns.
+/// The nanoseconds of a launch: with no library, where nobody has asked, and while taking turns.
 async fn launch_costs() -> Result<[f64; 3]> {
     let mut turns = [const { Vec::new() }; 3];
     for _ in 0..TURNS {
         let rig = rig().await?;
         // The second pod has seen the first, which has ended, so it takes turns and is never held.
-        let libraries = [String::new(), rig.taking_turns(0, [0, 100])?, rig.taking_turns(1, [0, 100])?];
+        let libraries = [String::new(), rig.taking_turns(0, [0, 100])?, rig.taking_turns(1, [50, 100])?];
         for (library, turns) in libraries.iter().zip(&mut turns) {
             turns.push(last_number(&rig, library, "launches 300000").await?);
         }
@@ -97,14 +108,16 @@ pub async fn run() -> Result<Vec<Figure>> {
         Figure::new(Row::Compute, "Busy pods together, at least", least, "%").at_least(95.0).with(totals),
     );
     let [without, alone, in_turn] = launch_costs().await?;
-    for (when, with) in [("alone", alone), ("while taking turns", in_turn)] {
+    for (when, with, most) in
+        [("where nobody has asked", alone, 30.0), ("while taking turns", in_turn, 200.0)]
+    {
         let cost = Figure::new(
             Row::Compute,
             format!("The cost on a launch that is not held, {when}"),
             with - without,
             "ns",
         );
-        figures.push(cost.at_most(200.0).with([("with", with), ("without", without)]));
+        figures.push(cost.at_most(most).with([("with", with), ("without", without)]));
     }
     Ok(figures)
 }

@@ -21,8 +21,7 @@ pub const CARDS: usize = 8;
 pub const CARD_GIB: u64 = 16;
 const MODEL: &str = "Tesla T4";
 /// What is off by default.
-const FEATURES: &str =
-    "enforcement.computeShares=true,spellings.hami=true,spellings.kai=true,spellings.nvidia=true";
+const FEATURES: &str = "spellings.hami=true,spellings.kai=true,spellings.nvidia=true";
 
 /// The real node has cards and an agent only if `cards` says so.
 pub fn spec(options: &Options, cards: bool) -> ClusterSpec {

@@ -22,6 +22,7 @@ mod process;
 mod reaction;
 mod replay;
 mod report;
+mod serving;
 mod side;
 mod trace;
 mod waiting;
@@ -63,6 +64,8 @@ pub enum Row {
     Cap,
     /// What busy pods get of a simulated card's time, and the cost of a launch
     Compute,
+    /// A critical server beside training, and small pods together, on a simulated card
+    Serving,
     /// The time to evict for an urgent pod and to bind it, and what choosing and waiting cost
     Preemption,
     /// What a simulated day of an autoscaled pool costs, with and without consolidation
@@ -144,6 +147,9 @@ pub async fn run(options: &Options) -> Report {
     }
     if any(&[Row::Compute]) {
         report.add("compute", compute::run().await);
+    }
+    if any(&[Row::Serving]) {
+        report.add("serving", serving::run().await);
     }
     if any(&[Row::Preemption]) {
         report.add("preemption", preemption::run(options).await);

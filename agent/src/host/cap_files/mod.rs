@@ -275,7 +275,7 @@ mod tests {
                 .prepare_container(
                     uid,
                     Contents {
-                        turns: Some((Terms { pod: 1, guarantee: 0, limit: 1 }, cards)),
+                        turns: Some((Terms { pod: 1, guarantee: 0, limit: 1, is_critical: false }, cards)),
                         ..Default::default()
                     },
                 )

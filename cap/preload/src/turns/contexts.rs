@@ -33,6 +33,8 @@ impl Context {
         let (file, before) = (self.seat.open()?, self.pacer.row);
         let others = self.seat.read_others(&file, &mut self.rows)?;
         let verdict = self.pacer.check(kernel, others, &self.events, self.seat.budget(), system::now());
+        let is_the_only_one = IDS[1].load(Relaxed) == u64::MAX;
+        ALONE_UNTIL.store(if is_the_only_one { self.pacer.alone_until() } else { 0 }, Relaxed);
         if self.pacer.row != before {
             self.seat.show(&file, &self.pacer.row);
         }
@@ -80,6 +82,14 @@ static CONTEXTS: [Locked<Option<&'static mut Context>>; CARDS] = [const { Locked
 /// Each changes only under its context's lock, and under that for adding.
 static IDS: [AtomicU64; CARDS] = [const { AtomicU64::new(u64::MAX) }; _];
 static ADDING: Locked<()> = Locked::new(());
+
+/// While the process has one context, and nobody on its card asks for anything: when it is to look again.
+static ALONE_UNTIL: AtomicU64 = AtomicU64::new(0);
+
+/// Whether a launch can go with no look at its context. A new context is thus noticed only at the next lookout.
+pub fn is_left_alone() -> bool {
+    system::coarse_now() < ALONE_UNTIL.load(Relaxed)
+}
 
 /// `id` is that of this thread's context. `None` if it takes no turns.
 pub fn with<T>(id: u64, work: impl FnOnce(&mut Context) -> T) -> Option<T> {

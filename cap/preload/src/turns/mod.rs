@@ -40,7 +40,10 @@ pub fn launch(kernel: Kernel, streams: [Handle; 2], send: impl FnOnce() -> c_uin
 fn wait_for_turn(kernel: Kernel, stream: Handle) -> Option<(u64, usize, [Handle; 2])> {
     let mut id = 0;
     // SAFETY: null stands for the current context. An id, unlike an address, is never used again.
-    if IS_OFF.load(Relaxed) || unsafe { driver::cuCtxGetId(ptr::null_mut(), &mut id) } != SUCCESS {
+    if IS_OFF.load(Relaxed)
+        || contexts::is_left_alone()
+        || unsafe { driver::cuCtxGetId(ptr::null_mut(), &mut id) } != SUCCESS
+    {
         return None;
     }
     let passes = contexts::with(id, |context| context.pacer.pass(kernel, system::now()));

@@ -1,5 +1,6 @@
 //! What pods get of a card's time, on both kinds of card.
 
+mod latency;
 mod world;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -116,13 +117,13 @@ fn a_pod_that_mostly_pauses_is_hardly_held_and_leaves_its_time_to_the_others() {
 }
 
 #[test]
-fn a_pod_with_no_guarantee_goes_on_beside_a_card_that_is_fully_booked() {
+fn a_pod_with_no_guarantee_keeps_a_tenth_even_of_a_card_that_is_fully_booked() {
     for card in CARDS {
         let mut world =
             World::new(card, [Program::busy(0, [100, 100], SHORT), Program::busy(1, [0, 100], SHORT)]);
         world.run(SECOND);
         let got = world.run(5 * SECOND);
-        assert!(got[0] > 98.0 && got[1] > 0.2 && world.processes[1].longest_hold < 2 * SECOND, "{got:?}");
+        assert!(got[0] > 89.0 && got[1] > 8.5 && world.processes[1].longest_hold < 2 * SECOND, "{got:?}");
     }
 }
 
@@ -215,7 +216,7 @@ impl Timers for Instant {
 
 /// How long a lone pod with a limit of 50% takes over this many launches.
 fn time_for(launches: usize, timers: &Instant) -> Nanos {
-    let mut pacer = Pacer::new(Terms { pod: 0, guarantee: 0, limit: WHOLE / 2 });
+    let mut pacer = Pacer::new(Terms { pod: 0, guarantee: 0, limit: WHOLE / 2, is_critical: false });
     let (budget, kernel, mut now, mut done) = (AtomicU64::new(0), Kernel::new(1, 1), SECOND, 0);
     while done < launches {
         let is_free = pacer.pass(kernel, now);
@@ -252,7 +253,8 @@ proptest! {
         pods in prop::collection::vec((0..=100u64, 0..=150u64, prop::sample::select(&[200 * US, 2 * MS, LONG][..])), 2..5),
         card in prop::sample::select(&CARDS[..]),
     ) {
-        let booked = pods.iter().map(|pod| pod.0).sum::<u64>().max(100);
+        // As in the ledger, pods with no guarantee are left a tenth.
+        let booked = (pods.iter().map(|pod| pod.0).sum::<u64>() * 10).div_ceil(9).max(100);
         let terms: Vec<_> =
             pods.iter().map(|pod| pod.0 * 100 / booked).zip(&pods).map(|(least, pod)| [least, (least + pod.1).clamp(1, 100)]).collect();
         let programs = (0..).zip(&terms).zip(&pods).map(|((number, terms), pod)| Program::busy(number, *terms, pod.2));

@@ -1,5 +1,5 @@
-//! Programs with pacers, on a card, in simulated time. Unlike the simulated driver's, this card can also run contexts in
-//! time slices, as real ones do.
+//! Programs with pacers, on a card, in simulated time. The card runs contexts in time slices, as real ones do, or
+//! kernels in the order of their launches.
 
 use std::{collections::VecDeque, sync::atomic::AtomicU64};
 
@@ -13,12 +13,15 @@ const BOOTED: Nanos = 100 * SECOND;
 const LAUNCH: Nanos = 5 * US;
 const WAKE_UP: Nanos = 80 * US;
 const SLICE: Nanos = 2 * MS;
+const SWITCH: Nanos = 200 * US;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Card {
     /// Kernels run whole, in the order of their launches.
     InOrder,
     TimeSliced,
+    /// The same, and each switch between contexts takes time.
+    Switching,
 }
 
 #[derive(Clone, Debug)]
@@ -35,7 +38,8 @@ pub struct Program {
 impl Program {
     /// The guarantee and the limit are in percent.
     pub fn busy(pod: u64, [guarantee, limit]: [u64; 2], kernel: Nanos) -> Self {
-        let terms = Terms { pod, guarantee: guarantee * WHOLE / 100, limit: limit * WHOLE / 100 };
+        let terms =
+            Terms { pod, guarantee: guarantee * WHOLE / 100, limit: limit * WHOLE / 100, is_critical: false };
         Self {
             terms,
             step: vec![(1, kernel); (20 * MS).div_ceil(kernel) as usize],
@@ -78,6 +82,9 @@ pub struct Process {
     used: Nanos,
     pub longest_hold: Nanos,
     pub timed: usize,
+    step_began: Option<Nanos>,
+    /// How long each step has taken, if the program waits for them.
+    pub steps: Vec<Nanos>,
 }
 
 pub struct World {
@@ -90,6 +97,7 @@ pub struct World {
     launches: u64,
     /// Whose time slice it is, and until when.
     slice: (usize, Nanos),
+    switched_at: Nanos,
 }
 
 impl World {
@@ -105,10 +113,21 @@ impl World {
             used: 0,
             longest_hold: 0,
             timed: 0,
+            step_began: None,
+            steps: Vec::new(),
         };
         let processes: Vec<_> = programs.into_iter().map(process).collect();
         let rows = vec![Row::default(); processes.len()];
-        Self { card, now: BOOTED, processes, rows, budgets: Default::default(), launches: 0, slice: (0, 0) }
+        Self {
+            card,
+            now: BOOTED,
+            processes,
+            rows,
+            budgets: Default::default(),
+            launches: 0,
+            slice: (0, 0),
+            switched_at: 0,
+        }
     }
 
     pub fn now(&self) -> Nanos {
@@ -139,6 +158,7 @@ impl World {
             process.wakes_at = None;
             return;
         }
+        process.step_began.get_or_insert(now);
         let (name, length) = step[process.next];
         let (kernel, mut mark) = (Kernel::new(name, 1), None);
         if !process.pacer.pass(kernel, now) {
@@ -174,11 +194,18 @@ impl World {
             |from: usize| (from..from + count).map(move |at| at % count).filter(|at| first(at).is_some());
         let chosen = match self.card {
             Card::InOrder => ready(0).min_by_key(first),
-            Card::TimeSliced => ready(self.slice.0 + usize::from(self.now >= self.slice.1)).next(),
+            Card::TimeSliced | Card::Switching => {
+                ready(self.slice.0 + usize::from(self.now >= self.slice.1)).next()
+            }
         };
         let Some(at) = chosen else { return self.now = until };
         if at != self.slice.0 || self.now >= self.slice.1 {
-            self.slice = (at, self.now + SLICE);
+            self.switched_at = self.now
+                + if matches!(self.card, Card::Switching) && at != self.slice.0 { SWITCH } else { 0 };
+            self.slice = (at, self.switched_at + SLICE);
+        }
+        if self.now < self.switched_at {
+            return self.now = until.min(self.switched_at);
         }
         let process = &mut self.processes[at];
         let Some(work) = process.queue.front_mut() else { return };
@@ -195,6 +222,7 @@ impl World {
             if process.wakes_at.is_none()
                 && process.queue.len() <= if pause.is_some() { 0 } else { step.len() }
             {
+                process.steps.extend(process.step_began.take().map(|began| until - began));
                 process.wakes_at = Some(until + pause.unwrap_or(0) + LAUNCH);
             }
         }

@@ -107,7 +107,10 @@ extern "C" fn cuCtxGetDevice(device: Out<c_int>) -> c_uint {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxGetId(_current: *mut c_void, id: Out<u64>) -> c_uint {
-    status(|| put(id, current()?.0 as u64))
+    // Every launch asks, so the driver's file is read only once.
+    static FAULT: std::sync::LazyLock<Outcome> =
+        std::sync::LazyLock::new(|| enter("cuCtxGetId", None).map(drop));
+    status(|| FAULT.and_then(|()| put(id, current()?.0 as u64)))
 }
 
 #[unsafe(no_mangle)]

@@ -1,14 +1,13 @@
 //! The part of CUDA's driver interface that runs work. A kernel takes as many nanoseconds as its first argument says.
 //! The one exception is the probe's, which takes no time and computes its answer.
 //!
-//! All streams feed the card's one queue. A process can capture one of them at a time, by the rules of the global mode.
+//! All of a process's streams feed its one queue. A process can capture one of them at a time, by the rules of the global mode.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::AtomicU64;
 
-use driver_sim::queue::{now, wait_until};
+use driver_sim::queue::{self, Point};
 
 use super::cuda::{INVALID_CONTEXT, INVALID_VALUE, current};
 use super::{memory, *};
@@ -23,8 +22,7 @@ const RELAXED: c_int = 2;
 /// A launch blocks while this many of the process's have yet to end.
 const MOST_QUEUED: usize = 1024;
 
-/// When it happens, or 0 until it is recorded.
-type Event<'a> = Option<&'a AtomicU64>;
+type Event = Option<&'static queue::Event>;
 type Params = *const *const u64;
 
 #[repr(C)]
@@ -48,8 +46,8 @@ struct Work {
 }
 
 static CAPTURE: Mutex<Option<Capture>> = Mutex::new(None);
-/// When each launch ends.
-static QUEUED: Mutex<VecDeque<u64>> = Mutex::new(VecDeque::new());
+/// Where each launch ends.
+static QUEUED: Mutex<VecDeque<Point>> = Mutex::new(VecDeque::new());
 static NEXT_HANDLE: AtomicUsize = AtomicUsize::new(0x100);
 
 thread_local! {
@@ -75,7 +73,7 @@ fn launch(stream: usize, work: Option<Work>) -> c_uint {
         computes.into_iter().for_each(memory::triple_and_add);
         let mut queued = lock(&QUEUED);
         if queued.len() == MOST_QUEUED {
-            wait_until(queued.pop_front().unwrap_or(0));
+            queues.wait_for(queued.pop_front().unwrap_or_default());
         }
         queued.push_back(queues.push(minor, nanoseconds));
         Ok(())
@@ -90,9 +88,10 @@ fn check_capture(forbids: impl FnOnce(usize) -> bool) -> Outcome {
     Err(CAPTURE_UNSUPPORTED)
 }
 
-fn time_of(event: Event) -> Outcome<u64> {
+/// `None` for an event that has not been recorded.
+fn read(event: Event) -> Outcome<Option<(Point, Option<u64>)>> {
     check_capture(|_| CAPTURE_MODE.get() != RELAXED)?;
-    Ok(event.ok_or(INVALID_HANDLE)?.load(Ordering::SeqCst))
+    Ok(QUEUES.as_ref().ok_or(INVALID_CONTEXT)?.read(event.ok_or(INVALID_HANDLE)?))
 }
 
 /// # Safety
@@ -159,12 +158,12 @@ extern "C" fn cuStreamCreate(stream: Out<usize>, _flags: c_uint) -> c_uint {
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamSynchronize(_stream: usize) -> c_uint {
     let end = lock(&QUEUED).back().copied();
-    wait_until(end.unwrap_or(0));
+    QUEUES.as_ref().zip(end).inspect(|(queues, end)| queues.wait_for(*end));
     SUCCESS
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuEventCreate(event: Out<&'static AtomicU64>, _flags: c_uint) -> c_uint {
+extern "C" fn cuEventCreate(event: Out<&'static queue::Event>, _flags: c_uint) -> c_uint {
     status(|| put(event, Box::leak(Box::default())))
 }
 
@@ -174,27 +173,32 @@ extern "C" fn cuEventRecord(event: Event, stream: usize) -> c_uint {
         // CUDA would add it to the graph, where it times nothing.
         check_capture(|captured| captured == stream)?;
         let (queues, minor) = queue()?;
-        event.ok_or(INVALID_HANDLE)?.store(queues.end(minor), Ordering::SeqCst);
+        queues.record(minor, event.ok_or(INVALID_HANDLE)?);
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventQuery(event: Event) -> c_uint {
-    status(|| if time_of(event)? <= now() { Ok(()) } else { Err(NOT_READY) })
+    status(|| if let Some((_, None)) = read(event)? { Err(NOT_READY) } else { Ok(()) })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventSynchronize(event: Event) -> c_uint {
-    status(|| time_of(event).map(wait_until))
+    status(|| {
+        read(event)
+            .map(|read| _ = QUEUES.as_ref().zip(read).inspect(|(queues, (point, _))| queues.wait_for(*point)))
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventElapsedTime(milliseconds: Out<f32>, start: Event, end: Event) -> c_uint {
-    status(|| match [time_of(start)?, time_of(end)?] {
-        [0, _] | [_, 0] => Err(INVALID_HANDLE),
-        [start, end] if start.max(end) > now() => Err(NOT_READY),
-        [start, end] => put(milliseconds, (end as i64 - start as i64) as f32 / 1e6),
+    status(|| match [read(start)?, read(end)?] {
+        [None, _] | [_, None] => Err(INVALID_HANDLE),
+        [Some((_, Some(start))), Some((_, Some(end)))] => {
+            put(milliseconds, (end as i64 - start as i64) as f32 / 1e6)
+        }
+        _ => Err(NOT_READY),
     })
 }
 

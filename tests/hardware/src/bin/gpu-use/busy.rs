@@ -4,9 +4,10 @@ use std::time::Instant;
 
 use anyhow::Result;
 use clap::value_parser;
-use vramshare_probe::Cuda;
-
-use super::kernel::{Call, Kernel};
+use vramshare_probe::{
+    Cuda,
+    rounds::{Call, Kernel},
+};
 
 const STEP_MICROSECONDS: u32 = 20_000;
 
@@ -17,8 +18,8 @@ pub struct Options {
     /// The length of each kernel
     #[arg(long, value_name = "MICROSECONDS", default_value_t = 500, value_parser = value_parser!(u32).range(10..=1_000_000))]
     kernel: u32,
-    /// The function that launches it
-    #[arg(long, value_enum, default_value_t = Call::Plain)]
+    /// The function that launches it: plain, per-thread, extended or cooperative
+    #[arg(long, default_value = "plain", value_parser = parse_call)]
     call: Call,
     /// Launch each step's kernels as one graph
     #[arg(long)]
@@ -26,6 +27,16 @@ pub struct Options {
     /// What `round` has printed on the idle card [default: measure it now, which a neighbour can spoil]
     #[arg(long, value_name = "SECONDS")]
     round: Option<f64>,
+}
+
+fn parse_call(name: &str) -> Result<Call, &'static str> {
+    Ok(match name {
+        "plain" => Call::Plain,
+        "per-thread" => Call::PerThread,
+        "extended" => Call::Extended,
+        "cooperative" => Call::Cooperative,
+        _ => return Err("write plain, per-thread, extended or cooperative"),
+    })
 }
 
 pub fn run(cuda: &Cuda, options: &Options) -> Result<()> {

@@ -3,14 +3,14 @@
 #![expect(unsafe_code, reason = "CUDA's interface is C")]
 
 mod busy;
-mod kernel;
+mod serve;
 
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::Parser;
-use vramshare_probe::{Argument, Cuda, MIB, is_out_of_memory};
+use vramshare_probe::{Argument, Cuda, MIB, is_out_of_memory, rounds};
 
 /// Use the first CUDA card
 #[derive(Parser)]
@@ -28,6 +28,8 @@ enum Command {
     Steps { mib: u32, count: u32 },
     /// Keep it busy; print the percentage of its time that this program gets in each second, and last that of the whole run
     Busy(busy::Options),
+    /// Answer one request after another; print the milliseconds of the median and the 99th percentile, and the percentage of its time
+    Serve(serve::Options),
     /// Print the seconds of one round of the kernel that `busy` runs
     Round,
     /// Launch empty kernels, and print the mean nanoseconds of one launch
@@ -72,11 +74,12 @@ fn run(command: Command) -> Result<()> {
             println!("{:?}", (0..count).map(step).collect::<Result<Vec<_>>>()?);
         }
         Command::Busy(options) => busy::run(&cuda, &options)?,
-        Command::Round => println!("{:e}", kernel::Kernel::load(&cuda)?.time_round()?),
+        Command::Serve(options) => serve::run(&cuda, &options)?,
+        Command::Round => println!("{:e}", rounds::Kernel::load(&cuda)?.time_round()?),
         Command::Launches { count } => {
-            let kernel = kernel::Kernel::load(&cuda)?;
+            let kernel = rounds::Kernel::load(&cuda)?;
             let began = std::time::Instant::now();
-            (0..count).try_for_each(|_| kernel.launch(kernel::Call::Plain, 0))?;
+            (0..count).try_for_each(|_| kernel.launch(rounds::Call::Plain, 0))?;
             println!("{:.1}", began.elapsed().as_nanos() as f64 / f64::from(count.max(1)));
         }
     }

@@ -3,7 +3,8 @@
 use std::ffi::CStr;
 
 use anyhow::{Result, ensure};
-use vramshare_probe::{Argument, Cuda, Launch};
+
+use crate::{Argument, Cuda, Launch};
 
 /// Each round needs the result of the one before.
 const SOURCE: &CStr = c".version 6.0
@@ -24,7 +25,7 @@ again:
     ret;
 }";
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy)]
 pub enum Call {
     /// cuLaunchKernel
     Plain,
@@ -88,6 +89,11 @@ impl<'a> Kernel<'a> {
     /// A graph of the launches that `launch` makes.
     pub fn capture(&self, launch: impl FnOnce() -> Result<()>) -> Result<u64> {
         self.cuda.capture(self.stream, launch)
+    }
+
+    /// Until all that it has launched has run.
+    pub fn wait(&self) -> Result<()> {
+        unsafe { self.cuda.call("cuStreamSynchronize", &[self.stream]) }
     }
 
     pub fn launch_graph(&self, graph: u64) -> Result<()> {
