@@ -36,7 +36,11 @@ const ON_CALL: Nanos = 3600 * SECOND;
 /// Beside a critical process, and for it: the pause that it lingers through, and the work between two checks.
 const BRIEF: Nanos = 250 * MICROSECOND;
 /// Beside a critical process, the next launch waits until no more than this is left on the card.
-const AHEAD: Nanos = 300 * MICROSECOND;
+const AHEAD: Nanos = 150 * MICROSECOND;
+/// The driver's switches make a critical process's work end up to this much later than it expects. So may the work that it
+/// has cut in on, of which it allows for this much.
+const SWITCHES: Nanos = 400 * MICROSECOND;
+const CUT_IN_ON: Nanos = 1500 * MICROSECOND;
 /// The longest burst of a small process. It is about one of the driver's time slices.
 const BURST: Nanos = 3 * MILLISECOND;
 /// Progress grows at about the pace of the clock. No row is believed that has gone this many times as fast since the boot.
@@ -63,6 +67,8 @@ pub struct Pacer {
     /// Whether it goes first now, and whether another pod on the card may.
     is_urgent: bool,
     has_critical_neighbour: bool,
+    /// The others' work that was on the card when it last went first.
+    cut_in_on: Nanos,
     /// When its work is expected to end.
     ends: Nanos,
     /// When it last cut in and kept the card, to see whether it has more work.
@@ -104,6 +110,7 @@ impl Pacer {
             credit: Credit::default(),
             is_urgent: false,
             has_critical_neighbour: false,
+            cut_in_on: 0,
             ends: 0,
             tried_at: 0,
             busyness: 0,
@@ -131,7 +138,7 @@ impl Pacer {
             return true;
         }
         let Some(length) = self.lengths.get(kernel) else { return false };
-        let is_covered = self.ends.max(now) + length + self.linger() <= self.row.running_until;
+        let is_covered = self.ends.max(now) + length + self.linger() + self.doubt() <= self.row.running_until;
         if is_covered && self.held_since.is_none() {
             self.note_pause(now);
             self.note_launch(length);
@@ -276,7 +283,7 @@ impl Pacer {
     /// keeps the card until theirs has ended, and sees how soon it launches again.
     fn cut_in(&mut self, others_end: Nanos, now: Nanos) {
         if self.is_urgent {
-            self.ends = self.ends.max(others_end);
+            self.cut_in_on = others_end.saturating_sub(now).clamp(self.cut_in_on, CUT_IN_ON);
         } else if now >= self.tried_at + RECENT / 4 {
             (self.tried_at, self.busyness) = (now, self.busyness.max(1));
             self.ends = self.ends.max(others_end);
@@ -298,10 +305,17 @@ impl Pacer {
     fn hold_card(&mut self, beyond_its_work: Nanos, now: Nanos) {
         let is_stalled = self.held_since.is_some() && self.queue.is_overdue(now);
         self.row.work_ends = self.ends;
-        self.row.running_until =
-            if is_stalled { now } else { (self.ends + beyond_its_work).min(now + LONGEST_HOLD) };
+        self.row.running_until = if is_stalled {
+            now
+        } else {
+            (self.ends + beyond_its_work + self.doubt()).min(now + LONGEST_HOLD)
+        };
         self.row.urgent_until =
             if self.is_urgent { self.row.running_until } else { self.row.urgent_until.min(now) };
+    }
+
+    fn doubt(&self) -> Nanos {
+        if self.is_urgent { SWITCHES + self.cut_in_on } else { 0 }
     }
 
     fn linger(&self) -> Nanos {
@@ -316,6 +330,7 @@ impl Pacer {
         self.paused += now.min(self.row.running_until).saturating_sub(self.ends);
         let pause = now.saturating_sub(self.ends);
         if pause > LINGER[0] {
+            self.cut_in_on = 0;
             self.busyness = (self.busyness - pause as i64).max(BUSYNESS[0]);
             self.row.flags |=
                 if core::mem::take(&mut self.burst) <= BURST && self.row.limit == WHOLE { SMALL } else { 0 };
@@ -352,7 +367,8 @@ impl Pacer {
             self.charge(finished.used as i64 - finished.batch.work as i64, finished.batch.share, budget, now);
         }
         self.ends = match self.queue.expected_end(now) {
-            Some(end) => (end + self.untimed).max(now + 2 * LINGER[0]),
+            Some(end) => (end + self.untimed)
+                .max(now + if self.has_critical_neighbour { AHEAD } else { 2 * LINGER[0] }),
             None => self.ends.clamp(now, now + self.untimed),
         };
 

@@ -174,8 +174,7 @@ fn set_resources(
     asked: &Asked,
     charge: Mib,
 ) -> BTreeMap<String, BTreeMap<String, Replacement>> {
-    let is_itemised =
-        asked.itemised && super::limits::of_guarantee(&asked.request, charge).is_none();
+    let is_itemised = asked.itemised && super::limits::of_guarantee(&asked.request, charge).is_none();
     // A share held in common, or a guarantee, is charged once, to a container that lasts as long as the pod if there is one.
     let mut holders =
         spec.containers.iter().chain(all_containers(spec)).filter(|c| asked.shares.contains_key(&c.name));

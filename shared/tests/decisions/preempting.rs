@@ -70,8 +70,10 @@ fn every_way_of_asking_preempts() {
         assert!(site.runs("urgent"));
     }
 
-    let (mut site, guaranteed) =
-        (site(&[("a", &[16])], &[("idle", "a0", 1, 0)]), Compute::new(Some(Fraction::ONE - Fraction::TENTH), None));
+    let (mut site, guaranteed) = (
+        site(&[("a", &[16])], &[("idle", "a0", 1, 0)]),
+        Compute::new(Some(Fraction::ONE - Fraction::TENTH), None),
+    );
     site.run("busy", "a0", Request { compute: guaranteed, ..gib(1) }, priority(0));
     site.wait("urgent", Request { compute: guaranteed, ..gib(1) }, priority(1));
     assert_eq!(site.preempt(), ["busy"]);

@@ -79,8 +79,8 @@ async fn launch_costs() -> Result<[f64; 3]> {
     let mut turns = [const { Vec::new() }; 3];
     for _ in 0..TURNS {
         let rig = rig().await?;
-        // The second pod has seen the first, which has ended, so it takes turns and is never held.
-        let libraries = [String::new(), rig.taking_turns(0, [0, 100])?, rig.taking_turns(1, [50, 100])?];
+        // The second pod has a limit, so it takes turns, and its empty kernels never reach that.
+        let libraries = [String::new(), rig.taking_turns(0, [0, 100])?, rig.taking_turns(1, [0, 99])?];
         for (library, turns) in libraries.iter().zip(&mut turns) {
             turns.push(last_number(&rig, library, "launches 300000").await?);
         }
