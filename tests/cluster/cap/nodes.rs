@@ -41,7 +41,7 @@ async fn a_node_that_fails_its_proof_says_why_everywhere_and_gets_no_pod_that_re
         .cards(1, "Tesla T4", 16384)
         .driver(|driver| driver.version = "525.147.05".into());
     let cluster = ClusterSpec::new([NodeSpec::new("new").cards(1, "Tesla T4", 8192), old])
-        .set("webhook.replicas=1,enforcement.memoryCap=false")
+        .set("webhook.replicas=1,enforcement.memoryCap=false,enforcement.computeShares=false")
         .start()
         .await?;
     let (plain, asking, strict) =

@@ -68,8 +68,8 @@ impl CapFiles {
         }
     }
 
-    /// Returns the folder, which has everything that the library needs, and links to the libraries beside `libcuda`.
-    /// libcuda loads its compiler by name, and the driver's own folder may have another C library.
+    /// Returns the folder, which has everything that the library needs, and links to `libcuda` and the libraries beside it.
+    /// They are looked for by name, and the driver's own folder may have another C library.
     pub fn prepare_probe(&self, limits: &Limits, libcuda: &Path) -> io::Result<PathBuf> {
         let folder = self.root.join("probe");
         fs::remove_dir_all(&folder).ok();
@@ -78,7 +78,7 @@ impl CapFiles {
         write(&folder.join(file::LIMITS), limits.to_string(), 0o444)?;
         write_table(&folder.join(file::USAGE), usage::BYTES)?;
         for entry in libcuda.parent().into_iter().flat_map(fs::read_dir).flatten().flatten() {
-            if entry.file_name().to_string_lossy().starts_with("libnvidia-") {
+            if entry.path() == libcuda || entry.file_name().to_string_lossy().starts_with("libnvidia-") {
                 symlink(entry.path(), folder.join(entry.file_name()))?;
             }
         }
