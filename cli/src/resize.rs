@@ -114,7 +114,12 @@ pub async fn run(
         ),
     }
     if size * sharing.request.cards.into() < sharing.charged {
-        say(format!("A quota still counts {} for it, until it is created again.", sharing.charged));
+        let why = if sharing.request.compute.guarantee.is_some() {
+            "its first size or its guarantee"
+        } else {
+            "its first size"
+        };
+        say(format!("A quota still counts {} for it, which is {why}.", sharing.charged));
     }
     if before.has_controller {
         say("A pod that replaces it will have the size in its template.");

@@ -178,8 +178,8 @@ async fn after_a_reboot_the_agent_exits_until_it_is_given_a_driver_and_controlle
     let cluster = spec.set("webhook.replicas=1,webhook.nodeSelector.role=system").start().await?;
     // As under NVIDIA's runtime, the agent has the driver's library only if it is given the cards.
     let from_runtime = json!([
-        {"op": "test", "path": "/spec/template/spec/containers/0/args/9", "value": "--driver-root=/driver-root"},
-        {"op": "remove", "path": "/spec/template/spec/containers/0/args/9"},
+        {"op": "test", "path": "/spec/template/spec/containers/0/args/10", "value": "--driver-root=/driver-root"},
+        {"op": "remove", "path": "/spec/template/spec/containers/0/args/10"},
         {"op": "add", "path": "/spec/template/spec/containers/0/env/-", "value": {"name": "LD_LIBRARY_PATH", "value": nvml_sim::INJECTED}},
     ]);
     kubectl(

@@ -46,7 +46,7 @@ async fn every_example_gets_what_it_says() -> Result<()> {
         .copied()
         .flatten()
         .map(|(name, ..)| *name)
-        .chain(["jupyterhub", "kueue", "quota"])
+        .chain(["gpu-operator", "jupyterhub", "kueue", "quota", "scaling"])
         .map(String::from);
     assert_eq!(files.collect::<Result<BTreeSet<_>>>()?, tested.collect());
 
@@ -207,11 +207,11 @@ async fn a_workload_whose_pods_would_be_denied_is_applied_with_a_warning() -> Re
             "{output}"
         );
     }
-    let cores = TestPod::new("w").limit("nvidia.com/gpumem", "1000").limit("nvidia.com/gpucores", "30");
+    let cores = TestPod::new("w").limit("nvidia.com/gpumem", "1000").limit("nvidia.com/priority", "0");
     assert!(
         apply("Job", "batch/v1", json!(cores.job(1)?.spec))
             .await?
-            .contains("nvidia.com/gpucores is not enforced")
+            .contains("nvidia.com/priority is not enforced")
     );
     assert!(!apply("Job", "batch/v1", json!(sized("w", 1).job(1)?.spec)).await?.contains("Warning"));
     Ok(())

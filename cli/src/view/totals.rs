@@ -36,6 +36,8 @@ pub struct Total {
     frees_mib: Option<Mib>,
     /// The namespace's.
     quota_mib: Option<Mib>,
+    #[serde(skip)]
+    has_guarantee: bool,
     /// That of the oldest share.
     age_seconds: Option<u64>,
 }
@@ -78,6 +80,7 @@ pub fn add_up<'a>(
             suggested_mib,
             frees_mib: suggested_mib.map(|size| shares.iter().map(|share| share.booked_mib - size).sum()),
             quota_mib: quotas.get(namespace).copied(),
+            has_guarantee: shares.iter().any(|share| share.compute.guarantee.is_some()),
             age_seconds: shares.iter().filter_map(|share| share.age_seconds).max(),
         }
     };
@@ -130,6 +133,11 @@ pub fn render(totals: &[Total], page: &mut Page) {
     });
     for line in page.table(&shown(header, &is_shown), rows) {
         page.row(&line);
+    }
+    if totals.iter().any(|total| total.has_guarantee && total.quota_mib.is_some()) {
+        page.notes(&[
+            "a quota also counts guarantees of compute; `kubectl get quota` shows what it has counted".into(),
+        ]);
     }
     if totals.iter().any(|total| total.suggested_mib.is_some() && total.age_seconds < Some(YOUNG_SECONDS)) {
         page.notes(&["a suggestion for pods that have run for less than an hour may be too low".into()]);

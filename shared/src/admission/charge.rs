@@ -1,21 +1,20 @@
 //! The `vramshare.io/gpu-mem` to put on a pod. It cannot change later, so a fraction or a guarantee that has no card yet is
 //! charged for the largest card that it could get.
 
-use super::builds::{ASSUMED_CARD, largest_matching};
+use itertools::Itertools;
+
+use super::builds::{ASSUMED_CARD, builds, largest_matching};
 use crate::{
     Mib, Settings,
-    api::{Amount, Request, Shares},
-    cluster::{Cluster, NodeState, PodFacts, is_lasting},
+    api::{Request, Shares},
+    cluster::{Cluster, NodeState, PodFacts, is_lasting, max_gpu_mem},
     ledger::Portion,
+    request::Denial,
 };
-
-fn is_the_same_on_any_card(request: &Request) -> bool {
-    matches!(request.amount, Amount::Memory(_)) && request.compute.guarantee.is_none()
-}
 
 /// By the request alone, for a pod that may go to any node.
 pub fn charge(cluster: &Cluster, request: &Request, settings: &Settings) -> Mib {
-    let largest = (!is_the_same_on_any_card(request)).then(|| largest_matching(cluster, request, settings));
+    let largest = (!request.has_fixed_charge()).then(|| largest_matching(cluster, request, settings));
     request.charge_on(largest.flatten().or(settings.largest_card).unwrap_or(ASSUMED_CARD))
 }
 
@@ -28,7 +27,7 @@ pub fn charge_of(
 ) -> Mib {
     let (Some(sharing), Some(unbound)) = (&pod.sharing, pod.unbound()) else { return Mib::ZERO };
     let request = &sharing.request;
-    if is_the_same_on_any_card(request) {
+    if request.has_fixed_charge() {
         return charge(cluster, request, settings);
     }
     if let Some((node, shares)) = place {
@@ -54,4 +53,25 @@ pub fn charge_of(
         Some(largest) => request.charge_on(largest),
         None => charge(cluster, request, settings),
     }
+}
+
+/// A pod that waits is charged for the largest card that it might get. Without this bound, one large card in the cluster would
+/// have a small pod refused. It lasts for the pod's life, so it goes by the namespace's limits and not by what is left of them.
+/// `None` where the namespace can afford them all.
+pub(super) fn largest_affordable(
+    cluster: &Cluster,
+    namespace: &str,
+    request: &Request,
+    settings: &Settings,
+) -> Result<Option<Mib>, Denial> {
+    let per_pod = cluster.namespace(namespace).map_or(Ok(None), max_gpu_mem)?;
+    let quotas = cluster.quotas().of(namespace).filter_map(|(_, quota)| quota.gpu_mem());
+    let Some(most) = quotas.chain(per_pod).min() else { return Ok(None) };
+    let sizes = builds(cluster, settings).flat_map(|cards| {
+        cards.iter().filter(|card| request.suits(card)).map(|card| card.capacity_mib).dedup().collect_vec()
+    });
+    let sizes = sizes.unique().sorted().collect_vec();
+    // If it can afford none, the refusal is to name the smallest.
+    let largest = sizes.iter().rfind(|size| request.charge_on(**size) <= most).or(sizes.first());
+    Ok(largest.filter(|_| largest != sizes.last()).copied())
 }

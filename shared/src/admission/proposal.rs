@@ -7,7 +7,9 @@ use kube_core::ResourceExt;
 use serde_json::Value;
 
 use super::{
-    borrowing, cautions, charge_of, enforcement, isolation, limits, other_queues, rewrite,
+    borrowing, cautions,
+    charge::largest_affordable,
+    charge_of, enforcement, isolation, limits, other_queues, rewrite,
     strip::{containers, read, strip},
     undoing,
     vet::{fit_aliyun_units, resolve_percentages, vet},
@@ -140,8 +142,13 @@ impl Proposal {
         asked.request.selector.allowed_models = rules.allowed();
         fit_aliyun_units(cluster, pod, asked, settings);
         resolve_percentages(cluster, pod, asked, settings);
-        isolation::apply(cluster, pod, asked, settings)?;
+        isolation::apply(cluster, pod, asked)?;
         enforcement::vet(cluster, pod, asked, settings)?;
+        // These are charged for more than they ask for.
+        if asked.request.isolated || asked.request.compute.guarantee.is_some() {
+            asked.request.selector.max_mib =
+                largest_affordable(cluster, namespace, &asked.request, settings)?;
+        }
         asked.warnings.extend(undoing::warn(pod, asked, settings));
         limits::check_class(cluster, namespace, spec)?;
         limits::check_quotas(cluster, namespace, asked, settings)?;

@@ -25,7 +25,7 @@ pub struct CardSelector {
     /// The least capacity, for a pod that holds its cards alone and has named a size.
     #[serde(skip_serializing_if = "Mib::is_zero")]
     pub min_mib: Mib,
-    /// The most capacity, for an isolated pod whose namespace could not be charged for more.
+    /// The most capacity, for a pod whose namespace could not be charged for a larger card.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_mib: Option<Mib>,
     /// Without this it takes no MIG slice.

@@ -47,6 +47,8 @@ struct Trial<'a> {
     world: &'a World,
     what_if: WhatIf,
     answers: Vec<Answer>,
+    /// What the present workload's placed pods have added to their quota's use.
+    charged: Vec<QuotaUse>,
     now: Timestamp,
 }
 
@@ -55,6 +57,7 @@ pub(super) fn explain(workloads: &[Workload], world: &World, now: Timestamp) -> 
         what_if: WhatIf::new(&world.index, world.settings.policy, now),
         world,
         answers: Vec::new(),
+        charged: Vec::new(),
         now,
     };
     let mut admitted = Vec::new();
@@ -176,12 +179,9 @@ impl Trial<'_> {
             admission::charge_of(self.what_if.cluster(), pod, None, &self.world.settings),
             &pod.resources,
         );
-        let placed = answer
-            .places
-            .iter()
-            .map(|place| QuotaUse::of_pod(place.cards.iter().map(|card| card.mib).sum(), &pod.resources));
-        let need =
-            placed.fold(waiting.times(wanted.saturating_sub(answer.places.len()) as u64), QuotaUse::plus);
+        let placed = std::mem::take(&mut self.charged).into_iter().fold(QuotaUse::default(), QuotaUse::plus);
+        self.what_if.as_mut().change_quota_use(&pod.namespace, |used| used.minus(placed));
+        let need = placed.plus(waiting.times(wanted.saturating_sub(answer.places.len()) as u64));
         let Some(why) = self.what_if.cluster().quotas().refusal(&pod.namespace, need) else {
             return self.what_if.as_mut().change_quota_use(&pod.namespace, |used| used.plus(need));
         };
@@ -196,6 +196,11 @@ impl Trial<'_> {
 
     fn note_place(&mut self, workload: &Admitted, (node, edit): &(String, Edit)) {
         if let Edit::Reserve { reservation, .. } = edit {
+            let (pod, place) = (&workload.first, Some((node.as_str(), &reservation.cards)));
+            let charge = admission::charge_of(self.what_if.cluster(), pod, place, &self.world.settings);
+            let charge = QuotaUse::of_pod(charge, &pod.resources);
+            self.what_if.as_mut().change_quota_use(&pod.namespace, |used| used.plus(charge));
+            self.charged.push(charge);
             // The index holds the place already.
             let no_more = reservation.cards.keys().map(|uuid| (uuid.clone(), Mib::ZERO)).collect();
             self.answers[workload.position].recalls_loans |=

@@ -225,6 +225,11 @@ impl Portion {
 }
 
 impl Request {
+    /// Whether quotas count the same for it on any card.
+    pub fn has_fixed_charge(&self) -> bool {
+        matches!(self.amount, Amount::Memory(_)) && self.compute.guarantee.is_none()
+    }
+
     /// What quotas count for all of its cards, if each has this capacity.
     pub fn charge_on(&self, capacity: Mib) -> Mib {
         Portion::of(self, capacity).charge(capacity) * self.cards.into()

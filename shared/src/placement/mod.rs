@@ -44,6 +44,8 @@ pub struct Picker<'a> {
     neighbours: Neighbours<'a>,
     volumes: Vec<(&'a str, Option<Reach>)>,
     avoid: Vec<&'a str>,
+    /// The most that its cards may be charged.
+    most: Option<Mib>,
     // These two cost a look at many pods, and most questions need neither.
     members: OnceCell<Option<Members<'a>>>,
     quotas: OnceCell<ModelQuotas>,
@@ -62,6 +64,7 @@ impl<'a> Picker<'a> {
             neighbours: Neighbours::new(cluster, pod, &unbound.constraints),
             volumes: cluster.volumes().reaches(&pod.namespace, &unbound.constraints),
             avoid: Vec::new(),
+            most: None,
             members: OnceCell::new(),
             quotas: OnceCell::new(),
         })
@@ -89,8 +92,23 @@ impl<'a> Picker<'a> {
         if let Some((node, claim)) = claims.find(|(node, claim)| self.confirms(&node.name, &claim.cards)) {
             return Some(Placement { node: node.name.clone(), cards: claim.cards.clone() });
         }
-        let (node, cards) = search::best_place(self, policy, scatter)?;
+        let (node, cards) =
+            self.best_within_quota(policy, scatter).or_else(|| search::best_place(self, policy, scatter))?;
         Some(Placement { node: node.name.clone(), cards: node.spec()?.shares(&cards, self.request.amount) })
+    }
+
+    /// For a pod that has yet to be created, and whose charge depends on its cards: the best place that a quota would not refuse.
+    fn best_within_quota(&self, policy: Policy, scatter: Option<u64>) -> Option<(&'a NodeState, Vec<usize>)> {
+        let Self { cluster, pod, .. } = *self;
+        if self.request.has_fixed_charge() || cluster.pods().charge(pod.id()?).is_some() {
+            return None;
+        }
+        let quotas = cluster.quotas().of(&pod.namespace).filter(|(_, quota)| !quota.is_scoped);
+        let left =
+            quotas.filter_map(|(_, quota)| quota.gpu_mem_left()).min()? - cluster.growth(&pod.namespace);
+        let within =
+            Self { most: Some(left), avoid: self.avoid.clone(), ..Self::new(cluster, pod, self.now)? };
+        search::best_place(&within, policy, scatter)
     }
 
     fn members(&self) -> Option<&Members<'a>> {
@@ -102,14 +120,20 @@ impl<'a> Picker<'a> {
     }
 
     fn has_bars(&self) -> bool {
-        self.members().is_some() || !self.quotas().is_empty()
+        self.members().is_some() || self.most.is_some() || !self.quotas().is_empty()
     }
 
     /// Why its group or its namespace keeps the pod off the card at this position, whatever room that has.
     pub fn bar(&self, node: &str, at: usize, card: &Card) -> Option<Reason> {
         let need = self.request.charge_on(card.capacity_mib);
         self.members().and_then(|members| members.bar(node, at, card)).or_else(|| {
-            let left = self.quotas().left(&card.model).filter(|left| *left < need)?;
+            let left = self
+                .quotas()
+                .left(&card.model)
+                .into_iter()
+                .chain(self.most)
+                .min()
+                .filter(|left| *left < need)?;
             Some(Reason::ModelQuota { model: card.model.clone(), left })
         })
     }

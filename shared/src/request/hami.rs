@@ -82,7 +82,7 @@ pub(super) fn read(source: Source<'_>) -> Result<Option<Reading>, Denial> {
     let is_high = priorities.any(|text| quantity::units(text) == Ok(0));
     if is_high && part.is_none() && asked.request.amount != Amount::Whole {
         asked.warnings.push(format!(
-            "{PRIORITY} is not enforced: a pod comes first only within a guarantee, so add {CORES}"
+            "{PRIORITY} is not enforced: it needs a guarantee, so add {CORES}, or use vramshare.io/latency"
         ));
     }
     asked.add_compute(CORES, Compute { critical: is_high && part.is_some(), ..Compute::new(part, part) })?;

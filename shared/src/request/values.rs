@@ -99,7 +99,14 @@ impl<'a> Field<'a> {
             let looks_like_percent =
                 (2_000_000..=100_000_000).contains(&millionths) && !self.text.contains('%');
             let example = if looks_like_percent { format!("{}%", self.text.trim()) } else { "0.5".into() };
-            self.deny("is not above 0 and at most 1", self.write(&example))
+            self.deny(
+                if self.text.contains('%') {
+                    "is not above 0% and at most 100%"
+                } else {
+                    "is not above 0 and at most 1"
+                },
+                self.write(&example),
+            )
         })
     }
 

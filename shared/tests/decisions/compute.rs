@@ -6,6 +6,7 @@ use vramshare_shared::{
     admission::{Admission, Admitted, Proposal, Step},
     api::{Compute, PodRef, Request, Reservation, feature},
     cluster::{Cluster, Outcome},
+    explain::{Question, Verdict, Workload, World},
     ledger::{Arrival, Shortfall},
 };
 
@@ -215,4 +216,40 @@ fn hamis_high_priority_is_critical_within_its_cores() {
         [admit("0", "30"), admit("1", "30"), admit("0", "0")],
         [(true, false), (false, false), (false, true)]
     );
+}
+
+#[test]
+fn a_guarantee_goes_to_a_card_that_its_namespace_can_afford() {
+    let mut site = site(&[40, 16]);
+    site.label_namespace(json!({"vramshare.io/max-gpu-mem": "8Gi"}));
+    assert_eq!(cards_for(&mut site, [guaranteed("p", "50%")]), ["a1"]);
+
+    site.label_namespace(json!({}));
+    site.quota(
+        json!({"requests.vramshare.io/gpu-mem": "20Gi"}),
+        json!({"requests.vramshare.io/gpu-mem": "8Gi"}),
+    );
+    let spread =
+        asking("q", &["1Gi"], json!({"vramshare.io/compute": "40%", "vramshare.io/policy": "spread"}));
+    assert_eq!(cards_for(&mut site, [spread]), ["a1"]);
+}
+
+#[test]
+fn explain_counts_the_guarantees_of_a_workload_against_the_quota() {
+    let verdict = |replicas| {
+        let mut site = site(&[40, 15]);
+        site.quota(json!({"requests.vramshare.io/gpu-mem": "16Gi"}), json!({}));
+        let mut pod = guaranteed("p", "40%");
+        merge(
+            &mut pod,
+            json!({"metadata": {"namespace": "ns", "annotations": {"vramshare.io/policy": "spread"}}}),
+        );
+        let (object, gang, unknown_fields) = Default::default();
+        let (kind, name, pod) = ("Job".into(), "p".into(), crate::support::object(pod));
+        let workloads =
+            vec![Workload { kind, name, replicas: Some(replicas), pod, object, gang, unknown_fields }];
+        let world = World { index: site.cluster, settings: site.settings, tenant: None };
+        world.answer(Question { workloads, ..Default::default() }, at(9)).remove(0).verdict
+    };
+    assert_eq!([1, 3].map(verdict), [Verdict::Fits, Verdict::Denied]);
 }

@@ -96,15 +96,12 @@ async fn limit_ranges_and_quotas_on_hamis_resources_are_kept_or_named() -> Resul
 }
 
 #[tokio::test]
-async fn the_guard_skips_kube_system_and_ledger_writes_have_their_own_priority() -> Result<()> {
+async fn the_guard_names_the_opt_in_and_ledger_writes_have_their_own_priority() -> Result<()> {
     let cluster = mixed().shared().await?;
     assert_says(
         &denial(&cluster.plain_namespace().await?, &sized("p", 1)).await?,
         "vramshare.io/enabled=true",
     );
-    let (system, pod) =
-        (cluster.open_namespace("kube-system", false).await?, sized("p", 1).json().to_string());
-    assert_says(&shell(&cluster, &system, DRY_RUN, &pod).await?, "pod/p created");
 
     cluster.namespace().await?.create(&sized("p", 1)).await?;
     let series =

@@ -139,8 +139,8 @@ async fn prometheus_has_data_for_every_dashboard_query_and_every_metric_that_an_
     // A T4 of 16 GiB costs 0.5 for an hour.
     let of_month =
         |name| format!("sum(increase(vramshare_{name}_total{{namespace='{}'}}[30d]))", site.namespace.name);
-    has_data(&format!("abs(32 * {} / {} - 1) < 0.01", of_month("cost"), of_month("booked_gib_hours")))
-        .await?;
+    let [cost, booked, borrowed] = ["cost", "booked_gib_hours", "borrowed_gib_hours"].map(of_month);
+    has_data(&format!("abs(32 * {cost} / ({booked} + {borrowed}) - 1) < 0.01")).await?;
     site.namespace.create(&TestPod::new("over-quota").gpu_mem("5Gi")).await?;
 
     let dashboard = read("dashboard.json")?;
