@@ -9,7 +9,7 @@ from pod import Failed, Share, card_mib, measure_costs, report, start
 SHARE = 4096
 # How far NVML may be above the share, for each process.
 TOLERANCE = 16
-# How far below it a program may be refused. JAX keeps an eighth of its share free.
+# How far below it a program may be refused. JAX leaves some room for its libraries.
 UNUSED = 512
 
 ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
@@ -18,7 +18,7 @@ POOLED = {ALLOCATOR: "backend:cudaMallocAsync"}
 CHECKS: dict[str, tuple[str, dict[str, str]]] = {
     "torch": ("torch_training", {}),
     # What the agent sets for this share.
-    "jax": ("jax_training", {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.8750"}),
+    "jax": ("jax_training", {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.7500"}),
     "cupy": ("cupy_libraries", {}),
     "torch-compiled": ("torch_compiled", {}),
     "torch-expandable": ("torch_training", {ALLOCATOR: "expandable_segments:True"}),

@@ -11,8 +11,8 @@ use vramshare_shared::{
 
 use super::{cap::share_on, handover::Enforced};
 
-/// A framework's CUDA context and kernels come on top of its fraction.
-const CONTEXT: Mib = Mib::new(512);
+/// A framework's CUDA context and kernels come on top of its fraction. On an H100 the context alone takes 518 MiB.
+const CONTEXT: Mib = Mib::gib(1);
 
 /// The kubelet lets the pod's own variables override these. Where the cards differ in size, each figure is the one that
 /// is safe on all of them.
@@ -84,7 +84,7 @@ mod tests {
         let told = of_share(&held, &cards, gib(4).amount, Unit::GiB, true, &capped());
         assert_eq!(
             [env::BYTES, env::FRACTION, aliyun::DEV].map(|name| &*told[name]),
-            ["4294967296", "0.2500", "14"]
+            ["4294967296", "0.2142", "14"]
         );
     }
 
@@ -95,7 +95,7 @@ mod tests {
             of_share(&started("p", 1, 9), &cards, gib(4).amount, Unit::GiB, true, &Enforced::default());
         let names =
             [env::BYTES, env::FRACTION, "XLA_PYTHON_CLIENT_MEM_FRACTION", aliyun::CONTAINER, aliyun::POD];
-        assert_eq!(names.map(|name| &*told[name]), ["4294967296", "0.2500", "0.2187", "4", "9"]);
+        assert_eq!(names.map(|name| &*told[name]), ["4294967296", "0.2500", "0.1875", "4", "9"]);
     }
 
     #[test]
@@ -104,6 +104,6 @@ mod tests {
         let told = of_share(&started("p", 1, 9), &cards, gib(4).amount, Unit::GiB, true, &capped());
         let names =
             [env::BYTES, env::FRACTION, "XLA_PYTHON_CLIENT_MEM_FRACTION", aliyun::CONTAINER, aliyun::DEV];
-        assert_eq!(names.map(|name| &*told[name]), ["4294967296", "0.8750", "0.8750", "4", "4"]);
+        assert_eq!(names.map(|name| &*told[name]), ["4294967296", "0.7500", "0.7500", "4", "4"]);
     }
 }

@@ -28,7 +28,7 @@ async fn an_unused_loan_costs_the_owner_nothing_and_one_in_use_costs_the_borrowe
     let (namespace, exhaustions) = (cluster.namespace().await?, cluster.node("a").exhaustions()?);
     namespace.run(&borrower("notebook")).await?;
     let seen = namespace.exec("notebook", "main", "gpu-use info; echo $VRAMSHARE_GPU_MEM_FRACTION").await?;
-    assert_eq!(seen, "total 12288 MiB, free 11888 MiB\n0.1250\n");
+    assert_eq!(seen, "total 12288 MiB, free 11888 MiB\n0.0833\n");
     assert!(
         can_take(&namespace, "notebook", 11888).await? && !can_take(&namespace, "notebook", 11890).await?
     );

@@ -60,7 +60,7 @@ async fn a_greedy_pod_is_refused_at_its_share_while_its_neighbour_takes_all_of_i
 
     let seen = "gpu-use info; nvidia-smi; echo $VRAMSHARE_GPU_MEM_FRACTION $XLA_PYTHON_CLIENT_MEM_FRACTION";
     let seen = namespace.exec("greedy", "main", seen).await?;
-    assert_eq!(seen, "total 4096 MiB, free 3696 MiB\n0  Tesla T4  0MiB / 4096MiB\n0.8750 0.8750\n");
+    assert_eq!(seen, "total 4096 MiB, free 3696 MiB\n0  Tesla T4  0MiB / 4096MiB\n0.7500 0.7500\n");
     for prefix in ["sh -c", "env -i /bin/sh -c", "su - nobody -c"] {
         assert_eq!(take(&namespace, "greedy", "main", prefix, 3698).await?, 2, "{prefix}");
         assert_eq!(take(&namespace, "greedy", "main", prefix, 3696).await?, 0, "{prefix}");

@@ -115,8 +115,8 @@ async fn containers_are_told_their_share_and_changing_usage_writes_nothing() -> 
         "XLA_PYTHON_CLIENT_MEM_FRACTION",
     ];
     for (container, wanted) in [
-        ("main", ["4294967296", "0.8750", "true", "0.8750"]),
-        ("tuned", ["2147483648", "0.7500", "false", "unset"]),
+        ("main", ["4294967296", "0.7500", "true", "0.7500"]),
+        ("tuned", ["2147483648", "0.5000", "false", "unset"]),
     ] {
         let env = site.cluster.container_env(&pod, container).await?;
         assert_eq!(names.map(|name| env.get(name).map_or("unset", String::as_str)), wanted);
