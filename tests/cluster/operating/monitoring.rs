@@ -134,14 +134,16 @@ async fn prometheus_has_data_for_every_dashboard_query_and_every_metric_that_an_
     crate::cap::pods::hold(&site.namespace, "borrower", "main", 2048).await?;
     // Latency has a value only where an admission falls between two scrapes.
     site.namespace.create(&TestPod::new("later").gpu_mem("1Gi")).await?;
-    let models = "vramshare.io/models=T4=5Gi";
+    // It leaves enough for the waiter, which would otherwise count as refused and no longer as waiting.
+    let models = "vramshare.io/models=T4=20Gi";
     site.cluster.kubectl(&["annotate", "namespace", &site.namespace.name, models]).await?;
     // A T4 of 16 GiB costs 0.5 for an hour.
     let of_month =
         |name| format!("sum(increase(vramshare_{name}_total{{namespace='{}'}}[30d]))", site.namespace.name);
     let [cost, booked, borrowed] = ["cost", "booked_gib_hours", "borrowed_gib_hours"].map(of_month);
     has_data(&format!("abs(32 * {cost} / ({booked} + {borrowed}) - 1) < 0.01")).await?;
-    site.namespace.create(&TestPod::new("over-quota").gpu_mem("5Gi")).await?;
+    let over_quota = TestPod::new("over-quota").gpu_mem("10Gi").annotation("vramshare.io/cards", "2");
+    site.namespace.create(&over_quota).await?;
 
     let dashboard = read("dashboard.json")?;
     let queries: Vec<_> = texts(&dashboard["panels"], "targets", "expr").collect();
