@@ -15,7 +15,7 @@ use vramshare_shared::api::{AgentState, ViolationKind};
 use crate::{
     decide::{cap, proof},
     options::Options,
-    state::{SharedState, State, Totals},
+    state::{Granted, SharedState, State, Totals},
 };
 
 type Labels = Vec<(&'static str, String)>;
@@ -98,6 +98,12 @@ pub fn render(options: &Options, state: &SharedState, counters: &Counters) -> St
     );
     let pod_loan =
         gauge("pod_loan_bytes", "Memory that a pod has been lent on a card; absent if it may not borrow");
+    let pod_suspended = gauge(
+        "pod_suspended_bytes",
+        "The host's memory that a pod's suspended processes take; absent if it may not be suspended",
+    );
+    let waits_to_wake =
+        gauge("pod_waiting_to_wake", "1 while a suspended pod's call waits for room on its card");
     let pod_peak = gauge("pod_peak_bytes", "The most that a pod has used of any one of its cards");
     let violation = gauge("pod_violation", "1 while a pod is named for using a card beyond a booking");
     let proved = gauge(
@@ -123,6 +129,14 @@ pub fn render(options: &Options, state: &SharedState, counters: &Counters) -> St
         ratio("pod_compute_guarantee_ratio", "The part of a card's time that a pod is guaranteed, if any");
     let limit =
         ratio("pod_compute_limit_ratio", "The most of a card's time that a pod may use, if it has a limit");
+    let mut counter = |name: &str, help: &str| {
+        let family = Family::<Labels, Counter<f64, AtomicU64>>::default();
+        registry.register(name, help, family.clone());
+        move |labels: &Labels, value: f64| _ = family.get_or_create(labels).inc_by(value)
+    };
+    let suspensions = counter("pod_suspensions", "How often a pod has been suspended");
+    let wakes = counter("pod_wakes", "How often one of its processes has woken");
+    let waking = counter("pod_waking_seconds", "For how long those wakes have held its calls");
     let refused_allocations = Family::<Labels, Counter>::default();
     registry.register(
         "pod_refused_allocations",
@@ -175,6 +189,17 @@ pub fn render(options: &Options, state: &SharedState, counters: &Counters) -> St
                     if held.stretch.limit_mib.is_some() || !held.loans.is_empty() {
                         pod_limit(&of_pod, held.limit_on(card).bytes());
                         pod_loan(&of_pod, held.loan(&card.uuid).bytes());
+                    }
+                    let granted = state.grants.as_ref().and_then(|grants| grants.get(&pod.uid));
+                    let may_sleep = |it: &&Granted| {
+                        held.stretch.suspend_after_seconds.is_some() || it.suspension.suspensions > 0
+                    };
+                    if let Some(Granted { suspension, waking_ms, .. }) = granted.filter(may_sleep) {
+                        pod_suspended(&of_pod, suspension.suspended_mib.bytes());
+                        waits_to_wake(&of_pod, suspension.waits_to_wake.into());
+                        suspensions(&of_pod, suspension.suspensions.into());
+                        wakes(&of_pod, suspension.wakes.into());
+                        waking(&of_pod, *waking_ms as f64 / 1000.0);
                     }
                     held.compute.guarantee.inspect(|part| guarantee(&of_pod, part.percent()));
                     held.compute.limit.inspect(|part| limit(&of_pod, part.percent()));

@@ -40,6 +40,8 @@ pub mod label {
     pub const DEFAULT_LIMIT: &str = "vramshare.io/default-gpu-mem-limit";
     /// On a namespace: `false` forbids its pods to borrow.
     pub const BORROWING: &str = "vramshare.io/borrowing";
+    /// On a namespace: for how long a borrower must have been idle to be suspended, such as `10m`.
+    pub const SUSPEND_AFTER: &str = "vramshare.io/suspend-after";
     /// On a pod: its reservation id.
     pub const RESERVATION: &str = "vramshare.io/reservation";
     /// On a node, these too run the agent: Aliyun's label and KubeShare's.
@@ -79,6 +81,8 @@ pub mod annotation {
     pub const LIMIT: &str = "vramshare.io/gpu-mem-limit";
     /// The size that the pod is to be resized to.
     pub const REQUEST: &str = "vramshare.io/gpu-mem-request";
+    /// `false` keeps the pod from being suspended.
+    pub const SUSPEND: &str = "vramshare.io/suspend";
     pub const COMPUTE: &str = "vramshare.io/compute";
     pub const COMPUTE_LIMIT: &str = "vramshare.io/compute-limit";
     pub const LATENCY: &str = "vramshare.io/latency";
@@ -139,6 +143,9 @@ pub const PLACEHOLDERS: &str = "vramshare-placeholders";
 pub const CONDITION: &str = "vramshare.io/Reserved";
 /// The one that says what has become of a new size or limit.
 pub const RESIZED: &str = "vramshare.io/Resized";
+
+/// The one that a pod has once it has been suspended.
+pub const AWAKE: &str = "vramshare.io/Awake";
 
 /// The value of a node's `vramshare.io/node` label. A name may have 253 characters, a label value only 63.
 pub fn node_label_value(node: &str) -> String {

@@ -34,6 +34,13 @@ pub fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> u64 {
     bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
 }
 
+pub fn parse_time(text: &str) -> Result<jiff::SignedDuration, &'static str> {
+    let time = text
+        .parse::<jiff::Span>()
+        .and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()));
+    time.ok().filter(|time| !time.is_negative()).ok_or("write a time with its unit, such as 30m, 2h or 1d")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -89,14 +89,22 @@ def files(terms: Share | Turns | None) -> Iterator[Path]:
         yield Path(name)
 
 
+def ours(program: str, *arguments: str) -> list[str]:
+    libraries = f"{HERE}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    loader = [f"{HERE}/lib/loader", "--library-path", libraries]
+    return [*loader, f"{HERE}/bin/{program}", *arguments]
+
+
+def probe(folder: Path, *task: str) -> subprocess.CompletedProcess[bytes]:
+    libraries = "libcuda.so.1", "libnvidia-ml.so.1"
+    command = ours("vramshare-probe", str(folder), *libraries, *task)
+    return subprocess.run(command, capture_output=True, timeout=60, check=False)
+
+
 def measure_costs() -> tuple[int, int]:
     """What a process takes beyond our count, in bytes: the part that NVML charges to it, and the rest."""
-    libraries = f"{HERE}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}"
-    probe = [f"{HERE}/lib/loader", "--library-path", libraries]
     with files(Share(1536)) as folder:
-        probe += [f"{HERE}/bin/vramshare-probe", str(folder)]
-        probe += ["libcuda.so.1", "libnvidia-ml.so.1"]
-        said = subprocess.run(probe, capture_output=True, timeout=60, check=False)
+        said = probe(folder)
     for line in said.stdout.splitlines():
         if line.startswith(b'{"measured"'):
             costs = json.loads(line)["measured"]

@@ -7,7 +7,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 results=${1:-results}
 [ $# = 0 ] || shift
 # The most telling come first. Managed memory can hang a card, so that part runs only when it is named.
-usual='cap programs full product loads agent compute'
+usual='cap programs full suspend product loads agent compute'
 parts=${*:-$usual}
 
 refuse() {
@@ -30,7 +30,7 @@ results=$(cd "$results" && pwd)
 run() {
     case $1 in
     managed) set -- "$1" sh "$here/cap.sh" "$results" managed ;;
-    programs | full | loads) set -- "$1" python3 "$here/$1.py" "$results" ;;
+    programs | full | suspend | loads) set -- "$1" python3 "$here/$1.py" "$results" ;;
     *) set -- "$1" sh "$here/$1.sh" "$results" ;;
     esac
     part=$1

@@ -13,6 +13,7 @@ pub mod hardware;
 pub mod host;
 pub mod local;
 mod namespace;
+mod notebook;
 mod pod;
 mod pool;
 mod product;

@@ -3,6 +3,7 @@
 
 pub mod lender;
 mod probe;
+mod sleeper;
 mod upkeep;
 
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use vramshare_shared::{
 use vramshare_turns::Terms;
 
 use crate::{
-    decide::{cap, compute, handover::Enforced, proof},
+    decide::{cap, compute, handover::Enforced, proof, suspension},
     host::{
         cap_files::{CapFiles, Contents},
         processes,
@@ -103,7 +104,8 @@ impl MemoryCap {
         // The driver's own limit cannot change.
         let can_stretch = variables.as_ref().is_some_and(Vec::is_empty);
         let grant = can_stretch.then(|| cap::grant(held, cards));
-        let contents = Contents { name: container.into(), limits, grant, turns };
+        let may_sleep = self.state.read(|state| suspension::is_prepared(state, held));
+        let contents = Contents { name: container.into(), limits, grant, may_sleep, turns };
         let _turn = self.writing.lock().await;
         let mounts = spawn_blocking(move || files.prepare_container(&uid, contents)).await?;
         if is_capped && mounts.is_ok() {

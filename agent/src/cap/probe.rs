@@ -14,7 +14,7 @@ use tokio::{
 };
 use tracing::info;
 use vramshare_cap::{CardLimit, Limits, Uuid};
-use vramshare_probe::report::{Costs, Report};
+use vramshare_probe::report::{Costs, Report, SUSPENSION};
 use vramshare_runtime::Backoff;
 use vramshare_shared::text::shorten;
 
@@ -70,6 +70,10 @@ impl Drop for Running {
     }
 }
 
+fn describe(error: anyhow::Error) -> String {
+    shorten(&format!("{error:#}"), 300)
+}
+
 /// What a probe has found, where the memory cap holds.
 struct Proved {
     costs: Costs,
@@ -88,7 +92,8 @@ impl MemoryCap {
                 let is_in_the_way =
                     |state: &State| state.spec().is_some_and(|spec| trial.is_in_the_way(spec));
                 tokio::select! {
-                    outcome = self.probe(&trial) => self.conclude(&trial, outcome),
+                    outcome = self.probe(&trial), if !trial.of_suspension => self.conclude(&trial, outcome),
+                    () = self.prove_suspension(&trial), if trial.of_suspension => {}
                     () = self.state.until(is_in_the_way) => info!("the probe has given way to a pod"),
                 }
                 self.state.set(|state| &mut state.cap.probe_group, None);
@@ -109,9 +114,9 @@ impl MemoryCap {
     async fn allow_retries(&self) {
         let mut backoff = Backoff::new(FIRST_RETRY, LONGEST_RETRY);
         loop {
-            self.state.until(|state| state.cap.failure.is_some() && !state.cap.may_retry).await;
+            self.state.until(|state| state.cap.has_failed() && !state.cap.may_retry).await;
             sleep(backoff.fail()).await;
-            self.state.update(|state| state.cap.may_retry = state.cap.failure.is_some());
+            self.state.update(|state| state.cap.may_retry = state.cap.has_failed());
         }
     }
 
@@ -122,14 +127,16 @@ impl MemoryCap {
 
     fn conclude(&self, trial: &Trial, outcome: anyhow::Result<Option<Proved>>) {
         let driver = trial.driver.clone();
-        let describe = |error: anyhow::Error| shorten(&format!("{error:#}"), 300);
         let mut limit_failure = None;
         let (proof, failure) = match outcome {
             Ok(Some(Proved { costs, limit })) => {
                 let limit_holds = matches!(limit, Some(Ok(())));
                 limit_failure = limit.and_then(Result::err).map(describe);
                 info!(driver, costs.overhead, costs.uncharged, limit_holds, "the memory cap holds");
-                (Some(Proof { driver, library: self.files.digest, limit_holds, costs }), None)
+                (
+                    Some(Proof { driver, library: self.files.digest, limit_holds, suspends: false, costs }),
+                    None,
+                )
             }
             Ok(None) if trial.limit < LARGEST_LIMIT => {
                 info!(limit = %trial.limit, "the probe needs more room");
@@ -151,7 +158,6 @@ impl MemoryCap {
     async fn probe(&self, trial: &Trial) -> anyhow::Result<Option<Proved>> {
         info!(driver = trial.driver, card = trial.card, "proving the memory cap");
         let mut running = self.start_probe(trial)?;
-        self.state.set(|state| &mut state.cap.probe_group, running.child.id());
         let Report::Measured(costs) = running.next().await? else { return Ok(None) };
         if running.next().await? != Report::Proved {
             return Ok(None);
@@ -166,10 +172,36 @@ impl MemoryCap {
         Ok(Some(Proved { costs, limit }))
     }
 
+    /// Whatever it finds, the memory cap's proof stands.
+    async fn prove_suspension(&self, trial: &Trial) {
+        info!(driver = trial.driver, card = trial.card, "proving that a process can be suspended");
+        let failure = match async { self.start_probe(trial)?.next().await }.await {
+            Ok(Report::Suspends) => None,
+            Ok(_) if trial.limit < LARGEST_LIMIT => {
+                return self.state.set(|state| &mut state.cap.too_small, trial.limit);
+            }
+            Ok(_) => Some(format!("no CUDA context fits under a cap of {LARGEST_LIMIT}")),
+            Err(error) => Some(describe(error)),
+        };
+        info!(failure, "the proof of suspending has ended");
+        let proof = self
+            .state
+            .read(|state| state.cap.proof.clone())
+            .map(|it| Proof { suspends: failure.is_none(), ..it });
+        self.record.change(|record| record.cap_proof.clone_from(&proof));
+        let failure = failure.map(|why| (trial.driver.clone(), why));
+        self.state.update(|state| {
+            (state.cap.proof, state.cap.suspension_failure, state.cap.may_retry) = (proof, failure, false)
+        });
+    }
+
     fn start_probe(&self, trial: &Trial) -> anyhow::Result<Running> {
         let (uuid, limit) = (Uuid::parse(&trial.card).context(ODD_UUID)?, trial.limit.bytes());
-        let limits =
-            Limits { cards: vec![CardLimit { uuid, container: limit, pod: limit }], ..Default::default() };
+        let costs = self
+            .state
+            .read(|state| proof::standing(state).filter(|_| trial.of_suspension).map(|it| it.costs));
+        let cards = vec![CardLimit { uuid, container: limit, pod: limit }];
+        let limits = Limits { cards, overhead: costs.unwrap_or_default().total(), ..Default::default() };
         let root = self.options.driver_root.as_deref();
         let libraries = ["libcuda.so.1", "libnvidia-ml.so.1"].map(|name| driver_library(root, name));
         let folder = self.files.prepare_probe(&limits, &libraries[0]);
@@ -181,10 +213,12 @@ impl MemoryCap {
         probe
             .arg(&folder)
             .args(libraries)
+            .args(trial.of_suspension.then_some(SUSPENSION))
             .env("CUDA_VISIBLE_DEVICES", &trial.card)
             .env("CUDA_CACHE_DISABLE", "1");
         probe.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
         let mut child = probe.spawn().context("cannot start the probe")?;
+        self.state.set(|state| &mut state.cap.probe_group, child.id());
         let lines = BufReader::new(child.stdout.take().context("no output")?).lines();
         Ok(Running { child, lines, step: "starting".into() })
     }

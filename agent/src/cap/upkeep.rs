@@ -105,7 +105,7 @@ impl MemoryCap {
                     (limits.filter(|_| damage.is_capped), turns.filter(|_| damage.takes_turns));
                 let grant =
                     (limits.is_some() && !self.options.driver_limit).then(|| cap::grant(held, &cards));
-                Some(Contents { name, limits, grant, turns })
+                Some(Contents { name, limits, grant, may_sleep: damage.may_sleep, turns })
             });
             let contents = contents.context("the pod's reservation is not known")?;
             self.files.write_container(uid, damage.container, contents)?;

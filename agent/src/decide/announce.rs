@@ -7,7 +7,7 @@ use vramshare_shared::{
     plan::Notice,
 };
 
-use super::overuse;
+use super::{overuse, suspension};
 use crate::state::State;
 
 pub fn events(
@@ -71,6 +71,11 @@ pub fn events(
         if let Some((why, pod)) = held.uncapped.filter(|why| earlier != Some(*why)).zip(holder(held)) {
             let (cause, fix) = why.words();
             tell(pod, true, "NotCapped", &format!("the pod {cause}; {fix}"));
+        }
+    }
+    for (old, held) in after.started().filter_map(|held| Some((before.reservation(&held.id)?, held))) {
+        for (reason, message) in suspension::events(&old.suspension, &held.suspension) {
+            holder(held).into_iter().for_each(|pod| tell(pod, false, reason, &message));
         }
     }
     events

@@ -134,7 +134,7 @@ pub fn grant(held: &Reservation, cards: &[Card]) -> Vec<[u64; 2]> {
 /// The request is 0, where the toolkit would take it to be the limit. From Linux 6.14 a request is added to every parent
 /// cgroup, and stays there when the container ends.
 pub fn driver_variables(limits: &Limits, proof: &Proof, has_cgroup_v2: bool) -> Vec<(String, String)> {
-    let release = proof.driver.split('.').next().and_then(|number| number.parse().ok());
+    let release = proof::release(&proof.driver);
     let largest =
         limits.cards.iter().map(|card| Mib::from_bytes_up(card.container + limits.allowance).get()).max();
     let mib = largest.filter(|_| has_cgroup_v2 && release >= Some(DRIVER_WITH_LIMITS));

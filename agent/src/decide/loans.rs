@@ -7,6 +7,7 @@ use vramshare_shared::{
     api::{Card, GpuNodeSpec, Reservation, Stretch},
 };
 
+use super::suspension;
 use crate::state::{Granted, State};
 
 /// A borrower with no work for this long is the first to be evicted.
@@ -34,7 +35,10 @@ pub fn spare(spec: &GpuNodeSpec, card: &Card) -> Spare {
 
 /// Whether the lender must keep looking at a pod's grant.
 pub fn may_change(held: &Reservation, granted: &Granted) -> bool {
-    held.stretch.limit_mib.is_some() || held.resizing().is_some() || granted.cards != held.cards
+    held.stretch.limit_mib.is_some()
+        || held.resizing().is_some()
+        || granted.cards != held.cards
+        || granted.suspension.is_asleep()
 }
 
 /// Writes the sizes that have come into force, the loans, and what each card may lend.
@@ -47,13 +51,19 @@ pub fn note(spec: &mut GpuNodeSpec, state: &State, now: Timestamp) {
         let has_none =
             granted.is_none() && state.pods.get(&uid).is_some_and(|pod| pod.is_admitted && !pod.is_finished);
         held.fixed = has_none && (held.fixed || held.stretch != Stretch::default());
-        let Granted { cards, sizes, is_recalled } = granted.cloned().unwrap_or_default();
+        let Granted { cards, sizes, is_recalled, suspension, overdue_for, .. } =
+            granted.cloned().unwrap_or_default();
+        held.suspension = suspension;
+        if has_none {
+            held.suspension.unsuspendable = suspension::obstacle(state, held, None);
+        }
 
         let is_reached = |new: &Mib| held.cards.keys().all(|uuid| sizes.get(uuid) == Some(new));
         if let Some(new) = held.resizing().filter(is_reached) {
             held.cards.values_mut().for_each(|size| *size = new);
         }
-        let loans = cards.into_iter().map(|(uuid, granted)| (granted - held.on(&uuid), uuid));
+        let loans =
+            cards.into_iter().map(|(uuid, granted)| (granted.max(overdue_for) - held.on(&uuid), uuid));
         held.loans = loans.filter(|(loan, _)| !loan.is_zero()).map(|(loan, uuid)| (uuid, loan)).collect();
         held.recalled = is_recalled && !held.loans.is_empty();
         let idle_on = |uuid| Some(usage.as_ref()?.cards.get(uuid)?.activity.get(&uid)?.idle_seconds);
@@ -89,7 +99,7 @@ mod tests {
         let mut state = state([LocalPod { is_admitted: true, ..pod("p", gib(2)) }]);
         let on_card = |gib| [("GPU-0".to_owned(), Mib::gib(gib))].into();
         let granted =
-            granted.map(|gib| Granted { cards: on_card(gib), sizes: on_card(gib), is_recalled: false });
+            granted.map(|gib| Granted { cards: on_card(gib), sizes: on_card(gib), ..Default::default() });
         state.grants = Some(granted.map(|it| ("p".to_owned(), it)).into_iter().collect());
         let reservations = [vec![Reservation { stretch, ..started("p", 0, 2) }], more].concat();
         let mut spec = GpuNodeSpec {

@@ -17,6 +17,7 @@ pub mod proof;
 pub mod release;
 pub mod repair;
 pub mod start;
+pub mod suspension;
 #[cfg(test)]
 pub mod testing;
 pub mod usage;

@@ -5,6 +5,7 @@ use vramshare_shared::{
     api::{Card, GpuNodeSpec},
 };
 
+use super::suspension;
 use crate::state::{Proof, State};
 
 /// The probe's limit where there is room: a large card's context, and its work.
@@ -20,6 +21,8 @@ pub struct Trial {
     pub driver: String,
     pub card: String,
     pub limit: Mib,
+    /// The memory cap is proved already, and this one tries to suspend a process.
+    pub of_suspension: bool,
 }
 
 /// Whether any pod is to be capped.
@@ -29,6 +32,11 @@ pub fn is_wanted(state: &State) -> bool {
 
 pub fn driver(state: &State) -> Option<&str> {
     state.survey.as_ref()?.driver_version.as_deref()
+}
+
+/// A version's first number.
+pub fn release(driver: &str) -> Option<u32> {
+    driver.split('.').next()?.parse().ok()
 }
 
 /// An earlier library's proof stands until this one has had room for its own.
@@ -53,8 +61,9 @@ pub fn due(state: &State, spec: &GpuNodeSpec) -> Option<Trial> {
     let is_settled = (failure(state).is_some() && !state.cap.may_retry)
         || standing(state).is_some_and(|it| it.library == state.cap.library && is_whole(it));
     // With nothing to prove, no CUDA program is run on the node.
+    let of_cap = (is_wanted(state) || state.compute.is_on) && !is_settled;
     let driver = driver(state)
-        .filter(|_| (is_wanted(state) || state.compute.is_on) && !is_settled && state.has_taken_over())?;
+        .filter(|_| (of_cap || suspension::needs_proof(state, spec)) && state.has_taken_over())?;
     let rooms = if is_untried(state) { spec.rooms_beside(spec.started()) } else { spec.rooms() };
     let unused = |card: &Card| {
         let sighting = state.survey.as_ref()?.cards.iter().find(|it| it.card.uuid == card.uuid)?;
@@ -65,13 +74,14 @@ pub fn due(state: &State, spec: &GpuNodeSpec) -> Option<Trial> {
         .iter()
         .zip(rooms)
         .filter(|(card, _)| card.slice.is_none())
-        .filter_map(|(card, room)| Some((card, room.free.min(unused(card)?))));
+        .filter_map(|(card, room)| Some((card, (room.free - spec.borrowed(card)).min(unused(card)?))));
     let (card, free) = free.max_by_key(|(_, free)| *free)?;
     let limit = LARGEST_LIMIT.min(free - MARGIN);
     (limit > SMALLEST_LIMIT.max(state.cap.too_small)).then(|| Trial {
         driver: driver.into(),
         card: card.uuid.clone(),
         limit,
+        of_suspension: !of_cap,
     })
 }
 
@@ -81,9 +91,9 @@ pub fn is_awaited(state: &State, spec: &GpuNodeSpec) -> bool {
 }
 
 impl Trial {
-    /// Whether pods have started that need its memory. It then ends with no verdict.
+    /// Whether pods have started, or borrowed, that need its memory. It then ends with no verdict.
     pub fn is_in_the_way(&self, spec: &GpuNodeSpec) -> bool {
-        let booked: Mib = spec.started().map(|held| held.on(&self.card)).sum();
+        let booked: Mib = spec.started().map(|held| held.on(&self.card) + held.loan(&self.card)).sum();
         spec.card(&self.card).is_none_or(|card| card.capacity_mib - booked < self.limit + MARGIN)
     }
 }

@@ -27,7 +27,7 @@ pub fn state(pods: impl IntoIterator<Item = LocalPod>) -> State {
 }
 
 pub fn proved(driver: &str, library: u64) -> Proof {
-    Proof { driver: driver.into(), library, limit_holds: true, costs: Default::default() }
+    Proof { driver: driver.into(), library, limit_holds: true, suspends: false, costs: Default::default() }
 }
 
 pub fn gib(gib: u64) -> Request {

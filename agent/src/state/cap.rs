@@ -5,7 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use vramshare_cap::usage::Refusals;
 use vramshare_probe::report::Costs;
-use vramshare_shared::{Mib, api::Shares, memory_cap::MemoryCap};
+use vramshare_shared::{
+    Mib,
+    api::{Shares, Suspension},
+    memory_cap::MemoryCap,
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cap {
@@ -18,7 +22,9 @@ pub struct Cap {
     pub proof: Option<Proof>,
     /// The driver version on which the proof failed, and why.
     pub failure: Option<(String, String)>,
-    /// Whether the pause after that failure is over.
+    /// The same for suspending, where the cap holds.
+    pub suspension_failure: Option<(String, String)>,
+    /// Whether the pause after either failure is over.
     pub may_retry: bool,
     /// The largest limit that the probe has found too small for its work.
     pub too_small: Mib,
@@ -33,6 +39,10 @@ pub struct Cap {
 }
 
 impl Cap {
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some() || self.suspension_failure.is_some()
+    }
+
     /// For a namespace with this label. One that cannot be read caps, though the webhook admits no pod meanwhile.
     pub fn is_on_with(&self, label: Option<&String>) -> bool {
         MemoryCap::of(label.map(String::as_str), self.is_on) != Ok(MemoryCap::Off)
@@ -48,6 +58,11 @@ pub struct Granted {
     pub sizes: Shares,
     /// Whether one of its cards has less unbooked memory than is borrowed and in use.
     pub is_recalled: bool,
+    pub suspension: Suspension,
+    /// What it must be granted to wake, while it is overdue.
+    pub overdue_for: Mib,
+    /// The time of all its wakes.
+    pub waking_ms: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,6 +72,9 @@ pub struct Proof {
     /// Whether a compute limit held too.
     #[serde(default, rename = "limitHolds", skip_serializing_if = "std::ops::Not::not")]
     pub limit_holds: bool,
+    /// Whether a process could be suspended, and woke whole.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub suspends: bool,
     #[serde(flatten)]
     pub costs: Costs,
 }

@@ -8,6 +8,8 @@ pub trait Lender {
     fn ring(&mut self);
     /// Waits for a moment. False once the allocation has waited long enough.
     fn pause(&mut self) -> bool;
+    /// The agent is alive and making room, so the wait begins anew.
+    fn be_patient(&mut self) {}
 }
 
 /// An allocation that is within the pod's limit, and beyond what it may hold now.
@@ -35,7 +37,11 @@ impl Need {
     /// A pod has one open question at a time.
     fn ask(self, lender: &mut impl Lender) -> bool {
         let (Self { usage, grant, card, total, .. }, mut own, mut rung_for) = (self, None, None);
+        let mut pulse = grant.pulse();
         loop {
+            if core::mem::replace(&mut pulse, grant.pulse()) != pulse {
+                lender.be_patient();
+            }
             let (mut open, answered) = (usage.ask(), grant.answered());
             if grant.card(card).ceiling() >= total {
                 return true;

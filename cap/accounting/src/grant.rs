@@ -13,8 +13,12 @@ pub const BYTES: usize = 8 * WORDS;
 /// The latest [`Ask`] that was answered, and the latest that was refused.
 const ANSWERED: usize = 0;
 const REFUSED: usize = 1;
+/// The latest [`Order`].
+const ORDER: usize = 2;
+/// It changes in each round for as long as a question is left open because other pods are being suspended for it.
+const PULSE: usize = 3;
 const HEADER: usize = 8;
-/// The words of each card. Half of them are spare.
+/// The words of each card. Three are spare.
 const CARD: usize = 8;
 
 #[derive(Clone, Copy)]
@@ -23,6 +27,14 @@ enum Word {
     Granted,
     Limit,
     Available,
+    SleptWith,
+}
+
+/// Tells the pod's processes to suspend themselves, if none of them has made a CUDA call for so long.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Order {
+    pub serial: u32,
+    pub idle_seconds: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -50,6 +62,33 @@ impl<'a> Grant<'a> {
 
     pub(crate) fn refused(self) -> Ask {
         Ask(self.0[REFUSED].load(SeqCst))
+    }
+
+    /// `None` before the first, and once it is withdrawn.
+    pub fn order(self) -> Option<Order> {
+        let word = self.0[ORDER].load(SeqCst);
+        Some(Order { serial: (word >> 32) as u32, idle_seconds: word as u32 })
+            .filter(|it| it.idle_seconds != 0)
+    }
+
+    pub fn give_order(self, idle_seconds: u32) {
+        let card = self.card(0);
+        card.set(Word::SleptWith, card.slept_with().max(card.granted()));
+        let serial = (self.0[ORDER].load(SeqCst) >> 32) + 1;
+        self.0[ORDER].store(serial << 32 | u64::from(idle_seconds.max(1)), SeqCst);
+    }
+
+    pub fn withdraw_order(self) {
+        self.0[ORDER].fetch_and(u64::MAX << 32, SeqCst);
+    }
+
+    pub(crate) fn pulse(self) -> u64 {
+        self.0[PULSE].load(SeqCst)
+    }
+
+    /// Keeps the open question's process waiting.
+    pub fn postpone(self) {
+        self.0[PULSE].fetch_add(1, SeqCst);
     }
 
     /// Call it once the pod has been lent what can be.
@@ -84,6 +123,16 @@ impl CardGrant<'_> {
     /// What the pod could hold if it asked now.
     pub fn available(self) -> u64 {
         self.get(Word::Available)
+    }
+
+    /// A sleeper gets back what it had, even if its limit has been lowered since.
+    pub(crate) fn ceiling_for_waking(self) -> u64 {
+        self.get(Word::Ceiling)
+    }
+
+    /// The most that it has been granted at any order.
+    pub(crate) fn slept_with(self) -> u64 {
+        self.get(Word::SleptWith)
     }
 
     pub(crate) fn raise(self, bytes: u64) {

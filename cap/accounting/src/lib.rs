@@ -4,7 +4,8 @@
 //! [`Account`] in that table. Taking memory yields a [`Memory`], which stays charged until its last clone is dropped,
 //! and [`Objects`] keeps those clones wherever the driver keeps a reference.
 //!
-//! The pod's [`Grant`] is how its share changes while it runs, by a loan or by a new size.
+//! The pod's [`Grant`] is how its share changes while it runs, by a loan or by a new size. A pod that may be suspended
+//! also has a [`Sleep`] table.
 
 #![no_std]
 
@@ -16,6 +17,7 @@ pub mod grant;
 pub mod lending;
 mod limits;
 mod objects;
+pub mod sleep;
 pub mod usage;
 
 pub use self::{
@@ -24,6 +26,7 @@ pub use self::{
     grant::Grant,
     limits::{CardLimit, Limits, Uuid},
     objects::{Freed, Handle, Objects},
+    sleep::Sleep,
     usage::{SlotLocks, Usage},
 };
 
@@ -33,6 +36,7 @@ pub mod file {
     pub const LIMITS: &str = "limits";
     pub const USAGE: &str = "usage";
     pub const GRANT: &str = "grant";
+    pub const SLEEP: &str = "sleep";
     /// A named pipe. A byte in it wakes the agent.
     pub const BELL: &str = "bell";
 }

@@ -110,7 +110,7 @@ impl Snapshot<'_> {
         self.0.as_chunks().0.get(at).copied().map_or(0, u64::from_ne_bytes)
     }
 
-    fn slots_used(self) -> usize {
+    pub fn slots_used(self) -> usize {
         self.word(SLOTS_USED).min(SLOTS as u64) as usize
     }
 }
@@ -138,6 +138,12 @@ impl Usage {
             let is_own = self.slot(slot)[0].load(SeqCst) == container;
             [own.saturating_add(if is_own { bytes } else { 0 }), all.saturating_add(bytes)]
         })
+    }
+
+    /// The slots that hold some of a card, each with its bytes. Their processes may have ended.
+    pub fn holders(self, card: usize) -> impl Iterator<Item = (usize, u64)> {
+        let bytes = move |slot| (slot, self.cell(slot, card).load(SeqCst));
+        (0..self.slots_used()).map(bytes).filter(|(_, bytes)| *bytes > 0)
     }
 
     pub fn refusals(self) -> Refusals {

@@ -183,6 +183,7 @@ impl Node {
                     held,
                     asked: open(pod).map(|ask| ask.bytes()),
                     is_quiet,
+                    rest: Default::default(),
                 }
             })
             .collect();
@@ -293,8 +294,14 @@ fn a_loan_that_is_taken_back_is_never_one_that_an_allocation_has_just_used() {
     let ((usage, grant, mut account), is_over) = (start(UNIT, 9 * UNIT), AtomicBool::new(false));
     let round = |asked, lendable| {
         let terms = Terms { size: UNIT, new_size: UNIT, limit: 9 * UNIT, booked: UNIT };
-        let pod =
-            Borrower { terms, grant: grant.card(0), held: &|| usage.held(0, 0)[1], asked, is_quiet: false };
+        let pod = Borrower {
+            terms,
+            grant: grant.card(0),
+            held: &|| usage.held(0, 0)[1],
+            asked,
+            is_quiet: false,
+            rest: Default::default(),
+        };
         lend(&[pod], Spare { unbooked: lendable, lendable });
     };
     let mut short = 0;

@@ -4,18 +4,21 @@ use vramshare_cap::{Lender, file};
 
 use crate::{files::Path, system};
 
-/// In nanoseconds, as is the next. An agent on a busy node is slow, and a refusal can end the program.
+/// In nanoseconds, as are the next. An agent on a busy node is slow, and a refusal can end the program.
 const PATIENCE: u64 = 1_000_000_000;
+/// Once the agent has said that it is making room.
+const LONG_PATIENCE: u64 = 5 * PATIENCE;
 const SHORTEST_PAUSE: u64 = 20_000;
 
 /// For one allocation.
 pub struct Bell {
     began: u64,
+    patience: u64,
 }
 
 impl Bell {
     pub fn new() -> Self {
-        Self { began: system::now() }
+        Self { began: system::now(), patience: PATIENCE }
     }
 }
 
@@ -30,6 +33,10 @@ impl Lender for Bell {
     fn pause(&mut self) -> bool {
         let waited = system::now().saturating_sub(self.began);
         system::sleep((waited.min(PATIENCE) / 16).max(SHORTEST_PAUSE));
-        waited < PATIENCE
+        waited < self.patience
+    }
+
+    fn be_patient(&mut self) {
+        self.patience = system::now().saturating_sub(self.began) + LONG_PATIENCE;
     }
 }

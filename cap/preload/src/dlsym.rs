@@ -7,9 +7,12 @@ use core::{
     ptr,
 };
 
+use vramshare_cap::sleep::Obstacle;
+
 use crate::{
     cuda, linked,
     loader::{DLSYM, Dlsym},
+    suspension,
 };
 
 /// `RTLD_NEXT` and `RTLD_DEFAULT` depend on who calls, so this jumps to the function that [`choose`] gives, and leaves
@@ -35,13 +38,18 @@ unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_v
     );
 }
 
-/// Only a search in one library can be made on the caller's behalf.
+/// Only a search in one library can be made on the caller's behalf. Any other gives the driver's `cuGetProcAddress`, which
+/// hands out functions with no stubs.
 unsafe extern "C" fn choose(handle: *mut c_void, name: *const c_char) -> Dlsym {
     let is_in_a_library = handle != libc::RTLD_NEXT && handle != libc::RTLD_DEFAULT;
     linked::redirect();
     // SAFETY: the caller passes a C string.
-    let is_hooked =
-        is_in_a_library && !name.is_null() && cuda::hook(unsafe { CStr::from_ptr(name) }).is_some();
+    let name = if name.is_null() { c"" } else { unsafe { CStr::from_ptr(name) } };
+    suspension::install(name);
+    let is_hooked = is_in_a_library && cuda::hook(name).is_some();
+    if !is_in_a_library && name.to_bytes().starts_with(b"cuGetProcAddress") {
+        suspension::forbid(Obstacle::Unwatched);
+    }
     DLSYM.next().filter(|_| !is_hooked).unwrap_or(find_and_replace)
 }
 

@@ -4,10 +4,11 @@ use alloc::{boxed::Box, vec};
 use core::{
     ffi::{CStr, c_int},
     fmt::{Display, Write},
+    sync::atomic::AtomicU64,
 };
 
 use arrayvec::ArrayString;
-use vramshare_cap::{Account, Grant, Limits, SlotLocks, Usage, file, grant, usage};
+use vramshare_cap::{Account, Grant, Limits, Sleep, SlotLocks, Usage, file, grant, sleep, usage};
 
 use crate::{
     loader,
@@ -45,18 +46,21 @@ pub fn open() -> Option<(Account, Locks)> {
     let limits = Path::beside(file::LIMITS)?.open(libc::O_RDONLY)?.read(&mut text)?;
     let limits = Limits::parse(str::from_utf8(limits).ok()?)?;
     let (path, grant) = (Path::beside(file::USAGE)?, map_grant());
+    let sleep = || Some(Sleep(map::<{ sleep::WORDS }>(&Path::beside(file::SLEEP)?)?));
     // A process that cannot reach the table is still held to the limits, though by itself.
-    Some(match map(&path) {
-        Some(usage) => (Account::new(limits, usage, grant), Locks(Some(Box::new(path)))),
+    Some(match map::<{ usage::WORDS }>(&path) {
+        Some(usage) => {
+            (Account::new(limits, Usage(usage), grant).with_sleep(sleep()), Locks(Some(Box::new(path))))
+        }
         None => (Account::new(limits, Usage::private(), grant), Locks(None)),
     })
 }
 
-fn map(path: &Path) -> Option<Usage> {
-    let file = path.open(libc::O_RDWR).filter(|file| file.size() >= Some(usage::BYTES))?;
-    let address = file.map(usage::BYTES, libc::PROT_READ | libc::PROT_WRITE)?.keep();
+fn map<const WORDS: usize>(path: &Path) -> Option<&'static [AtomicU64; WORDS]> {
+    let file = path.open(libc::O_RDWR).filter(|file| file.size() >= Some(8 * WORDS))?;
+    let address = file.map(8 * WORDS, libc::PROT_READ | libc::PROT_WRITE)?.keep();
     // SAFETY: the mapping is aligned, long enough and never undone, and any bytes are valid atomics.
-    Some(Usage(unsafe { address.cast().as_ref() }))
+    Some(unsafe { address.cast().as_ref() })
 }
 
 fn map_grant() -> Option<Grant<'static>> {

@@ -4,8 +4,8 @@
 //! allocators. Only managed memory passes by, and is caught at CUDA's own functions. So are launches, for the
 //! compute share. Each of the two applies only where its file lies beside the library.
 //!
-//! It must never break a program. So it has no constructor, thread or open descriptor, needs only glibc 2.17, and passes
-//! on what is not the driver's untouched. `cargo preload` builds it.
+//! It must never break a program. So it has no constructor or open descriptor, and no thread unless its pod may be
+//! suspended. It needs only glibc 2.17, and passes on what is not the driver's untouched. `cargo preload` builds it.
 
 #![no_std]
 #![expect(unsafe_code, reason = "it stands in for functions of the C library")]
@@ -28,6 +28,7 @@ mod loader;
 mod params;
 mod process;
 mod resource_manager;
+mod suspension;
 mod system;
 mod turns;
 mod unified_memory;

@@ -12,6 +12,7 @@ use core::{
 use crate::{
     cuda,
     loader::{DT_STRTAB, DT_SYMTAB, Dynamic},
+    suspension,
     system::{self, Errno, File},
 };
 
@@ -36,6 +37,7 @@ struct Look {
 }
 
 pub fn note_driver() {
+    suspension::install(c"cuInit");
     DRIVER_PID.store(system::pid(), Relaxed);
     redirect();
 }
@@ -83,7 +85,8 @@ unsafe fn redirect_in(object: Dynamic) -> Option<bool> {
         for relocation in list(DT_JMPREL, DT_PLTRELSZ).into_iter().chain(data).flatten() {
             let symbol = &*symbols.add((relocation.r_info >> 32) as usize);
             let is_imported = ADDRESSES.contains(&(relocation.r_info as u32)) && symbol.st_shndx == 0;
-            let Some(ours) = is_imported.then(|| cuda::hook(name(symbol.st_name as usize))).flatten() else {
+            let stand_in = |name| cuda::hook(name).or_else(|| suspension::stub_for_import(name));
+            let Some(ours) = is_imported.then(|| stand_in(name(symbol.st_name as usize))).flatten() else {
                 continue;
             };
             let place = object.base + relocation.r_offset as usize;

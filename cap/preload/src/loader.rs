@@ -12,6 +12,8 @@ use core::{
     sync::atomic::{AtomicPtr, Ordering::Relaxed},
 };
 
+use crate::suspension;
+
 pub const DT_STRTAB: i64 = 5;
 pub const DT_SYMTAB: i64 = 6;
 const DT_GNU_HASH: i64 = 0x6fff_fef5;
@@ -30,6 +32,12 @@ struct Object {
     path: *const c_char,
     dynamic: *const Tag,
     next: Option<&'static Object>,
+}
+
+impl Object {
+    fn dynamic(&self) -> Dynamic {
+        Dynamic { base: self.base, tags: self.dynamic }
+    }
 }
 
 #[repr(C)]
@@ -75,30 +83,75 @@ impl Dynamic {
         Some(ptr::with_exposed_provenance(if address < self.base { address + self.base } else { address }))
     }
 
-    unsafe fn function(self, name: &CStr) -> Option<*mut c_void> {
+    /// A handle of `dlopen` is the object's place in the loader's list.
+    pub unsafe fn of_handle(handle: *mut c_void) -> Self {
+        unsafe { &*handle.cast::<Object>() }.dynamic()
+    }
+
+    pub unsafe fn address(self, symbol: *const libc::Elf64_Sym) -> *mut c_void {
+        let offset = unsafe { (&raw const (*symbol).st_value).read_volatile() };
+        ptr::with_exposed_provenance_mut(self.base.wrapping_add(offset as usize))
+    }
+
+    pub unsafe fn function(self, name: &CStr) -> Option<*mut c_void> {
         let hash =
             name.to_bytes().iter().fold(5381u32, |sum, byte| sum.wrapping_mul(33).wrapping_add(*byte as u32));
         unsafe {
-            let table = self.table::<u32>(DT_GNU_HASH)?;
-            let (symbols, names) =
-                (self.table::<libc::Elf64_Sym>(DT_SYMTAB)?, self.table::<c_char>(DT_STRTAB)?);
+            let table = self.hash_table()?;
+            let mut chain = table.chain((hash as usize).checked_rem(table.bucket_count)?);
+            chain.find(|(own, _)| *own == name).map(|(_, symbol)| self.address(symbol))
+        }
+    }
+
+    /// All that it defines.
+    pub unsafe fn functions(self) -> Option<impl Iterator<Item = Function>> {
+        let table = unsafe { self.hash_table() }?;
+        Some((0..table.bucket_count).flat_map(move |bucket| unsafe { table.chain(bucket) }))
+    }
+
+    unsafe fn hash_table(self) -> Option<HashTable> {
+        unsafe {
+            let (table, symbols, names) =
+                (self.table::<u32>(DT_GNU_HASH)?, self.table(DT_SYMTAB)?, self.table(DT_STRTAB)?);
             let [bucket_count, first_hashed, filter_words] =
                 table.cast::<[u32; 3]>().read().map(|n| n as usize);
-            let buckets = table.add(4 + 2 * filter_words);
-            let first = *buckets.add((hash as usize).checked_rem(bucket_count)?) as usize;
-            for at in (first >= first_hashed.max(1)).then_some(first..)? {
-                let symbol = &*symbols.add(at);
-                let is_function = symbol.st_info & 0xf == STT_FUNC && symbol.st_shndx != 0;
-                if is_function && CStr::from_ptr(names.add(symbol.st_name as usize)) == name {
-                    return Some(ptr::with_exposed_provenance_mut(self.base + symbol.st_value as usize));
-                }
-                // The lowest bit ends a chain.
-                if *buckets.add(bucket_count + at - first_hashed) & 1 == 1 {
-                    break;
-                }
-            }
+            Some(HashTable {
+                symbols,
+                names,
+                buckets: table.add(4 + 2 * filter_words),
+                bucket_count,
+                first_hashed,
+            })
         }
-        None
+    }
+}
+
+/// Its name, and its symbol.
+type Function = (&'static CStr, *const libc::Elf64_Sym);
+
+#[derive(Clone, Copy)]
+struct HashTable {
+    symbols: *const libc::Elf64_Sym,
+    names: *const c_char,
+    buckets: *const u32,
+    bucket_count: usize,
+    first_hashed: usize,
+}
+
+impl HashTable {
+    unsafe fn chain(self, bucket: usize) -> impl Iterator<Item = Function> {
+        let first =
+            Some(unsafe { *self.buckets.add(bucket) } as usize).filter(|it| *it >= self.first_hashed.max(1));
+        // The lowest bit ends a chain.
+        let next = move |at: &usize| {
+            (unsafe { *self.buckets.add(self.bucket_count + at - self.first_hashed) } & 1 == 0)
+                .then_some(at + 1)
+        };
+        iter::successors(first, next).filter_map(move |at| unsafe {
+            let symbol = self.symbols.add(at);
+            let is_function = (*symbol).st_info & 0xf == STT_FUNC && (*symbol).st_shndx != 0;
+            is_function.then(|| (CStr::from_ptr(self.names.add((*symbol).st_name as usize)), symbol))
+        })
     }
 }
 
@@ -117,7 +170,7 @@ impl<F: Copy> Lazy<F> {
     /// The definition that the program would have got without this library.
     pub fn next(&self) -> Option<F> {
         // SAFETY: see the module's comment.
-        let later = || objects().skip(1).map(|object| Dynamic { base: object.base, tags: object.dynamic });
+        let later = || objects().skip(1).map(Object::dynamic);
         self.get_or(|name| later().find_map(|object| unsafe { object.function(name) }))
     }
 
@@ -137,11 +190,24 @@ pub type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void
 pub static DLSYM: Lazy<Dlsym> = Lazy::new(c"dlsym");
 static DLOPEN: Lazy<unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void> = Lazy::new(c"dlopen");
 
-/// One of libcuda's own functions. The program must have loaded it, and it then stays.
+/// The library then stays loaded.
+pub fn open(library: &CStr, flags: c_int) -> Option<*mut c_void> {
+    // SAFETY: it gets a C string.
+    Some(unsafe { DLOPEN.next()?(library.as_ptr(), libc::RTLD_LAZY | flags) }).filter(|it| !it.is_null())
+}
+
+pub fn symbol(library: *mut c_void, name: &CStr) -> Option<*mut c_void> {
+    // SAFETY: it gets a C string, and a handle that is open.
+    DLSYM.next().map(|dlsym| unsafe { dlsym(library, name.as_ptr()) })
+}
+
+/// `None` until the program has loaded it.
+pub fn libcuda() -> Option<*mut c_void> {
+    open(c"libcuda.so.1", libc::RTLD_NOLOAD)
+}
+
+/// One of libcuda's own functions, or its stub where it has one.
 pub fn in_libcuda(name: &CStr) -> Option<*mut c_void> {
-    // SAFETY: both get C strings, and a handle that is open.
-    unsafe {
-        let library = DLOPEN.next()?(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        (!library.is_null()).then_some(DLSYM.next()?).map(|dlsym| dlsym(library, name.as_ptr()))
-    }
+    suspension::install(name);
+    symbol(libcuda()?, name)
 }

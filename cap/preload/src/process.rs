@@ -20,8 +20,8 @@ use crate::{
 };
 
 pub struct Process {
-    account: Account,
-    locks: Locks,
+    pub account: Account,
+    pub locks: Locks,
     pub objects: Objects,
 }
 
@@ -103,7 +103,11 @@ pub fn with<T>(work: impl FnOnce(&mut Process) -> T) -> Option<T> {
         }
         Some(_) => {}
     }
-    let result = state.as_mut().map(work);
+    let result = state.as_mut().map(|process| {
+        let result = work(process);
+        process.account.top_up();
+        result
+    });
     HOLDER.store(0, Release);
     result
 }

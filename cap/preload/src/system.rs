@@ -5,6 +5,7 @@ use core::{
     ffi::{CStr, c_int, c_long, c_short},
     mem,
     ptr::{self, NonNull},
+    sync::atomic::AtomicU32,
 };
 
 /// Makes a system call, and leaves `errno` as it was.
@@ -36,6 +37,19 @@ impl Drop for Errno {
 
 pub fn pid() -> c_long {
     syscall!(SYS_getpid).unwrap_or(1)
+}
+
+pub fn thread_id() -> c_long {
+    syscall!(SYS_gettid).unwrap_or(1)
+}
+
+/// It may also return early.
+pub fn wait_while(word: &AtomicU32, value: u32) {
+    syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG, value, 0usize);
+}
+
+pub fn wake_all(word: &AtomicU32) {
+    syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG, c_int::MAX);
 }
 
 /// Unlike a yield, it also lets a thread of lower priority run.
@@ -70,8 +84,18 @@ pub struct BlockedSignals(u64);
 
 impl BlockedSignals {
     pub fn all() -> Self {
+        Self::block(u64::MAX)
+    }
+
+    /// Not those that a thread raises by itself, nor the C library's two.
+    pub fn of_the_program() -> Self {
+        let own = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGSYS, 32, 33];
+        Self::block(own.into_iter().fold(u64::MAX, |mask, signal| mask & !(1 << (signal - 1))))
+    }
+
+    fn block(mask: u64) -> Self {
         let mut before = 0u64;
-        syscall!(SYS_rt_sigprocmask, libc::SIG_BLOCK, &u64::MAX, &mut before, 8usize);
+        syscall!(SYS_rt_sigprocmask, libc::SIG_BLOCK, &mask, &mut before, 8usize);
         Self(before)
     }
 }
@@ -166,11 +190,14 @@ fn map(length: usize, protection: c_int, flags: c_int, descriptor: c_long) -> Op
     NonNull::new(ptr::with_exposed_provenance_mut(address as usize))
 }
 
+pub fn abort(message: &str) -> ! {
+    syscall!(SYS_write, 2, message.as_ptr(), message.len());
+    // SAFETY: it takes no arguments.
+    unsafe { libc::abort() }
+}
+
 #[cfg(panic = "abort")]
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
-    const MESSAGE: &str = "vramshare: its library has run out of host memory, or has a bug\n";
-    syscall!(SYS_write, 2, MESSAGE.as_ptr(), MESSAGE.len());
-    // SAFETY: it takes no arguments.
-    unsafe { libc::abort() }
+    abort("vramshare: its library has run out of host memory, or has a bug\n")
 }

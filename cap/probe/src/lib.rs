@@ -3,6 +3,7 @@
 #[expect(unsafe_code, reason = "CUDA's interface is C")]
 mod cuda;
 mod meter;
+mod orders;
 pub mod report;
 #[expect(unsafe_code, reason = "CUDA's interface is C")]
 pub mod rounds;
@@ -10,6 +11,7 @@ pub mod rounds;
 pub use self::{
     cuda::{Argument, Cuda, Launch, OUT_OF_MEMORY, is_out_of_memory},
     meter::{Meter, Reading, TOLERANCE},
+    orders::Orders,
 };
 
 pub const MIB: u64 = 1 << 20;

@@ -2,7 +2,7 @@
 //!
 //! It runs itself under the library: a few times to [measure] what a process costs the card, and then, with that cost in
 //! the limits, to [prove] the cap, and last to try a compute [limit]. It takes at most its memory and a little more, even
-//! where the cap does nothing.
+//! where the cap does nothing. With one more argument it tries a [suspension] instead.
 
 #![expect(unsafe_code, reason = "CUDA's interface is C")]
 
@@ -11,6 +11,7 @@ mod kernel;
 mod limit;
 mod measure;
 mod prove;
+mod suspension;
 
 use std::{ffi::OsString, fs, path::Path, process::ExitCode};
 
@@ -18,7 +19,7 @@ use anyhow::{Context, Result, bail};
 use vramshare_cap::{Limits, file};
 use vramshare_probe::{
     MIB, Meter,
-    report::{Report, step},
+    report::{Report, SUSPENSION, step},
 };
 
 use self::capped::Capped;
@@ -29,7 +30,11 @@ fn main() -> ExitCode {
     unsafe { libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 }) };
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     let outcome = run(&arguments).inspect(Report::tell).inspect_err(|error| eprintln!("{error:#}"));
-    if matches!(outcome, Ok(Report::LimitHolds)) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if matches!(outcome, Ok(Report::LimitHolds | Report::Suspends)) {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }
 
 fn run(arguments: &[OsString]) -> Result<Report> {
@@ -43,6 +48,8 @@ fn run(arguments: &[OsString]) -> Result<Report> {
         [task] if task == measure::TASK => capped::work(&meter, libcuda, measure::within),
         [task] if task == prove::TASK => capped::work(&meter, libcuda, prove::run),
         [task] if task == limit::TASK => capped::work(&meter, libcuda, limit::within),
+        [task] if task == SUSPENSION => suspension::from_outside(folder, &meter),
+        [task] if task == suspension::TASK => capped::work(&meter, libcuda, suspension::within),
         _ => bail!("usage: vramshare-probe FOLDER LIBCUDA LIBNVML"),
     }
 }

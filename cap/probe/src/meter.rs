@@ -16,9 +16,11 @@ use crate::MIB;
 /// How far the two may differ.
 pub const TOLERANCE: u64 = 16 * MIB;
 
+const UNREPORTED: &str = "NVML does not report this process's memory";
+
 pub struct Meter {
     nvml: Nvml,
-    folder: PathBuf,
+    pub folder: PathBuf,
     pub card: CardLimit,
     /// What the library charges each process beyond its requests.
     pub overhead: u64,
@@ -70,12 +72,19 @@ impl Meter {
     }
 
     /// In a PID namespace the driver knows this process by another number. It is then the one that is new.
+    pub fn own_pid(&self) -> Result<u32> {
+        let mut pids: Vec<_> = self.processes()?.into_keys().collect();
+        let own = Some(std::process::id()).filter(|own| pids.contains(own));
+        pids.retain(|pid| !self.others.contains(pid));
+        own.or(pids.first().copied().filter(|_| pids.len() == 1)).context(UNREPORTED)
+    }
+
+    pub fn reported(&self, pid: u32) -> Result<Option<u64>> {
+        Ok(self.processes()?.remove(&pid).flatten())
+    }
+
     pub fn read(&self) -> Result<Reading> {
-        let mut processes = self.processes()?;
-        let own = processes.remove(&std::process::id());
-        processes.retain(|pid, _| !self.others.contains(pid));
-        let only_new = processes.values().next().copied().filter(|_| processes.len() == 1);
-        let reported = own.or(only_new).flatten().context("NVML does not report this process's memory")?;
+        let reported = self.reported(self.own_pid()?)?.context(UNREPORTED)?;
         Ok(Reading { counted: self.counted()?, reported })
     }
 

@@ -14,7 +14,12 @@ pub enum Report {
     Proved,
     /// So does a compute limit.
     LimitHolds,
+    /// A process was suspended, and woke whole.
+    Suspends,
 }
+
+/// With this last argument, the probe tries only that.
+pub const SUSPENSION: &str = "suspension";
 
 impl Report {
     pub fn tell(&self) {

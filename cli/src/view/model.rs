@@ -109,6 +109,11 @@ pub struct Holder {
     /// `None` unless it may borrow.
     pub limit_mib: Option<Mib>,
     pub loan_mib: Mib,
+    /// What its suspended processes take of the host's memory.
+    #[serde(skip_serializing_if = "Mib::is_zero")]
+    pub suspended_mib: Mib,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_wake_ms: Option<u32>,
     /// How many allocations the memory cap has refused it, on all its cards. `None` unless it is known to be capped.
     pub refused_allocations: Option<u64>,
     /// Why it is not capped, if it should be.
@@ -135,6 +140,8 @@ pub enum State {
     Reserved,
     Started,
     Borrowing,
+    Suspended,
+    Waking,
     OverShare,
     WrongCard,
 }
@@ -242,6 +249,8 @@ impl Holder {
             Some(share) if used_mib.map_or(reported.is_some(), |used| used > *share + lent) => {
                 State::OverShare
             }
+            Some(_) if held.suspension.waits_to_wake => State::Waking,
+            Some(_) if held.suspension.is_asleep() => State::Suspended,
             Some(share) if used_mib > Some(*share) => State::Borrowing,
             Some(_) => State::Started,
         };
@@ -255,6 +264,8 @@ impl Holder {
             peak_mib: usage.and_then(|usage| usage.peaks.get(held.uid()?).copied()),
             limit_mib: (!held.reach(card).is_zero()).then(|| held.limit_on(card)),
             loan_mib: held.loan(&card.uuid),
+            suspended_mib: held.suspension.suspended_mib,
+            last_wake_ms: (held.suspension.wakes > 0).then_some(held.suspension.last_wake_ms),
             refused_allocations: usage.and_then(|usage| usage.capped.get(held.uid()?).copied()),
             uncapped: held.uncapped,
             compute: held.compute,

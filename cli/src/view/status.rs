@@ -341,6 +341,8 @@ fn describe(pod: &Holder) -> String {
         State::OverShare => ": over its share",
         State::WrongCard => ": not its card",
         State::Borrowing => ": borrowing",
+        State::Suspended => &format!(": suspended, with {} on the host", pod.suspended_mib),
+        State::Waking => &format!(": waits to wake, with {} on the host", pod.suspended_mib),
         State::Reserved | State::Started => "",
     };
     let compute = if pod.compute.is_none() { String::new() } else { format!(" with {}", pod.compute) };

@@ -5,12 +5,16 @@ use std::{cmp::Reverse, collections::HashMap, process::ExitCode};
 use anyhow::Result;
 use comfy_table::Cell;
 use itertools::Itertools;
-use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp};
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde::Serialize;
 use vramshare_shared::api::CardName;
-use vramshare_shared::{Fraction, names::label, text::count};
+use vramshare_shared::{
+    Fraction,
+    names::label,
+    text::{count, parse_time},
+};
 
 use super::{
     model::{Holder, NodeView, State},
@@ -24,7 +28,7 @@ use crate::{
     output::{self, Page, age, bar, cell, percent_cell, state_cell},
 };
 
-const HEADER: [&str; 18] = [
+const HEADER: [&str; 20] = [
     "NAMESPACE",
     "POD",
     "CARD",
@@ -33,6 +37,8 @@ const HEADER: [&str; 18] = [
     ">LOAN",
     ">USED",
     ">PEAK",
+    ">ON HOST",
+    ">WOKE IN",
     "OF SHARE",
     "STATE",
     "CAP",
@@ -80,11 +86,6 @@ enum Order {
 enum Grouping {
     Namespace,
     Owner,
-}
-
-fn parse_time(text: &str) -> Result<SignedDuration, &'static str> {
-    let time = text.parse::<Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
-    time.ok().filter(|time| !time.is_negative()).ok_or("write a time with its unit, such as 30m, 2h or 1d")
 }
 
 #[derive(Default, Serialize)]
@@ -230,6 +231,8 @@ fn render(top: &Top, namespace: Option<&str>, idle: Option<SignedDuration>, page
         ">BUSY" => idle.is_none() && any(|pod| pod.utilization_percent.is_some()),
         ">LIMIT" | ">LOAN" => any(|pod| pod.limit_mib.is_some() || !pod.loan_mib.is_zero()),
         ">PEAK" => any(|pod| pod.peak_mib.is_some()),
+        ">ON HOST" => any(|pod| !pod.suspended_mib.is_zero()),
+        ">WOKE IN" => any(|pod| pod.last_wake_ms.is_some()),
         ">COMPUTE" => any(|pod| !pod.compute.is_none()),
         ">IDLE" => page.is_wide || idle.is_some(),
         ">AGE" => any(|pod| pod.age_seconds.is_some()),
@@ -263,7 +266,7 @@ impl Row {
         CardName { index: self.card, slice: self.slice }
     }
 
-    fn cells(&self, is_wide: bool, longest_name: usize) -> [Cell; 18] {
+    fn cells(&self, is_wide: bool, longest_name: usize) -> [Cell; 20] {
         let (Self { pod, node, uuid, .. }, card) = (self, self.card());
         // Clouds name nodes by their full DNS names, of which the first part tells them apart.
         let is_address = node.split('.').all(|part| part.parse::<u8>().is_ok());
@@ -277,6 +280,8 @@ impl Row {
             if pod.loan_mib.is_zero() { cell("-") } else { cell(pod.loan_mib) },
             pod.used_mib.map_or(cell("-"), cell),
             pod.peak_mib.map_or(cell("-"), cell),
+            if pod.suspended_mib.is_zero() { cell("-") } else { cell(pod.suspended_mib) },
+            pod.last_wake_ms.map_or(cell("-"), |ms| cell(format!("{:.1}s", f64::from(ms) / 1000.0))),
             cell(pod.used_mib.map_or("-".to_owned(), |used| bar(used, pod.booked_mib))),
             match pod.state {
                 _ if self.card_failure.is_some() => state_cell("CardFailed", false),

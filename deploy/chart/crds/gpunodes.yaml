@@ -370,6 +370,11 @@ spec:
                     idle:
                       description: "While it is recalled: the pod has had no work for a minute."
                       type: boolean
+                    lastWakeMs:
+                      description: How long the latest of those calls was held.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
                     limitMib:
                       description: How much of each card the pod may hold, with what it borrows.
                       format: int64
@@ -391,6 +396,11 @@ spec:
                       type: integer
                     namespace:
                       type: string
+                    overdue:
+                      description: >-
+                        It has waited for so long that the memory counts as its loan, and other
+                        borrowers may be evicted for it.
+                      type: boolean
                     owner:
                       description: |-
                         Until it starts: a digest of the pod's controller or labels. The pod may not exist yet, so this and the
@@ -430,6 +440,24 @@ spec:
                       minimum: 0.0
                       nullable: true
                       type: integer
+                    suspendAfterSeconds:
+                      description: >-
+                        After so long with no CUDA call, the pod may be suspended for another that
+                        wants its loan.
+                      format: int64
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    suspendedMib:
+                      description: What the pod's suspended processes have moved to the host's memory.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    suspensions:
+                      description: How often it has been suspended.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
                     uncapped:
                       description: "Set while a pod that is to be capped is not: StartedWithout, FilesLost or Bypassed."
                       nullable: true
@@ -444,6 +472,10 @@ spec:
                         The pod was bound with no reservation here, or a withdrawn one. A change of the node's labels that shuts it
                         out may be under way, so the agent waits for the reconciler to confirm the pod.
                       type: boolean
+                    unsuspendable:
+                      description: Why the pod cannot be suspended.
+                      nullable: true
+                      type: string
                     violation:
                       description: >-
                         Set while the pod is outside its share for longer than the grace period, or
@@ -471,6 +503,14 @@ spec:
                       - seenAt
                       - usedMib
                       type: object
+                    waitsToWake:
+                      description: A CUDA call waits, because the card has no room for the pod to wake.
+                      type: boolean
+                    wakes:
+                      description: How often one of its processes has woken.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
                     withdrawnAt:
                       description: >-
                         When the reconciler began to take it back. The memory stays held until the pod

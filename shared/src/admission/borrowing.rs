@@ -38,6 +38,8 @@ pub(super) fn vet(cluster: &Cluster, pod: &Pod, asked: &mut Asked) -> Result<(),
     let (wish, request) = (Wish::of(pod.metadata.annotations.as_ref())?, &asked.request);
     let wish = Wish { limit: wish.limit.or(asked.limit), ..wish };
     check(cluster, namespace, request, wish)?;
+    Wish::stays_awake(pod.metadata.annotations.as_ref())?;
+    cluster.suspend_after(namespace)?;
     if let Some(size) = wish.size {
         asked.warnings.push(format!(
             "the pod starts with {request}, and {} then resizes it to {size}",

@@ -227,7 +227,12 @@ fn facts(pod: &Pod, asked: &Asked, id: &str) -> PodFacts {
     let mut facts = PodFacts::proposed(&pod, id, asked.request.clone());
     let wish = Wish { limit: asked.limit, ..facts.wish() };
     if let Some(sharing) = facts.sharing.as_mut().filter(|_| asked.limit.is_some()) {
-        sharing.stretching = Some(Box::new(Stretching { wish: Ok(wish), condition: None }));
+        sharing.stretching = Some(Box::new(Stretching {
+            wish: Ok(wish),
+            condition: None,
+            stays_awake: Wish::stays_awake(pod.metadata.annotations.as_ref()) != Ok(false),
+            awake: None,
+        }));
     }
     facts
 }

@@ -17,6 +17,7 @@ mod request;
 mod reservation;
 mod selector;
 mod stretch;
+mod suspension;
 pub mod ticket;
 mod unknown;
 mod violation;
@@ -32,6 +33,7 @@ pub use self::{
     reservation::{PodRef, Reservation, Shares, Stray},
     selector::{CardSelector, ModelPattern, Slices},
     stretch::{Resize, ResizeReason, Stretch},
+    suspension::{Awake, AwakeReason, Suspension},
     unknown::{UnknownFields, UnknownValue},
     violation::{Uncapped, Violation, ViolationKind},
 };

@@ -11,6 +11,7 @@ use super::{
     compute::Compute,
     request::{Amount, Request},
     stretch::Stretch,
+    suspension::Suspension,
     unknown::UnknownFields,
     violation::{Uncapped, Violation},
 };
@@ -85,6 +86,8 @@ pub struct Reservation {
     #[serde(default, skip_serializing_if = "is_default")]
     pub fixed: bool,
     #[serde(flatten)]
+    pub suspension: Suspension,
+    #[serde(flatten)]
     #[schemars(skip)]
     pub unknown: UnknownFields,
 }
@@ -128,6 +131,7 @@ impl Reservation {
             recalled: false,
             idle: false,
             fixed: false,
+            suspension: Suspension::default(),
             unknown: UnknownFields::default(),
         }
     }

@@ -19,6 +19,9 @@ pub struct Stretch {
     /// The pod cannot be evicted, so what it has already borrowed counts as booked.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub protected: bool,
+    /// After so long with no CUDA call, the pod may be suspended for another that wants its loan.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suspend_after_seconds: Option<u32>,
 }
 
 /// The pod condition `vramshare.io/Resized`.

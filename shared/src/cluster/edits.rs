@@ -80,11 +80,13 @@ pub enum Outcome {
 impl Cluster {
     /// Holds a placement until [`Self::let_go`], and returns the edit that makes it last.
     pub fn hold(&mut self, pod: &Arc<PodFacts>, placement: &Placement, now: Timestamp) -> Edit {
-        let lends = |_: &Mib| {
-            self.node(&placement.node).and_then(|node| node.spec()).is_some_and(|spec| spec.lends())
-        };
+        let lends = self.node(&placement.node).and_then(|node| node.spec()).is_some_and(|spec| spec.lends());
         let mut reservation = Reservation {
-            stretch: Stretch { limit_mib: self.limit_for(pod).0.filter(lends), ..Default::default() },
+            stretch: Stretch {
+                limit_mib: self.limit_for(pod).0.filter(|_| lends),
+                suspend_after_seconds: self.suspend_after_for(pod).ok().flatten().filter(|_| lends),
+                ..Default::default()
+            },
             priority: pod.priority,
             owner: pod.owner.clone(),
             cpu_milli: pod.resources.cpu_milli,

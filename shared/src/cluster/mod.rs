@@ -23,6 +23,7 @@ mod quotas;
 mod resources;
 mod status;
 mod stretching;
+mod suspending;
 mod verdicts;
 mod volumes;
 

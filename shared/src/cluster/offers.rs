@@ -26,6 +26,7 @@ pub struct Offer {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Lending {
+    /// At least what its largest sleeper needs to wake.
     pub borrowed: Mib,
     /// The most that all of its pods may borrow.
     pub reach: Mib,
@@ -33,10 +34,12 @@ pub struct Lending {
 
 impl Lending {
     fn of(node: &NodeState) -> Box<[Self]> {
-        let borrowers =
-            node.reservations().filter(|held| held.stretch.limit_mib.is_some() || !held.loans.is_empty());
+        let borrowers = node.reservations().filter(|held| {
+            held.stretch.limit_mib.is_some() || !held.loans.is_empty() || held.suspension.is_asleep()
+        });
         let on = |card: &Card| Self {
-            borrowed: borrowers.clone().map(|held| held.borrowed(&card.uuid)).sum(),
+            borrowed: (borrowers.clone().map(|held| held.loan_to_wake(&card.uuid)))
+                .fold(borrowers.clone().map(|held| held.borrowed(&card.uuid)).sum(), Mib::max),
             reach: borrowers.clone().map(|held| held.reach(card)).sum(),
         };
         borrowers.clone().next().and(node.spec()).iter().flat_map(|spec| &spec.cards).map(on).collect()

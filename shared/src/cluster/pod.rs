@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Mib,
-    api::{Condition, Request, Resize, affinity::Terms, annotations, ticket::Ticket},
+    api::{Awake, Condition, Request, Resize, affinity::Terms, annotations, ticket::Ticket},
     containers::{all_containers, charged, is_sidecar},
     names::{self, label},
     request::{Denial, Gang, JOB_SET, REPLICATED_JOB, Wish},
@@ -110,6 +110,8 @@ pub struct Sharing {
 pub struct Stretching {
     pub wish: Result<Wish, Denial>,
     pub condition: Option<Resize>,
+    pub stays_awake: bool,
+    pub awake: Option<Awake>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -235,8 +237,11 @@ impl PodFacts {
         };
         let (wish, resize) =
             (Wish::of(meta.annotations.as_ref()), condition(status, names::RESIZED).map(Resize::of));
-        let stretching = (wish != Ok(Wish::default()) || resize.is_some())
-            .then(|| Box::new(Stretching { wish, condition: resize }));
+        let awake = condition(status, names::AWAKE).map(Awake::of);
+        let stretching = (wish != Ok(Wish::default()) || resize.is_some() || awake.is_some()).then(|| {
+            let stays_awake = Wish::stays_awake(meta.annotations.as_ref()) != Ok(false);
+            Box::new(Stretching { wish, condition: resize, stays_awake, awake })
+        });
         // The replacement of a pod that has been resized would have the old size.
         let may_move = annotated(names::annotation::REQUEST).is_none()
             && facts.is_replica

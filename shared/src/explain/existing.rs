@@ -73,6 +73,13 @@ pub fn explain_pod(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
     answer
         .warnings
         .extend(resize.map(|it| it.message.clone()).filter(|said| !said.ends_with(Resize::IN_FORCE)));
+    let awake = facts.stretching().and_then(|it| it.awake.as_ref());
+    answer.warnings.extend(awake.filter(|it| !it.is_awake()).map(|it| it.message.clone()));
+    let unsuspendable = (world.and_then(|world| world.index.suspend_after_for(&facts).err()))
+        .or_else(|| held?.1.suspension.unsuspendable.clone());
+    answer.warnings.extend(
+        unsuspendable.filter(|_| facts.sharing.is_some()).map(|why| format!("it is never suspended: {why}")),
+    );
     if facts.has_unreadable_ticket {
         answer
             .warnings

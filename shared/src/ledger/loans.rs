@@ -33,9 +33,18 @@ impl Reservation {
 
     /// How much it may borrow at most.
     pub fn reach(&self, card: &Card) -> Mib {
-        self.booked_on(&card.uuid)
-            .filter(|_| !self.fixed)
-            .map_or(Mib::ZERO, |booked| self.limit_on(card) - booked)
+        // A sleeper gets back what it had, even if its limit has been lowered since.
+        let slept = self
+            .suspension
+            .is_asleep()
+            .then(|| self.on(&card.uuid) + self.loan(&card.uuid) + self.suspension.suspended_mib);
+        let most = self.limit_on(card).max(slept.unwrap_or_default().min(card.capacity_mib));
+        self.booked_on(&card.uuid).filter(|_| !self.fixed).map_or(Mib::ZERO, |booked| most - booked)
+    }
+
+    /// The least that it must borrow to wake.
+    pub fn loan_to_wake(&self, uuid: &str) -> Mib {
+        self.booked_on(uuid).map_or(Mib::ZERO, |booked| self.suspension.suspended_mib - booked)
     }
 
     /// Whether this size on each card is more than it has booked.

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
-    api::{Condition, Resize, annotations::Annotations},
+    api::{Awake, Condition, Resize, annotations::Annotations},
     cluster::{Edit, PodFacts},
     pools::Placeholder,
 };
@@ -35,6 +35,10 @@ pub enum Action {
     ShowResize {
         pod: Arc<PodFacts>,
         condition: Resize,
+    },
+    ShowAwake {
+        pod: Arc<PodFacts>,
+        condition: Awake,
     },
     /// Tell a pod that its reservation is being taken back.
     Moving {

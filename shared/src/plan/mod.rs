@@ -15,6 +15,7 @@ mod nodes;
 mod pins;
 mod recalling;
 mod scale_up;
+mod sleeping;
 mod stretching;
 mod waiting;
 

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::{Action, Notice};
 use crate::{
     Mib,
-    api::{Card, GpuNodeSpec, Reservation},
+    api::{Card, GpuNodeSpec, Reservation, Suspension},
     cluster::{Cluster, NodeState, PodFacts, Presence},
     placement::Picker,
 };
@@ -42,6 +42,7 @@ pub(super) fn evictions(
         let is_coming = |held: &&Reservation| {
             held.cards.contains_key(&card.uuid)
                 && (held.resizing().is_some()
+                    || held.suspension.overdue
                     || running(held).is_none_or(|pod| pod.awaits_kubelet_since.is_some()))
         };
         let card = &as_it_counts(spec, card, staying.iter().any(is_coming));
@@ -65,7 +66,8 @@ fn as_it_counts(spec: &GpuNodeSpec, card: &Card, is_awaited: bool) -> Card {
 
 type Borrower<'a> = (&'a Reservation, &'a Arc<PodFacts>);
 
-/// The idle ones go first, then those of the lowest priority, then the largest loans. Nobody goes who need not.
+/// The idle ones go first, then those of the lowest priority, then the largest loans. A sleeper that wants its
+/// memory back goes last, and nobody goes who need not.
 fn victims<'a>(card: &Card, staying: &[&Reservation], mut victims: Vec<Borrower<'a>>) -> Vec<Borrower<'a>> {
     let is_enough = |victims: &[Borrower<'_>]| {
         card.debt(staying.iter().copied().filter(|held| victims.iter().all(|(it, _)| it.id != held.id)))
@@ -74,7 +76,9 @@ fn victims<'a>(card: &Card, staying: &[&Reservation], mut victims: Vec<Borrower<
     if !is_enough(&victims) {
         return Vec::new();
     }
-    victims.sort_by_key(|(held, pod)| (!held.idle, pod.priority, Reverse(held.borrowed(&card.uuid))));
+    victims.sort_by_key(|(held, pod)| {
+        (held.suspension.overdue, !held.idle, pod.priority, Reverse(held.borrowed(&card.uuid)))
+    });
     for at in (0..victims.len()).rev() {
         let spared = victims.remove(at);
         if !is_enough(&victims) {
@@ -86,11 +90,17 @@ fn victims<'a>(card: &Card, staying: &[&Reservation], mut victims: Vec<Borrower<
 
 fn notice(node: &NodeState, card: &Card, held: &Reservation) -> Notice {
     let (size, loan) = (held.on(&card.uuid), held.loan(&card.uuid));
+    let (place, minutes) = (format!("card {}/{}", node.name, card.name()), Suspension::LONGEST_WAIT);
+    let mut neighbours = node.written().iter().filter(|other| other.cards.contains_key(&card.uuid));
+    let cause = if held.suspension.overdue {
+        format!("it was suspended, and for {minutes} minutes {place} had no room for it to wake")
+    } else if neighbours.any(|other| other.suspension.overdue) {
+        format!("it had borrowed {loan} of {place}, for which a suspended pod had waited {minutes} minutes")
+    } else {
+        format!("it had borrowed {loan} of {place}, and another pod has booked that memory")
+    };
     let message = format!(
-        "evicted because it had borrowed {loan} of card {}/{}, and another pod has booked that memory; a request of {} in \
-         place of {size} would have been safe",
-        node.name,
-        card.name(),
+        "evicted because {cause}; a request of {} in place of {size} would have been safe",
         Mib::new((size + loan).get().next_multiple_of(256))
     );
     Notice { is_warning: true, reason: Notice::BORROWING.into(), message }

@@ -7,7 +7,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::Action;
+use super::{Action, sleeping};
 use crate::{
     Mib, Settings,
     admission::misses_shares,
@@ -48,6 +48,7 @@ impl Stretcher {
         };
         let shares = nodes.into_iter().flat_map(|node| Share::all_on(cluster, settings, node));
         for share @ Share { node, held, pod, .. } in shares {
+            actions.extend(sleeping::news(node, held, pod));
             let (stretch, obstacle) = share.allowed();
             if stretch != held.stretch {
                 let own = (node.name.clone(), held.id.clone());
@@ -90,8 +91,10 @@ impl<'a> Share<'a> {
                     Presence::Unseen | Presence::Departed => return None,
                 },
             };
-            let is_plain =
-                pod.stretching().is_none() && held.stretch == Stretch::default() && held.loans.is_empty();
+            let is_plain = pod.stretching().is_none()
+                && held.stretch == Stretch::default()
+                && held.loans.is_empty()
+                && !held.suspension.is_asleep();
             let spec = node.spec().filter(|_| node.ledger_problem.is_none())?;
             (!is_plain && !pod.terminating && pod.id() == Some(&held.id)).then_some(Self {
                 cluster,
@@ -112,7 +115,8 @@ impl<'a> Share<'a> {
         let protected = may_have_loans && cluster.protects(pod) && spec.could_book_loans(held);
         // A resize that is no longer asked for stops where it is.
         let settled = held.stretch.resize_mib.and(held.cards.values().copied().min());
-        let unchanged = Stretch { resize_mib: settled, limit_mib: None, protected };
+        let suspend_after_seconds = cluster.suspend_after_for(pod).ok().flatten();
+        let unchanged = Stretch { resize_mib: settled, limit_mib: None, protected, suspend_after_seconds };
         let wish = match pod.stretching().map_or(Ok(Wish::default()), |it| it.wish.clone()) {
             _ if !spec.lends() => {
                 return (held.stretch, infeasible("the node's agent is too old; upgrade it"));
@@ -138,7 +142,7 @@ impl<'a> Share<'a> {
             wish.size.filter(|size| held.is_started() && held.cards.values().any(|own| own != size));
         match new_size.map(|size| (size, self.obstacle(size))) {
             None => (Stretch { limit_mib, ..unchanged }, of_limit),
-            Some((size, None)) => (Stretch { resize_mib: Some(size), limit_mib, protected }, of_limit),
+            Some((size, None)) => (Stretch { resize_mib: Some(size), limit_mib, ..unchanged }, of_limit),
             Some((_, obstacle)) => (Stretch { limit_mib, ..unchanged }, obstacle),
         }
     }

@@ -16,10 +16,11 @@ use crate::{
     text::quote,
 };
 
-const KEYS: [&str; 17] = [
+const KEYS: [&str; 18] = [
     FRACTION,
     LIMIT,
     REQUEST,
+    SUSPEND,
     CARDS,
     CONTAINERS,
     MODELS,
@@ -171,13 +172,7 @@ pub(super) fn refine(source: Source<'_>, reading: Option<Reading>) -> Result<Opt
 
 /// Whether a pod's annotations, or a namespace's labels, ask for isolation.
 pub fn is_isolated(fields: &BTreeMap<String, String>) -> Result<bool, Denial> {
-    let Some(field) = Field::get(fields, ISOLATED) else { return Ok(false) };
-    field
-        .text
-        .trim()
-        .to_ascii_lowercase()
-        .parse()
-        .map_err(|_| field.deny("is not known", "write \"true\" or \"false\""))
+    Field::get(fields, ISOLATED).map_or(Ok(false), Field::boolean)
 }
 
 /// Applies what a member's annotations allow its group.

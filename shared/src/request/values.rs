@@ -122,6 +122,14 @@ impl<'a> Field<'a> {
         Ok(items)
     }
 
+    pub fn boolean(self) -> Result<bool, Denial> {
+        self.text
+            .trim()
+            .to_ascii_lowercase()
+            .parse()
+            .map_err(|_| self.deny("is not known", "write \"true\" or \"false\""))
+    }
+
     pub fn policy(self) -> Result<Policy, Denial> {
         self.text.parse().map_err(|fix| self.deny("is not a policy", fix))
     }

@@ -1,11 +1,11 @@
-//! The two annotations that can change a running pod's share.
+//! The annotations that can change a running pod's share.
 
 use std::{collections::BTreeMap, fmt};
 
 use super::{Denial, memory, values::Field};
 use crate::{
     Mib,
-    names::annotation::{LIMIT, REQUEST},
+    names::annotation::{LIMIT, REQUEST, SUSPEND},
 };
 
 /// Both are sizes on each card.
@@ -25,6 +25,10 @@ impl Wish {
             }
         };
         Ok(Self { size: read(REQUEST)?, limit: read(LIMIT)? })
+    }
+
+    pub fn stays_awake(annotations: Option<&BTreeMap<String, String>>) -> Result<bool, Denial> {
+        annotations.and_then(|all| Field::get(all, SUSPEND)).map_or(Ok(false), |field| Ok(!field.boolean()?))
     }
 }
 

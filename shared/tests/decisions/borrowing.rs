@@ -13,15 +13,15 @@ use crate::{
 
 const LIMIT: &str = "vramshare.io/gpu-mem-limit";
 
-fn limited(limit: &str) -> Value {
+pub fn limited(limit: &str) -> Value {
     annotated(json!({LIMIT: limit}))
 }
 
-fn asking(size: &str, patch: Value) -> Value {
+pub fn asking(size: &str, patch: Value) -> Value {
     manifest(&[json!({"vramshare.io/gpu-mem": size})], patch)
 }
 
-fn site() -> Site {
+pub fn site() -> Site {
     Site::new(&[("a", &[16])]).with_loans()
 }
 
@@ -78,7 +78,7 @@ fn a_namespace_gives_bounds_and_forbids_limits() {
 }
 
 /// Each pod has booked 2 GiB of card a0, and uses all of a loan of this many. The card has lent all that it has.
-fn lend(site: &mut Site, pods: &[(&str, u64, i32, bool)]) {
+pub fn lend(site: &mut Site, pods: &[(&str, u64, i32, bool)]) {
     for &(name, loan, rank, idle) in pods {
         let mut patch = priority(rank);
         merge(&mut patch, limited("16Gi"));

@@ -29,6 +29,7 @@ mod slices;
 mod starting;
 #[path = "../support/mod.rs"]
 mod support;
+mod suspending;
 mod training;
 mod updates;
 mod volumes;

@@ -29,6 +29,8 @@ pub struct Site {
     pub told: BTreeMap<String, String>,
     /// The latest answer to each pod's resize, after its reason.
     pub resized: BTreeMap<String, String>,
+    /// The same for its sleep.
+    pub awake: BTreeMap<String, String>,
     /// Why each pod was evicted, other than by preemption.
     pub notices: BTreeMap<String, String>,
     pub ledger_writes: usize,
@@ -149,7 +151,7 @@ impl Site {
             claim_after: Some(SignedDuration::from_mins(5)),
             ..Default::default()
         };
-        let (planner, evicted, told, resized, notices, pods) = Default::default();
+        let (planner, evicted, told, resized, awake, notices, pods) = Default::default();
         Self {
             cluster,
             settings,
@@ -158,6 +160,7 @@ impl Site {
             evicted,
             told,
             resized,
+            awake,
             notices,
             ledger_writes: 0,
             pods,
@@ -272,6 +275,10 @@ impl Site {
                 }
                 Action::ShowResize { pod, condition } => {
                     self.resized
+                        .insert(pod.name.clone(), format!("{:?} {}", condition.reason, condition.message));
+                }
+                Action::ShowAwake { pod, condition } => {
+                    self.awake
                         .insert(pod.name.clone(), format!("{:?} {}", condition.reason, condition.message));
                 }
                 Action::PatchPod(patch) => {

@@ -11,3 +11,7 @@ pub mod nvidia;
 pub mod pods;
 mod programs;
 mod resizing;
+#[cfg(target_arch = "x86_64")]
+mod sleeping;
+#[cfg(target_arch = "x86_64")]
+mod suspending;

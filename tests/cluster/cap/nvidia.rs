@@ -40,7 +40,7 @@ pub async fn python(rig: &Rig, is_capped: bool, case: &str) -> Result<String> {
     run(&mut python).await.with_context(|| format!("{case}, on driver {}", rig.driver.version))
 }
 
-async fn newest(mib: &[u64]) -> Result<Rig> {
+pub async fn newest(mib: &[u64]) -> Result<Rig> {
     rig(LIBCUDA[0], &libraries::libcuda(LIBCUDA[0]).await?, mib).await
 }
 
@@ -86,6 +86,7 @@ async fn a_program_borrows_by_every_allocator_and_gets_its_new_size_while_it_run
                 held: &|| Snapshot(&table()).holders(0).map(|(_, bytes)| bytes).sum(),
                 asked: (ask != grant.answered()).then(|| ask.bytes()),
                 is_quiet: false,
+                rest: Default::default(),
             };
             lend(&[pod], Spare { unbooked: 2 * GIB, lendable: 2 * GIB });
             grant.answer(ask);

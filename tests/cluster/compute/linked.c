@@ -6,7 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-int cuInit(unsigned), cuDevicePrimaryCtxRetain(void **, int), cuCtxSetCurrent(void *);
+int cuStreamSynchronize(void *), cuInit(unsigned), cuDevicePrimaryCtxRetain(void **, int), cuCtxSetCurrent(void *);
 int cuLaunchKernel(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **);
 
 int launch(void) {
@@ -21,6 +21,8 @@ int main(int count, char **arguments) {
     assert(count == 2 && !cuInit(0) && !cuDevicePrimaryCtxRetain(&context, 0) && !cuCtxSetCurrent(context));
     if (!strcmp(arguments[1], "plugin"))
         return ((int (*)(void))dlsym(dlopen("./plugin.so", RTLD_LAZY), "launch"))();
+    if (!strcmp(arguments[1], "sleeper"))
+        return read(0, &count, 1) != 1 || cuStreamSynchronize(0);
     int status;
     if (!strcmp(arguments[1], "child") && fork())
         return wait(&status) < 0 || status;

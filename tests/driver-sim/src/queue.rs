@@ -190,9 +190,13 @@ impl Queues {
         Point { minor, work: self.with(minor, |card| card.submit(context, nanoseconds)) }
     }
 
-    pub fn wait_for(&self, Point { minor, work }: Point) {
+    pub fn time_left(&self, Point { minor, work }: Point) -> u64 {
         let context = self.context(&mut lock(&self.own));
-        while let left @ 1.. = self.with(minor, |card| card.time_left(context, work)) {
+        self.with(minor, |card| card.time_left(context, work))
+    }
+
+    pub fn wait_for(&self, point: Point) {
+        while let left @ 1.. = self.time_left(point) {
             std::thread::sleep(Duration::from_nanos(left));
         }
     }

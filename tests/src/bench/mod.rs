@@ -24,6 +24,7 @@ mod replay;
 mod report;
 mod serving;
 mod side;
+mod suspension;
 mod trace;
 mod waiting;
 
@@ -72,7 +73,9 @@ pub enum Row {
     NodeHours,
     /// What a loan adds to an allocation and to another pod's start, and the time of a resize
     Loans,
-    /// How many notebooks the same cards hold in a simulated day, with and without borrowing
+    /// What being suspendable adds to a CUDA call, and to the driver's time for waking
+    Suspension,
+    /// How many notebooks the same cards hold in a simulated day, with and without borrowing and suspending
     Notebooks,
 }
 
@@ -159,6 +162,9 @@ pub async fn run(options: &Options) -> Report {
     }
     if any(&[Row::Loans]) {
         report.add("loans", loans::run(options).await);
+    }
+    if any(&[Row::Suspension]) {
+        report.add("suspension", suspension::run(options).await);
     }
     if any(&[Row::Notebooks]) {
         report.add("notebooks", notebooks::run());

@@ -1,4 +1,4 @@
-//! A seeded day of notebooks on four cards, with fixed shares and with borrowing.
+//! A seeded day of notebooks on four cards, with fixed shares, with borrowing, and with suspending too.
 //!
 //! Admission, the reconciler's passes and the lender's decisions are the real code. The notebooks' use is invented, every write
 //! lands at once, and there are always more users than the cards or the quota hold.
@@ -10,10 +10,10 @@ use anyhow::{Context, Result, ensure};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, from_value, json};
-use vramshare_cap::lending::{Borrower, Spare, Terms, lend};
+use vramshare_cap::lending::{Borrower, Rest, Round, Spare, Terms, lend};
 use vramshare_cap::{Grant, grant};
 use vramshare_shared::admission::{Admission, Proposal, Step};
-use vramshare_shared::api::{GpuNodeSpec, PodRef};
+use vramshare_shared::api::{GpuNodeSpec, PodRef, Suspension};
 use vramshare_shared::cluster::{Cluster, Edit, Outcome, PodFacts};
 use vramshare_shared::names::{annotation, resource};
 use vramshare_shared::plan::{Action, Planner};
@@ -37,6 +37,7 @@ const SPIKE: std::ops::RangeInclusive<u64> = 4096..=10240;
 const LIFE: f64 = 240.0;
 const CALM: f64 = 90.0;
 const SPIKE_LASTS: f64 = 10.0;
+const SUSPEND_AFTER_SECONDS: u32 = 120;
 
 #[derive(Clone, Copy)]
 struct Scenario {
@@ -45,6 +46,7 @@ struct Scenario {
     quota: u64,
     /// Whether a notebook keeps what it has once used, as PyTorch's cache does.
     keeps_memory: bool,
+    suspends: bool,
 }
 
 #[derive(Default)]
@@ -54,28 +56,36 @@ struct Tally {
     spikes: usize,
     refusals: usize,
     evictions: usize,
+    /// The spikes that had to wait for a minute or more to wake their notebook.
+    slow_wakes: usize,
 }
 
 pub fn run() -> Result<Vec<Figure>> {
-    eprintln!("Simulating {SEEDS} days of notebooks, four times ...");
+    eprintln!("Simulating {SEEDS} days of notebooks in each scenario ...");
     let live = |scenario| {
         (1..=SEEDS).try_fold(Tally::default(), |tally, seed| Day::new(scenario, seed, tally).live())
     };
     let mean = |tally: &Tally| tally.running_minutes as f64 / (SEEDS as i64 * MINUTES) as f64;
-    let fixed = mean(&live(Scenario { request: LIMIT, quota: 100, keeps_memory: false })?);
-    let figure = |what: &str, quota, keeps_memory| {
-        let tally = live(Scenario { request: REQUEST, quota, keeps_memory })?;
-        let percent = |part: usize, all: usize| 100.0 * part as f64 / all as f64;
-        let held = [("borrowing", mean(&tally)), ("fixed", fixed)];
-        anyhow::Ok(Figure::ratio(Row::Notebooks, format!("Notebooks held, {what}"), held).with([
+    let fixed = mean(&live(Scenario { request: LIMIT, quota: 100, keeps_memory: false, suspends: false })?);
+    let percent = |part: usize, all: usize| 100.0 * part as f64 / all as f64;
+    let borrowing =
+        |quota, keeps_memory, suspends| live(Scenario { request: REQUEST, quota, keeps_memory, suspends });
+    let figure = |what: &str, tally: &Tally| {
+        let held = [("borrowing", mean(tally)), ("fixed", fixed)];
+        Figure::ratio(Row::Notebooks, format!("Notebooks held, {what}"), held).with([
             ("spikes_refused_percent", percent(tally.refusals, tally.spikes)),
+            ("spikes_delayed_percent", percent(tally.slow_wakes, tally.spikes)),
             ("notebooks_evicted_percent", percent(tally.evictions, tally.notebooks)),
-        ]))
+        ])
     };
+    let [alone, suspending] = [borrowing(60, true, false)?, borrowing(60, true, true)?];
+    let evictions = [("suspending", suspending.evictions as f64), ("borrowing", alone.evictions as f64)];
     Ok(vec![
-        figure("half of the cards booked", 50, false)?.at_least(2.0),
-        figure("three quarters booked", 75, false)?,
-        figure("half booked, and none frees memory", 50, true)?,
+        figure("half of the cards booked", &borrowing(50, false, false)?).at_least(2.0),
+        figure("three quarters booked", &borrowing(75, false, false)?),
+        figure("three fifths booked, and none frees memory", &alone),
+        figure("the same, with suspending", &suspending).at_least(3.0),
+        Figure::ratio(Row::Notebooks, "Evictions with suspending", evictions).at_most(0.1),
     ])
 }
 
@@ -85,6 +95,10 @@ struct Notebook {
     usual: Mib,
     used: Mib,
     is_spiking: bool,
+    idle_minutes: u64,
+    is_asleep: bool,
+    /// For how many minutes a spike has waited for it to wake.
+    called: Option<u64>,
 }
 
 struct Day {
@@ -146,20 +160,38 @@ impl Day {
         if self.random.random_bool(1.0 / LIFE) {
             return self.end(id);
         }
-        let notebook = self.notebooks.get_mut(id).context("a notebook is missing")?;
-        if notebook.is_spiking && self.random.random_bool(1.0 / SPIKE_LASTS) {
+        let notebook = self.notebook(id)?;
+        notebook.idle_minutes = if notebook.is_spiking { 0 } else { notebook.idle_minutes + 1 };
+        let (is_spiking, called, keeps_memory) =
+            (notebook.is_spiking, notebook.called, self.scenario.keeps_memory);
+        if is_spiking && self.random.random_bool(1.0 / SPIKE_LASTS) {
+            let notebook = self.notebook(id)?;
             notebook.is_spiking = false;
-            notebook.used = if self.scenario.keeps_memory { notebook.used } else { notebook.usual };
-        } else if !notebook.is_spiking && self.random.random_bool(1.0 / CALM) {
-            let wanted = Mib::new(self.random.random_range(SPIKE)).max(notebook.used);
+            notebook.used = if keeps_memory { notebook.used } else { notebook.usual };
+        } else if !is_spiking && (called.is_some() || self.random.random_bool(1.0 / CALM)) {
+            self.tally.spikes += usize::from(called.is_none());
+            let notebook = self.notebook(id)?;
+            (notebook.idle_minutes, notebook.called) = (0, Some(called.map_or(0, |minutes| minutes + 1)));
+            if notebook.is_asleep {
+                self.serve(None)?;
+            }
+            if self.notebook(id)?.is_asleep {
+                self.tally.slow_wakes += usize::from(called.is_none());
+                return Ok(());
+            }
+            let wanted = Mib::new(self.random.random_range(SPIKE)).max(self.notebook(id)?.used);
             self.serve(Some((id, wanted)))?;
-            let notebook = self.notebooks.get_mut(id).context("a notebook is missing")?;
-            notebook.is_spiking = Grant(&notebook.page).card(0).ceiling() >= wanted.bytes();
-            notebook.used = if notebook.is_spiking { wanted } else { notebook.used };
-            self.tally.spikes += 1;
-            self.tally.refusals += usize::from(!notebook.is_spiking);
+            let notebook = self.notebook(id)?;
+            let is_granted = Grant(&notebook.page).card(0).ceiling() >= wanted.bytes();
+            (notebook.is_spiking, notebook.called) = (is_granted, None);
+            notebook.used = if is_granted { wanted } else { notebook.used };
+            self.tally.refusals += usize::from(!is_granted);
         }
         Ok(())
+    }
+
+    fn notebook(&mut self, id: &str) -> Result<&mut Notebook> {
+        self.notebooks.get_mut(id).context("a notebook is missing")
     }
 
     fn create(&mut self) -> Result<()> {
@@ -181,7 +213,19 @@ impl Day {
         self.cluster.apply_pod(PodFacts::of(&from_value(object.clone())?));
         let page = Box::new(Grant::first([[request.bytes(), LIMIT.bytes()]]).map(AtomicU64::new));
         let usual = Mib::new(self.random.random_range(USUAL_USE));
-        self.notebooks.insert(id, Notebook { object, page, usual, used: usual, is_spiking: false });
+        self.notebooks.insert(
+            id,
+            Notebook {
+                object,
+                page,
+                usual,
+                used: usual,
+                is_spiking: false,
+                idle_minutes: 0,
+                is_asleep: false,
+                called: None,
+            },
+        );
         Ok(())
     }
 
@@ -234,43 +278,76 @@ impl Day {
         Ok(())
     }
 
-    /// The agent's round and its write. A minute is longer than an unused loan stands.
+    /// The agent's rounds and its write. A suspension takes less than a minute, and so does a wake.
     fn serve(&mut self, ask: Option<(&str, Mib)>) -> Result<()> {
         let mut spec = self.spec()?.clone();
         for at in 0..CARDS {
-            let card = spec.cards[at].clone();
-            let spare =
-                Spare { unbooked: spec.unbooked(&card).bytes(), lendable: spec.worth_lending(&card).bytes() };
-            let on_card = spec
-                .reservations
-                .iter_mut()
-                .filter(|held| held.is_started() && held.cards.contains_key(&card.uuid));
-            let pods: Vec<_> = on_card
-                .map(|held| (&self.notebooks[&held.id], held))
-                .map(|(it, held)| (it, held, || it.used.bytes()))
-                .collect();
-            ensure!(
-                pods.iter().map(|(it, ..)| it.used).sum::<Mib>() <= CARD,
-                "a card's use has passed its size"
-            );
-            let size = self.scenario.request.bytes();
-            let borrowers = pods.iter().map(|(notebook, held, read)| Borrower {
-                terms: Terms { size, new_size: size, limit: held.limit_on(&card).bytes(), booked: size },
-                grant: Grant(&notebook.page).card(0),
-                held: read,
-                asked: ask.filter(|(id, _)| *id == held.id).map(|(_, wanted)| wanted.bytes()),
-                is_quiet: true,
-            });
-            let is_recalled = lend(&borrowers.collect::<Vec<_>>(), spare);
-            for (notebook, held, _) in pods {
-                let loan = Mib::from_bytes_up(Grant(&notebook.page).card(0).granted() - size);
-                (held.loans, held.recalled) =
-                    ([(card.uuid.clone(), loan)].into(), is_recalled && !loan.is_zero());
-                held.idle = held.recalled && !notebook.is_spiking;
+            while let Some(id) = self.lend(&mut spec, at, ask)? {
+                self.notebook(&id)?.is_asleep = true;
             }
-            spec.cards[at].lendable_mib = spec.worth_lending(&card).max(spec.borrowed(&card));
+        }
+        for notebook in self.notebooks.values_mut().filter(|it| it.is_asleep && it.called.is_some()) {
+            notebook.is_asleep = Grant(&notebook.page).card(0).granted() < notebook.used.bytes();
+            notebook.idle_minutes = 0;
         }
         self.store(spec);
         Ok(())
+    }
+
+    /// One round on one card. Returns the notebook to suspend. A minute is longer than an unused loan stands.
+    fn lend(&self, spec: &mut GpuNodeSpec, at: usize, ask: Option<(&str, Mib)>) -> Result<Option<String>> {
+        let card = spec.cards[at].clone();
+        let spare =
+            Spare { unbooked: spec.unbooked(&card).bytes(), lendable: spec.worth_lending(&card).bytes() };
+        let on_card = spec
+            .reservations
+            .iter_mut()
+            .filter(|held| held.is_started() && held.cards.contains_key(&card.uuid));
+        let mut pods: Vec<_> = on_card
+            .map(|held| (&self.notebooks[&held.id], held))
+            .map(|(it, held)| (it, held, || if it.is_asleep { 0 } else { it.used.bytes() }))
+            .collect();
+        pods.sort_by_key(|(it, ..)| std::cmp::Reverse(it.called));
+        ensure!(
+            pods.iter().map(|(.., read)| read()).sum::<u64>() <= CARD.bytes(),
+            "a card's use has passed its size"
+        );
+        let size = self.scenario.request.bytes();
+        let borrowers = pods.iter().map(|(notebook, held, read)| Borrower {
+            terms: Terms { size, new_size: size, limit: held.limit_on(&card).bytes(), booked: size },
+            grant: Grant(&notebook.page).card(0),
+            held: read,
+            asked: ask.filter(|(id, _)| *id == held.id).map(|(_, wanted)| wanted.bytes()),
+            is_quiet: true,
+            rest: if self.scenario.suspends { notebook.rest() } else { Rest::default() },
+        });
+        let Round { is_recalled, suspend, overdue, .. } = lend(&borrowers.collect::<Vec<_>>(), spare);
+        let suspend = suspend.map(|(at, _)| pods[at].1.id.clone());
+        for (at, (notebook, held, _)) in pods.into_iter().enumerate() {
+            held.suspension.overdue = overdue == Some(at);
+            let granted = Grant(&notebook.page).card(0).granted();
+            let loan = Mib::from_bytes_up(
+                if held.suspension.overdue { notebook.used.bytes() } else { granted } - size,
+            );
+            (held.loans, held.recalled) =
+                ([(card.uuid.clone(), loan)].into(), is_recalled && !loan.is_zero());
+            held.idle = held.recalled && !notebook.is_spiking;
+        }
+        spec.cards[at].lendable_mib = spec.worth_lending(&card).max(spec.borrowed(&card));
+        Ok(suspend)
+    }
+}
+
+impl Notebook {
+    fn rest(&self) -> Rest {
+        let asleep = if self.is_asleep { self.used.bytes() } else { 0 };
+        Rest {
+            asleep,
+            called: self.called.map_or(0, |_| asleep),
+            is_overdue: self.called >= Some(Suspension::LONGEST_WAIT),
+            idle_seconds: (!self.is_asleep).then_some(60 * self.idle_minutes),
+            suspend_after_seconds: SUSPEND_AFTER_SECONDS,
+            is_leaving: false,
+        }
     }
 }

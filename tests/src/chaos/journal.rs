@@ -79,6 +79,17 @@ pub fn borrower(name: &str) -> TestPod {
     pod.spec(json!({"hostNetwork": true})).script(include_str!("stretch.sh"))
 }
 
+/// It has 512 MiB, and keeps 2 GiB and a context.
+pub fn sleeper(name: &str, is_killed: bool) -> TestPod {
+    let pod = using_memory(TestPod::notebook(name, "512Mi", "3Gi"), Role::Greedy);
+    let script = include_str!("sleep.sh").replace('$', "$$");
+    pod.env("KILLED", &u8::from(is_killed).to_string()).spec(json!({"hostNetwork": true})).script(&script)
+}
+
+pub fn cells(node: &Node, pod: &str) -> String {
+    fs::read_to_string(node.machine.path(TAKEN).join(format!("{pod}.cells"))).unwrap_or_default()
+}
+
 /// Tells a borrower how much it must be able to take.
 pub fn note_size(node: &Node, pod: &str, mib: u64) -> Result<()> {
     let [draft, file] = ["draft", "size"].map(|end| node.machine.path(TAKEN).join(format!("{pod}.{end}")));

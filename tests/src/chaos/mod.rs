@@ -20,6 +20,7 @@ mod pool;
 mod queueing;
 mod relists;
 mod report;
+mod sleeping;
 mod stretching;
 
 use std::cell::RefCell;
@@ -64,7 +65,7 @@ fn quiet_node(name: &str, cards: &[(&str, u64)]) -> NodeSpec {
     cards.iter().fold(quiet.kubelet_flag(relists::FLAG), |node, (model, mib)| node.cards(1, model, *mib))
 }
 
-/// Two one-card nodes, one with unequal cards, one with four and a card in slices, and a pool whose nodes come and go.
+/// Two one-card nodes, one with unequal cards, one with four and a card in slices, one for sleepers, and a pool whose nodes come and go.
 /// Enforcement has its default settings.
 pub fn cluster() -> ClusterSpec {
     ClusterSpec::new([
@@ -73,6 +74,7 @@ pub fn cluster() -> ClusterSpec {
         quiet_node("mixed", &[T4, A10]),
         quiet_node("four", &[T4, T4, T4, T4, A100])
             .driver(|driver| driver.split(4, SLICES).expect("they fit")),
+        sleeping::node(),
     ])
     .pool(&pool::node(0))
     .flag(SCHEDULER, relists::FLAG)
@@ -88,6 +90,7 @@ struct Run {
     /// It has not opted in.
     other_namespace: Namespace,
     borrowers_namespace: Namespace,
+    sleepers_namespace: Namespace,
     /// Those of the nodes that stay, but for the slices.
     cards: Vec<Card>,
     departed: RefCell<pool::Departed>,
@@ -126,14 +129,10 @@ async fn start(spec: ClusterSpec, seed: u64, length: Duration, pause: Option<Dur
         namespace: cluster.open_namespace("chaos", true).await?,
         other_namespace: cluster.open_namespace("chaos-other", false).await?,
         borrowers_namespace: cluster.open_namespace("chaos-borrowers", true).await?,
+        sleepers_namespace: cluster.open_namespace("chaos-sleepers", true).await?,
         hoards: RefCell::default(),
         holds: RefCell::default(),
-        cards: cluster
-            .nodes()
-            .iter()
-            .flat_map(|node| Card::all_of(&node.spec))
-            .filter(|card| !card.is_slice)
-            .collect(),
+        cards: open_cards(&cluster).into_iter().filter(|card| !card.is_slice).collect(),
         departed: RefCell::default(),
         cluster,
         pause,
@@ -157,6 +156,7 @@ impl Run {
     async fn conduct(&self, seed: u64, length: Duration) -> Result<Report> {
         // A generator each, so that the sequence of one does not depend on the timing of the other.
         let [orders, faults, hoards] = [seed, !seed, seed.rotate_left(32) ^ 1].map(StdRng::seed_from_u64);
+        self.start_sleepers().await?;
         self.place_hindrances().await?;
         let (.., resizes) = step(format!("Churning for {} s", length.as_secs()), async {
             tokio::select! {
@@ -167,6 +167,7 @@ impl Run {
         })
         .await?;
         let stuck = step("Letting the cluster settle", self.stuck_pods()).await?;
+        let (wakes, lost_sleepers) = step("Calling the sleepers", self.judge_sleepers()).await?;
         let leaks = step("Deleting all workloads", self.leaks()).await?;
 
         let moves_in_vain = step("Rebalancing under a lowered quota", self.moves_in_vain()).await?;
@@ -193,6 +194,8 @@ impl Run {
             runs_on_slices: evidence.runs_on_slices(),
             resizes,
             borrowers_evicted,
+            wakes,
+            lost_sleepers,
             nodes_replaced: departed.count,
             faults: report::count(faults.iter().map(|fault| fault.kind.to_string())),
             overbookings: evidence.overbookings(),
@@ -220,7 +223,7 @@ impl Run {
     }
 
     fn present_cards(&self) -> Vec<Card> {
-        self.cluster.nodes().iter().flat_map(|node| Card::all_of(&node.spec)).collect()
+        open_cards(&self.cluster)
     }
 
     fn journals(&self) -> Result<Journals> {
@@ -332,6 +335,16 @@ impl Run {
         )?;
         Ok(folder)
     }
+}
+
+/// Those that the churning pods can get.
+fn open_cards(cluster: &Cluster) -> Vec<Card> {
+    let nodes = cluster.nodes();
+    nodes
+        .iter()
+        .filter(|node| node.spec.name != sleeping::NODE)
+        .flat_map(|node| Card::all_of(&node.spec))
+        .collect()
 }
 
 /// Looks until there are no findings, and returns those that outlast [`SETTLING`].

@@ -27,6 +27,9 @@ pub struct Report {
     pub loans: usize,
     pub resizes: usize,
     pub borrowers_evicted: usize,
+    /// How often a suspended process woke with its data, and those that did not.
+    pub wakes: usize,
+    pub lost_sleepers: Vec<String>,
     /// Containers that got more than their share, and allocations that found their card full with no hoarder on it.
     pub overuses: Vec<String>,
     pub(super) hoards: Vec<Hoard>,
@@ -77,7 +80,7 @@ impl Report {
                 &self.hoarders_kept(),
                 &self.overbookings,
                 &self.overuses,
-                &self.wrong_shares,
+                &self.lost_sleepers,
                 &self.wrong_shares,
                 &self.misplaced_members,
                 &self.wrong_evictions,
@@ -152,6 +155,8 @@ impl fmt::Display for Report {
             ("loans used", (self.loans, Vec::new())),
             ("resizes", (self.resizes, Vec::new())),
             ("borrowers evicted", (self.borrowers_evicted, Vec::new())),
+            ("sleepers woken", (self.wakes, Vec::new())),
+            ("sleepers lost", list(&self.lost_sleepers)),
             ("nodes replaced", (self.nodes_replaced, Vec::new())),
             ("faults injected", tally(&self.faults)),
             ("overbookings", list(&self.overbookings)),

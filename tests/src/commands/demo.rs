@@ -15,6 +15,9 @@ pub async fn run() -> Result<()> {
     let namespace = cluster.open_namespace("default", true).await?;
     show_the_cap(&namespace).await?;
     cluster.wait_for_empty_ledger().await?;
+    if cfg!(target_arch = "x86_64") {
+        show_suspension(&cluster).await?;
+    }
     show_eviction(&cluster, &namespace).await?;
     cluster.wait_for_empty_ledger().await?;
 
@@ -116,6 +119,29 @@ async fn show_the_cap(namespace: &Namespace) -> Result<()> {
     show(namespace, "no-request", "ls /dev/nvidia0", 1).await?;
     println!();
     namespace.delete_pods().await
+}
+
+/// Two notebooks of 9 GiB use one card of 15 GiB in turn.
+async fn show_suspension(cluster: &Cluster) -> Result<()> {
+    let (hub, card) = (cluster.open_namespace("hub", true).await?, cluster.node("a").uuid(0).to_owned());
+    step("Running two notebooks of 9 GiB on one card of 15 GiB, with suspend-after=1s", async {
+        hub.suspend_after("1s").await?;
+        for name in ["first", "second"] {
+            hub.run(&TestPod::notebook(name, "1Gi", "10Gi").annotation("vramshare.io/uuids", &card)).await?;
+            hub.open_notebook(name, 9216).await?;
+        }
+        Ok(())
+    })
+    .await?;
+    show_event(&hub, "first", "GpuSuspended").await?;
+    println!(
+        "\nA cell of the first notebook finds its data after {:.1} s.",
+        hub.run_cell("first").await? / 1e3
+    );
+    show_event(&hub, "first", "GpuWoken").await?;
+    println!("\n$ kubectl vramshare top\n{}", hub.kubectl(&["vramshare", "top"]).await?);
+    hub.delete_pods().await?;
+    cluster.wait_for_empty_ledger().await
 }
 
 /// The same two pods, under a driver that the memory cap does not know.

@@ -17,7 +17,7 @@ use tracing::info;
 use vramshare_runtime::events::{Events, Subject};
 use vramshare_shared::{
     Settings,
-    api::{Decoded, GpuNode, Resize, ResizeReason, annotations},
+    api::{Awake, Decoded, GpuNode, Resize, ResizeReason, annotations},
     cluster::{Edit, NodeFacts, Outcome, PodFacts, Presence},
     names::{self, label},
     plan::{Action, Notice, PodPatch, Verification},
@@ -53,6 +53,7 @@ impl Performer {
             }
             Action::PatchPod(patch) => self.patch_pod(patch).await?,
             Action::ShowResize { pod, condition } => self.show_resize(&pod, condition).await?,
+            Action::ShowAwake { pod, condition } => self.show_awake(&pod, condition).await?,
             Action::Moving { pod, notice } => {
                 self.metrics.moves.inc();
                 self.tell(&pod, notice).await;
@@ -172,6 +173,25 @@ impl Performer {
         Ok(())
     }
 
+    /// False if the pod has changed or gone meanwhile.
+    async fn write_condition(&self, pod: &PodFacts, entry: serde_json::Value) -> anyhow::Result<bool> {
+        let patch =
+            Patch::Strategic(json!({"metadata": {"uid": pod.uid}, "status": {"conditions": [entry]}}));
+        let written =
+            self.pods(&pod.namespace).patch_status(&pod.name, &PatchParams::default(), &patch).await;
+        let Some(written) = unless_stale(written)? else {
+            return self.refresh_pod(pod).await.map(|()| false);
+        };
+        self.cache.remember(written);
+        Ok(true)
+    }
+
+    async fn show_awake(&self, pod: &PodFacts, new: Awake) -> anyhow::Result<()> {
+        let old = pod.stretching().and_then(|it| it.awake.as_ref()).map(Awake::is_awake);
+        let entry = condition_entry(names::AWAKE, (old, new.is_awake()), json!(new.reason), &new.message);
+        self.write_condition(pod, entry).await.map(drop)
+    }
+
     async fn show_resize(&self, pod: &PodFacts, new: Resize) -> anyhow::Result<()> {
         let old = pod.stretching().and_then(|it| it.condition.as_ref());
         let entry = condition_entry(
@@ -180,15 +200,9 @@ impl Performer {
             json!(new.reason),
             &new.message,
         );
-        let patch =
-            Patch::Strategic(json!({"metadata": {"uid": pod.uid}, "status": {"conditions": [entry]}}));
-        let written =
-            self.pods(&pod.namespace).patch_status(&pod.name, &PatchParams::default(), &patch).await;
-        let Some(written) = unless_stale(written)? else { return self.refresh_pod(pod).await };
-        self.cache.remember(written);
-        if new.is_done()
-            || (new.reason != ResizeReason::InProgress && old.is_none_or(|old| old.reason != new.reason))
-        {
+        let is_news = new.is_done()
+            || (new.reason != ResizeReason::InProgress && old.is_none_or(|old| old.reason != new.reason));
+        if self.write_condition(pod, entry).await? && is_news {
             let reason =
                 if new.is_done() { "GpuResized".into() } else { format!("GpuResize{:?}", new.reason) };
             self.tell(pod, Notice { is_warning: !new.is_done(), reason, message: new.message }).await;

@@ -44,7 +44,10 @@ impl Lane {
             {
                 Self::Steering
             }
-            Action::PatchPod(_) | Action::ShowResize { .. } | Action::Moving { .. } => Self::Informing,
+            Action::PatchPod(_)
+            | Action::ShowResize { .. }
+            | Action::ShowAwake { .. }
+            | Action::Moving { .. } => Self::Informing,
             Action::CreatePlaceholder(_) | Action::MarkPlaceholder(_) => Self::Informing,
             Action::Evict { .. } => Self::Evicting,
             Action::Preempt(_) => Self::Preempting,
@@ -83,6 +86,7 @@ fn subject(action: &Action) -> String {
         Action::CreatePlaceholder(placeholder) => format!("placeholder {}", placeholder.name),
         Action::MarkPlaceholder(pod) => format!("condition of placeholder {}", pod.name),
         Action::DeletePlaceholder(pod) => format!("deletion of placeholder {}", pod.name),
+        Action::ShowAwake { pod, .. } => format!("sleep of {}/{}", pod.namespace, pod.name),
         Action::ShowResize { pod, .. } => format!("resize of {}/{}", pod.namespace, pod.name),
         Action::Moving { pod, .. } => format!("move of {}/{}", pod.namespace, pod.name),
         Action::Evict { pod, .. } => format!("eviction of {}/{}", pod.namespace, pod.name),

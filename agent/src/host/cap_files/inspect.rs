@@ -30,6 +30,7 @@ pub struct Damage {
     pub container: u64,
     pub is_capped: bool,
     pub takes_turns: bool,
+    pub may_sleep: bool,
 }
 
 impl CapFiles {
@@ -114,7 +115,12 @@ impl CapFiles {
         };
         let damaged = self.containers(uid).into_iter().filter(is_damaged);
         damaged
-            .map(|container| Damage { container, is_capped: usage.exists(), takes_turns: budgets.exists() })
+            .map(|container| Damage {
+                container,
+                is_capped: usage.exists(),
+                takes_turns: budgets.exists(),
+                may_sleep: pod.join(file::SLEEP).exists(),
+            })
             .collect()
     }
 }
@@ -127,7 +133,7 @@ fn names(folder: &Path) -> impl Iterator<Item = String> + use<> {
         .filter_map(|entry| entry.file_name().into_string().ok())
 }
 
-fn first_bytes(table: &File, length: usize) -> Option<Vec<u8>> {
+pub(super) fn first_bytes(table: &File, length: usize) -> Option<Vec<u8>> {
     let mut bytes = vec![0; length];
     table.read_at(&mut bytes, 0).ok().map(|_| bytes)
 }

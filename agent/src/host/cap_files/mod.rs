@@ -6,6 +6,7 @@
 //! cap/cards/UUID           the rows of the processes that take turns on a card
 //! cap/pods/UID/usage       a capped pod's table
 //! cap/pods/UID/grant       what it may hold now, with `bell` to ask for more; each container has hard links to both
+//! cap/pods/UID/sleep       how the processes of a pod that may be suspended are
 //! cap/pods/UID/budgets     what a pod that takes turns has used of its cards' time
 //! cap/pods/UID/N/          one container's: a hard link to the library of its day, its name, limits and terms, and ld.so.preload
 //! cap/probe/               the same, for the probe
@@ -23,7 +24,7 @@ use std::{
 };
 
 use nix::{sys::stat::Mode, unistd::mkfifo};
-use vramshare_cap::{Grant, Limits, Uuid, file, usage};
+use vramshare_cap::{Grant, Limits, Uuid, file, sleep, usage};
 use vramshare_shared::memory_cap::{FOLDER, PRELOAD_FILE};
 use vramshare_turns::{Terms, file as turns};
 
@@ -43,6 +44,8 @@ pub struct Contents {
     pub limits: Option<Limits>,
     /// The pod's size and limit on each card, in bytes. Without them its share can never change.
     pub grant: Option<Vec<[u64; 2]>>,
+    /// It counts only with a grant.
+    pub may_sleep: bool,
     pub turns: Option<(Terms, Vec<Uuid>)>,
 }
 
@@ -106,7 +109,7 @@ impl CapFiles {
 
     /// It replaces whatever is in the container's folder.
     pub fn write_container(&self, uid: &str, number: u64, contents: Contents) -> io::Result<Vec<Mount>> {
-        let Contents { name, limits, grant, turns } = contents;
+        let Contents { name, limits, grant, may_sleep, turns } = contents;
         let pod = Path::new("pods").join(uid);
         let container = pod.join(number.to_string());
         let folder = self.root.join(&container);
@@ -130,6 +133,7 @@ impl CapFiles {
             for name in [file::GRANT, file::BELL] {
                 fs::hard_link(self.pod(uid).join(name), folder.join(name))?;
             }
+            tables.extend(may_sleep.then(|| (pod.join(file::SLEEP), file::SLEEP.to_owned(), sleep::BYTES)));
         }
         if let Some((terms, cards)) = turns {
             write(&folder.join(turns::TERMS), terms.with_cards(&cards).to_string(), 0o444)?;
@@ -174,7 +178,11 @@ impl CapFiles {
 
     /// Cuts back the tables that pods have made grow, and replaces those that a runtime has made as folders.
     pub fn mend_tables(&self, pods: &[String]) {
-        let sizes = [(file::USAGE, usage::BYTES), (turns::BUDGETS, turns::BUDGETS_BYTES)];
+        let sizes = [
+            (file::USAGE, usage::BYTES),
+            (file::SLEEP, sleep::BYTES),
+            (turns::BUDGETS, turns::BUDGETS_BYTES),
+        ];
         let own = pods.iter().flat_map(|uid| sizes.map(|(name, bytes)| (self.pod(uid).join(name), bytes)));
         let cards = fs::read_dir(self.root.join(CARDS)).into_iter().flatten().flatten();
         for (path, bytes) in own.chain(cards.map(|entry| (entry.path(), 0))) {

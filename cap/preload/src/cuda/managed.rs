@@ -3,10 +3,10 @@
 
 use core::ffi::{c_int, c_uint, c_void};
 
-use vramshare_cap::{Memory, Refused};
+use vramshare_cap::{Memory, Refused, sleep::Obstacle};
 
 use crate::driver::{self, Handle, INVALID_VALUE, OUT_OF_MEMORY, SUCCESS, current_card};
-use crate::process;
+use crate::{process, suspension};
 
 const IS_MANAGED: c_int = 8;
 
@@ -54,6 +54,7 @@ in_stream_order!(cuMemAllocFromPoolAsync_ptsz, cuMemFreeAsync_ptsz);
 
 /// `None` where there is no cap, or no context.
 fn take(bytes: usize) -> Result<Option<Memory>, Refused> {
+    suspension::forbid(Obstacle::ManagedMemory);
     let Some(card) = current_card() else { return Ok(None) };
     // A program that is linked to libcuda can free behind our back.
     match process::with(|process| process.take(card, bytes as u64)) {

@@ -11,7 +11,10 @@ mod managed;
 use core::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use self::{launches::*, managed::*};
-use crate::driver::{self, SUCCESS};
+use crate::{
+    driver::{self, SUCCESS},
+    suspension,
+};
 
 macro_rules! hooked {
     ($($name:ident),*) => {
@@ -61,7 +64,7 @@ unsafe extern "C" fn cuGetProcAddress(
     version: c_int,
     flags: u64,
 ) -> c_uint {
-    unsafe { replace(driver::cuGetProcAddress(name, function, version, flags), function) }
+    unsafe { replace(driver::cuGetProcAddress(name, function, version, flags), name, function) }
 }
 
 unsafe extern "C" fn cuGetProcAddress_v2(
@@ -71,12 +74,12 @@ unsafe extern "C" fn cuGetProcAddress_v2(
     flags: u64,
     status: *mut c_void,
 ) -> c_uint {
-    unsafe { replace(driver::cuGetProcAddress_v2(name, function, version, flags, status), function) }
+    unsafe { replace(driver::cuGetProcAddress_v2(name, function, version, flags, status), name, function) }
 }
 
-unsafe fn replace(result: c_uint, function: *mut *mut c_void) -> c_uint {
+unsafe fn replace(result: c_uint, name: *const c_char, function: *mut *mut c_void) -> c_uint {
     if let Some(function) = unsafe { function.as_mut() }.filter(|_| result == SUCCESS) {
-        *function = replacements()(*function);
+        *function = replacements()(suspension::stub(unsafe { CStr::from_ptr(name) }, *function));
     }
     result
 }

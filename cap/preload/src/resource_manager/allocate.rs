@@ -11,7 +11,7 @@ use super::{
 use crate::{
     call::{Answer, Call},
     params::Params,
-    process,
+    process, suspension,
 };
 
 /// `NV_ERR_NO_MEMORY`, which CUDA reports as its ordinary out-of-memory error.
@@ -92,6 +92,8 @@ pub fn charge<T: Creation>(call: Call, params: Params<T>, bytes: impl Fn() -> u6
         Some(process.take(process.card_to_charge(Handle { client, object: parent })?, bytes()))
     })?;
     let Ok(memory) = taken else { return refuse() };
+
+    suspension::note_memory();
 
     let (result, answer) = call.ask(params);
     let given = answer.map(|answer| (Handle { client, object: answer.object().object }, bytes()));

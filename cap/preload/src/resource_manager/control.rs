@@ -10,7 +10,7 @@ use super::abi::{
 use crate::{
     descriptors::{self, Role},
     params::Params,
-    process,
+    process, suspension,
 };
 
 const FB_GET_INFO: u32 = 0x2080_1301;
@@ -90,6 +90,9 @@ fn listed(client: u32, objects: &[u32], count: u16, first: u16) -> impl Iterator
 }
 
 fn view(object: Handle) -> Option<View> {
+    if suspension::sees_whole_card() {
+        return None;
+    }
     process::with(|process| process.view(process.objects.card(object)?))?
 }
 

@@ -9,14 +9,56 @@ use driver_sim::abi::status::NO_MEMORY;
 use super::*;
 
 pub(super) const INVALID_VALUE: c_uint = 1;
-const OUT_OF_MEMORY: c_uint = 2;
+pub(super) const OUT_OF_MEMORY: c_uint = 2;
 const NO_DEVICE: c_uint = 100;
 pub(super) const INVALID_CONTEXT: c_uint = 201;
 const UNKNOWN: c_uint = 999;
 const CONTEXT_BYTES: u64 = 300 << 20;
 
+pub(super) struct Context {
+    card: Card,
+    client: Client,
+    /// By address: the kernel driver's handle, and the size.
+    blocks: BTreeMap<u64, (u32, u64)>,
+}
+
+impl Context {
+    fn open(card: &Card) -> Outcome<Self> {
+        let client = Client::open(card).map_err(error)?;
+        let mut context = Self { card: card.clone(), client, blocks: BTreeMap::new() };
+        context.take(CONTEXT_BYTES).map(|_| context)
+    }
+
+    pub fn take(&mut self, bytes: u64) -> Outcome<u64> {
+        let handle = self.client.take(bytes).map_err(error)?;
+        self.blocks.insert(handle.into(), (handle, bytes));
+        Ok(handle.into())
+    }
+
+    pub fn free(&mut self, address: u64) -> Outcome {
+        self.client.free(self.blocks.remove(&address).ok_or(INVALID_VALUE)?.0).map_err(error)
+    }
+}
+
+pub(super) fn bytes_held() -> u64 {
+    lock(&CONTEXTS).values().flat_map(|context| context.blocks.values()).map(|(_, bytes)| bytes).sum()
+}
+
+pub(super) fn leave_cards() {
+    lock(&CONTEXTS).values().for_each(|context| _ = context.client.free(context.client.root));
+}
+
+/// With new descriptors and handles, and the old addresses.
+pub(super) fn return_to_cards() -> Outcome {
+    for Context { card, client, blocks } in lock(&CONTEXTS).values_mut() {
+        *client = Client::open(card)?;
+        blocks.values_mut().try_for_each(|(handle, bytes)| client.take(*bytes).map(|new| *handle = new))?;
+    }
+    Ok(())
+}
+
 /// By ordinal. A context's address is its ordinal, plus one.
-static CONTEXTS: Mutex<BTreeMap<c_int, Client>> = Mutex::new(BTreeMap::new());
+static CONTEXTS: Mutex<BTreeMap<c_int, Context>> = Mutex::new(BTreeMap::new());
 static CURRENT: AtomicUsize = AtomicUsize::new(0);
 /// By ordinal, for the cards that have a context.
 static MINORS: [OnceLock<u32>; 64] = [const { OnceLock::new() }; _];
@@ -44,12 +86,13 @@ fn with_device(function: &str, ordinal: c_int, call: impl FnOnce(&Card) -> Outco
     status(|| call(cards(function)?.get(ordinal as usize).ok_or(INVALID_VALUE)?))
 }
 
-pub(super) fn with_context(function: &str, call: impl FnOnce(&Client) -> Outcome) -> c_uint {
+pub(super) fn with_context(function: &str, call: impl FnOnce(&mut Context) -> Outcome) -> c_uint {
+    checkpoint::wait_until_running();
     let ordinal = CURRENT.load(Ordering::SeqCst) as c_int - 1;
-    status(|| cards(function).and_then(|_| call(lock(&CONTEXTS).get(&ordinal).ok_or(INVALID_CONTEXT)?)))
+    status(|| cards(function).and_then(|_| call(lock(&CONTEXTS).get_mut(&ordinal).ok_or(INVALID_CONTEXT)?)))
 }
 
-pub(super) fn error(status: u32) -> c_uint {
+fn error(status: u32) -> c_uint {
     if status == NO_MEMORY { OUT_OF_MEMORY } else { UNKNOWN }
 }
 
@@ -85,9 +128,7 @@ extern "C" fn cuDevicePrimaryCtxRetain(context: Out<*mut c_void>, device: c_int)
     with_device("cuDevicePrimaryCtxRetain", device, |card| {
         let mut contexts = lock(&CONTEXTS);
         if let std::collections::btree_map::Entry::Vacant(place) = contexts.entry(device) {
-            let client = Client::open(card).map_err(error)?;
-            client.take(CONTEXT_BYTES).map_err(error)?;
-            place.insert(client);
+            place.insert(Context::open(card)?);
             MINORS[device as usize].get_or_init(|| card.minor);
         }
         put(context, ptr::without_provenance_mut(device as usize + 1))
@@ -115,8 +156,8 @@ extern "C" fn cuCtxGetId(_current: *mut c_void, id: Out<u64>) -> c_uint {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) -> c_uint {
-    with_context("cuMemGetInfo", |client| {
-        let [_, heap, left] = client.sizes().map_err(error)?;
+    with_context("cuMemGetInfo", |context| {
+        let [_, heap, left] = context.client.sizes().map_err(error)?;
         put(free, left as usize).and(put(total, heap as usize))
     })
 }

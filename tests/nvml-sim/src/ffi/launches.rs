@@ -80,6 +80,11 @@ fn launch(stream: usize, work: Option<Work>) -> c_uint {
     })
 }
 
+pub(super) fn has_work() -> bool {
+    let end = lock(&QUEUED).back().copied();
+    QUEUES.as_ref().zip(end).is_some_and(|(queues, end)| queues.time_left(end) > 0)
+}
+
 /// Spoils the capture, and fails, if `forbids` says so of its stream.
 fn check_capture(forbids: impl FnOnce(usize) -> bool) -> Outcome {
     let mut capture = lock(&CAPTURE);
@@ -157,6 +162,7 @@ extern "C" fn cuStreamCreate(stream: Out<usize>, _flags: c_uint) -> c_uint {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamSynchronize(_stream: usize) -> c_uint {
+    checkpoint::crash_unless_on_card();
     let end = lock(&QUEUED).back().copied();
     QUEUES.as_ref().zip(end).inspect(|(queues, end)| queues.wait_for(*end));
     SUCCESS

@@ -1,11 +1,11 @@
-//! The part of CUDA's driver interface that takes memory. An address is the kernel driver's handle, and a pool keeps
+//! The part of CUDA's driver interface that takes memory. An address is the kernel driver's first handle, and a pool keeps
 //! nothing back.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::slice;
 
-use super::cuda::{INVALID_VALUE, error, with_context};
+use super::cuda::{INVALID_VALUE, with_context};
 use super::*;
 
 /// By address, what has been copied to the card.
@@ -16,14 +16,15 @@ static NEXT_ADDRESS: AtomicUsize = AtomicUsize::new(1 << 40);
 
 /// What the probe's kernel does.
 pub(super) fn triple_and_add(address: u64) {
+    checkpoint::crash_unless_on_card();
     for (index, number) in (0..).zip(lock(&CONTENTS).entry(address).or_default()) {
         *number = 3 * *number + index;
     }
 }
 
 fn allocate(function: &str, address: Out<u64>, bytes: usize, note: impl FnOnce(u64)) -> c_uint {
-    with_context(function, |client| {
-        let handle = client.take(bytes as u64).map_err(error)?.into();
+    with_context(function, |context| {
+        let handle = context.take(bytes as u64)?;
         note(handle);
         put(address, handle)
     })
@@ -40,7 +41,7 @@ extern "C" fn cuMemAllocAsync(address: Out<u64>, bytes: usize, _stream: usize) -
 }
 
 fn free(address: u64) -> c_uint {
-    with_context("cuMemFree", |client| client.free(address as u32).map_err(|_| INVALID_VALUE))
+    with_context("cuMemFree", |context| context.free(address))
 }
 
 #[unsafe(no_mangle)]
@@ -102,6 +103,7 @@ extern "C" fn cuMemRelease(handle: u64) -> c_uint {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemcpyHtoD_v2(address: u64, source: *const u32, bytes: usize) -> c_uint {
+    checkpoint::crash_unless_on_card();
     // SAFETY: the caller's buffer has that size.
     lock(&CONTENTS).insert(address, unsafe { slice::from_raw_parts(source, bytes / 4) }.into());
     SUCCESS
@@ -109,6 +111,7 @@ unsafe extern "C" fn cuMemcpyHtoD_v2(address: u64, source: *const u32, bytes: us
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemcpyDtoH_v2(target: *mut u32, address: u64, bytes: usize) -> c_uint {
+    checkpoint::crash_unless_on_card();
     let contents = lock(&CONTENTS);
     let Some(numbers) = contents.get(&address).and_then(|all| all.get(..bytes / 4)) else {
         return INVALID_VALUE;

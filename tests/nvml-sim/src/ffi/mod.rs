@@ -2,6 +2,7 @@
 //!
 //! The exported functions trust their caller as NVML does: a pointer is null or valid for its stated size.
 
+mod checkpoint;
 mod cuda;
 mod device;
 mod events;

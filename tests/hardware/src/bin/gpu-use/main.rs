@@ -3,6 +3,7 @@
 #![expect(unsafe_code, reason = "CUDA's interface is C")]
 
 mod busy;
+mod notebook;
 mod serve;
 
 use std::process::ExitCode;
@@ -34,6 +35,12 @@ enum Command {
     Round,
     /// Launch empty kernels, and print the mean nanoseconds of one launch
     Launches { count: u32 },
+    /// Make CUDA's cheapest call, and print the mean nanoseconds of one
+    Calls { count: u32 },
+    /// Take memory and put data there; for each line of input, check and change the data
+    Notebook { mib: u32 },
+    /// Take memory, have the driver checkpoint this process, and print the milliseconds of the restore
+    Restore { mib: u32 },
 }
 
 fn main() -> Result<ExitCode> {
@@ -75,6 +82,9 @@ fn run(command: Command) -> Result<()> {
         }
         Command::Busy(options) => busy::run(&cuda, &options)?,
         Command::Serve(options) => serve::run(&cuda, &options)?,
+        Command::Calls { count } => notebook::time_calls(&cuda, count)?,
+        Command::Notebook { mib } => notebook::run(&cuda, mib)?,
+        Command::Restore { mib } => notebook::time_restore(&cuda, mib)?,
         Command::Round => println!("{:e}", rounds::Kernel::load(&cuda)?.time_round()?),
         Command::Launches { count } => {
             let kernel = rounds::Kernel::load(&cuda)?;

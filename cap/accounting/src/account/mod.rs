@@ -1,9 +1,12 @@
 //! One process's dealings with its pod's table.
 
+mod suspended;
+
 use alloc::sync::{Arc, Weak};
 use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use crate::{CardLimit, Grant, Limits, Need, SlotLocks, Usage, Uuid, grant::CardGrant, usage::CARDS};
+use self::suspended::Kept;
+use crate::{CardLimit, Grant, Limits, Need, Sleep, SlotLocks, Usage, Uuid, grant::CardGrant, usage::CARDS};
 
 pub struct Account {
     limits: Limits,
@@ -14,6 +17,9 @@ pub struct Account {
     slot: Option<usize>,
     /// By card: the overhead, while the process holds anything there.
     overheads: [Weak<Charge>; CARDS],
+    sleep: Option<Sleep<'static>>,
+    /// Set from before a checkpoint until after the restore.
+    kept: Option<Kept>,
 }
 
 /// The allocation would pass what the pod may hold.
@@ -59,13 +65,13 @@ impl Drop for Charge {
 
 impl Account {
     pub fn new(limits: Limits, usage: Usage, grant: Option<Grant<'static>>) -> Self {
-        Self { limits, usage, grant, slot: None, overheads: Default::default() }
+        Self { limits, usage, grant, slot: None, overheads: Default::default(), sleep: None, kept: None }
     }
 
     /// For a forked child. Its parent goes on paying for what it had, so the child must forget each [`Memory`] and not
     /// drop it.
     pub fn leave_parent(&mut self) {
-        (self.slot, self.overheads) = Default::default();
+        (self.slot, self.overheads, self.kept) = Default::default();
     }
 
     /// Call it before the driver is asked.
@@ -109,7 +115,7 @@ impl Account {
         let [container, pod] = self.bounds(card, CardGrant::limit);
         let available = |grant: CardGrant<'static>| grant.available().max(grant.ceiling()).min(grant.limit());
         let (total, free) = (container.min(pod), self.room(card, self.held(card), available));
-        Some(View { total, free: free.unwrap_or(0).min(total) })
+        Some(View { total, free: free.unwrap_or(0).saturating_add(self.prepaid()).min(total) })
     }
 
     pub fn only_card(&self) -> Option<Uuid> {
@@ -144,8 +150,12 @@ impl Account {
     /// Processes that race for the last bytes all step back and look again. Each looks with nothing added, so the last to
     /// step back sees none of the others, and wins.
     fn charge(&mut self, card: usize, bytes: u64, locks: &mut impl SlotLocks) -> Option<Charge> {
-        let slot = self.slot.or_else(|| self.usage.claim(self.limits.container, locks))?;
+        let clear = |slot: &usize| self.sleep.iter().for_each(|sleep| sleep.row(*slot).clear());
+        let slot = self.slot.or_else(|| self.usage.claim(self.limits.container, locks).inspect(clear))?;
         self.slot = Some(slot);
+        if let Some(charge) = self.charge_restore(bytes) {
+            return Some(charge);
+        }
         loop {
             if self.room(card, self.held(card), CardGrant::ceiling) < Some(bytes) {
                 self.usage.reap(card, self.slot, locks);
