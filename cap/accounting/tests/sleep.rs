@@ -11,6 +11,8 @@ use vramshare_cap::{
 
 const GIB: u64 = 1 << 30;
 const LIMIT: u64 = 10 * GIB;
+/// Each process pays it beside its allocations.
+const SCRATCH: u64 = 32 << 20;
 const SUSPEND_AFTER: u32 = 600;
 
 struct OneProcess;
@@ -62,7 +64,7 @@ impl Pod {
     }
 
     fn take(&mut self, bytes: u64) -> bool {
-        self.memory = self.account.take(Uuid(0), bytes, &mut OneProcess).ok();
+        self.memory = self.account.take(Uuid(0), bytes - SCRATCH, &mut OneProcess).ok();
         self.memory.is_some()
     }
 
@@ -174,13 +176,13 @@ fn the_card_is_never_overfilled_no_restore_is_refused_and_each_called_sleeper_wa
                 pod.asked = pod.asked.filter(|bytes| *bytes <= pod.grant.card(0).ceiling());
             }
         };
-        for _ in 0..300 {
+        for _ in 0..600 {
             let pod = &mut pods[random.random_range(0..4)];
             let is_asleep = pod.summary().asleep > 0;
             match random.random_range(0..9) {
                 0 if !is_asleep => {
                     (pod.memory, pod.asked, pod.idle_seconds) =
-                        (None, Some(random.random_range(1..=LIMIT)), 0)
+                        (None, Some(random.random_range(SCRATCH..=LIMIT)), 0)
                 }
                 1 if is_asleep => pod.enter(Phase::Called),
                 2 => pod.idle_seconds += 400,

@@ -43,13 +43,14 @@ fn run(arguments: &[OsString]) -> Result<Report> {
     };
     step("starting NVML");
     let (folder, meter) = (Path::new(folder), Meter::open(Path::new(folder), libnvml)?);
-    match task {
-        [] => supervise(folder, &meter),
-        [task] if task == measure::TASK => capped::work(&meter, libcuda, measure::within),
-        [task] if task == prove::TASK => capped::work(&meter, libcuda, prove::run),
-        [task] if task == limit::TASK => capped::work(&meter, libcuda, limit::within),
-        [task] if task == SUSPENSION => suspension::from_outside(folder, &meter),
-        [task] if task == suspension::TASK => capped::work(&meter, libcuda, suspension::within),
+    // A copy gets its parent's arguments before its own.
+    match task.last().and_then(|task| task.to_str()) {
+        None => supervise(folder, &meter),
+        Some(measure::TASK) => capped::work(&meter, libcuda, measure::within),
+        Some(prove::TASK) => capped::work(&meter, libcuda, prove::run),
+        Some(limit::TASK) => capped::work(&meter, libcuda, limit::within),
+        Some(SUSPENSION) => suspension::from_outside(folder, &meter),
+        Some(suspension::TASK) => capped::work(&meter, libcuda, suspension::within),
         _ => bail!("usage: vramshare-probe FOLDER LIBCUDA LIBNVML"),
     }
 }

@@ -54,7 +54,7 @@ fn waiting(booked: u64) -> Site {
 fn an_overdue_sleeper_gets_its_memory_from_borrowers_and_goes_itself_only_if_that_is_booked() {
     for (booked, told, victim, why) in [
         (1, "which other pods have borrowed", "busy", "a suspended pod had waited 10 minutes"),
-        (6, "which other pods have booked", "sleeper", "had no room for it to wake"),
+        (8, "which other pods have booked", "sleeper", "had no room for it to wake"),
     ] {
         let mut site = waiting(booked);
         assert!(site.awake["sleeper"].contains(told) && site.evicted.is_empty(), "{:?}", site.awake);
@@ -64,7 +64,7 @@ fn an_overdue_sleeper_gets_its_memory_from_borrowers_and_goes_itself_only_if_tha
             spec.reservations[2].loans = [("GPU-a0".into(), Mib::gib(7))].into();
         });
         site.pass(2);
-        assert!(site.notices[victim].contains(why), "{:?}", site.notices);
         assert_eq!(site.evicted, [victim]);
+        assert!(site.notices[victim].contains(why), "{:?}", site.notices);
     }
 }

@@ -60,9 +60,9 @@ async fn a_pods_processes_go_together_wake_one_by_one_and_cannot_take_each_other
     let (rig, orders) = simulated().await?;
     let [mut first, mut second] = [Program::notebook(&rig, 512).await?, Program::notebook(&rig, 256).await?];
     orders.suspend()?;
-    assert_eq!((held_on_the_card(&rig)?, orders.summary()?.asleep), (0, 1368 * MIB));
+    assert_eq!((held_on_the_card(&rig)?, orders.summary()?.asleep), (0, 1432 * MIB));
     let library = rig.path(file::LIBRARY).display().to_string();
-    for (mib, code) in [(382, 2), (380, 0)] {
+    for (mib, code) in [(286, 2), (284, 0)] {
         assert_eq!(rig.gpu_use(&library, &format!("memory {mib}")).output().await?.status.code(), Some(code));
     }
     first.run_cell().await?;
@@ -84,13 +84,13 @@ async fn no_restore_begins_while_an_outsider_fills_the_card() -> Result<()> {
     let mut notebook = Program::notebook(&rig, 512).await?;
     orders.suspend()?;
     let mut full = rig.driver.clone();
-    full.cards[0].processes.push(Process::new(1, 15984 - 810));
+    full.cards[0].processes.push(Process::new(1, 15984 - 814));
     full.save(&rig.path(""))?;
     notebook.tell().await?;
     orders.wait_for("get its call", |pod| Ok((pod.called > 0).then_some(())))?;
     // This takes as long as many of its looks at the card.
     assert!(run(&mut rig.gpu_use("", "restore 256")).await.is_ok());
-    assert_eq!(orders.summary()?.called, 812 * MIB);
+    assert_eq!(orders.summary()?.called, 844 * MIB);
     rig.driver.save(&rig.path(""))?;
     assert!(notebook.hear().await?.contains("found its data"));
     assert_eq!(nvml_sim::exhaustions(&rig.path(""))?, [""; 0]);
@@ -153,6 +153,8 @@ async fn the_proof_passes_only_where_the_driver_suspends() -> Result<()> {
 /// NVIDIA's libcuda carries out a whole checkpoint and restore over the simulated kernel driver.
 async fn under_nvidias_libcuda(case: &str, obstacle: Option<Obstacle>) -> Result<()> {
     let rig = super::nvidia::newest(&[1024]).await?;
+    // A checkpoint touches each card that the process sees.
+    Driver { cards: rig.driver.cards[..1].into(), ..rig.driver.clone() }.save(&rig.path(""))?;
     let orders = Orders::prepare(&rig.path(""), 1024 * MIB)?;
     let libcuda = vramshare_dev::host::libraries::libcuda(&rig.driver.version).await?.join("libcuda.so.1");
     let symbols = run(Command::new("nm").args(["--dynamic", "--defined-only"]).arg(libcuda)).await?;

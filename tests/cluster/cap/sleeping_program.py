@@ -95,6 +95,10 @@ def threads():
 
 
 def exit_asleep():
+    """With its share full, which the checkpoint needs a little more than."""
+    for size in 64 * MIB, MIB // 16:
+        while runtime.cudaMalloc(size)[0] == 0:
+            pass
     rest()
 
 

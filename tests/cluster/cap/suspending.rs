@@ -25,7 +25,7 @@ async fn three_notebooks_of_9_gib_take_turns_on_15_and_keep_their_data() -> Resu
     namespace.open_notebook("a", 9216).await?;
     namespace.run_cell("a").await?;
     namespace.open_notebook("b", 9216).await?;
-    assert_says(&namespace.wait_for_sleep("a", "Suspended").await?, "9626 MiB in the host's memory");
+    assert_says(&namespace.wait_for_sleep("a", "Suspended").await?, "9658 MiB in the host's memory");
     namespace.open_notebook("c", 9216).await?;
     for name in ["a", "b", "c"] {
         assert!(namespace.run_cell(name).await? > 1000.0, "{name} was not asleep");
@@ -35,20 +35,20 @@ async fn three_notebooks_of_9_gib_take_turns_on_15_and_keep_their_data() -> Resu
     let top: Value = serde_json::from_str(&namespace.kubectl(&["vramshare", "top", "-o", "json"]).await?)?;
     assert_eq!(
         (&top["pods"][1]["state"], &top["pods"][1]["suspendedMib"]),
-        (&"Suspended".into(), &9626.into())
+        (&"Suspended".into(), &9658.into())
     );
     assert!(top["pods"][2]["lastWakeMs"].as_u64() > Some(1000), "{top}");
     assert_says(&namespace.kubectl(&["vramshare", "top"]).await?, "ON HOST WOKE IN");
     assert_says(
         &namespace.kubectl(&["vramshare", "status", "a"]).await?,
-        "suspended, with 9626 MiB on the host",
+        "suspended, with 9658 MiB on the host",
     );
     assert_says(&namespace.kubectl(&["vramshare", "explain", "a"]).await?, "its next CUDA call wakes it");
     let metrics = cluster.http_get(&cluster.agent_pod("a").await?, "/metrics").await?;
     let of_a = |name| metric(&metrics, &format!("vramshare_pod_{name}"), &["pod=\"a\""]);
     assert_eq!(
         [of_a("suspensions_total")?, of_a("wakes_total")?, of_a("suspended_bytes")?],
-        [2.0, 1.0, 9626.0 * 1048576.0]
+        [2.0, 1.0, 9658.0 * 1048576.0]
     );
     assert!(of_a("waking_seconds_total")? > 1.0);
     for event in ["GpuSuspended", "GpuWoken"] {
@@ -81,7 +81,7 @@ async fn a_booking_suspends_a_borrower_which_then_waits_through_the_agents_death
 
     namespace.begin_cell("notebook").await?;
     let why = namespace.wait_for_sleep("notebook", "WaitingForMemory").await?;
-    assert_says(&why, "waits for 4506 MiB of card a/0, which other pods have booked");
+    assert_says(&why, "waits for 4538 MiB of card a/0, which other pods have booked");
     cluster.signal_agent("a", Signal::SIGKILL).await?;
     namespace.delete("owner").await?;
     namespace.finish_cell("notebook").await?;

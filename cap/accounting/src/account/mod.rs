@@ -153,7 +153,7 @@ impl Account {
         let clear = |slot: &usize| self.sleep.iter().for_each(|sleep| sleep.row(*slot).clear());
         let slot = self.slot.or_else(|| self.usage.claim(self.limits.container, locks).inspect(clear))?;
         self.slot = Some(slot);
-        if let Some(charge) = self.charge_restore(bytes) {
+        if let Some(charge) = self.charge_move(bytes) {
             return Some(charge);
         }
         loop {

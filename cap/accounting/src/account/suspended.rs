@@ -9,18 +9,24 @@ use crate::{
     sleep::{Field, Phase, Row, Summary},
 };
 
+/// The driver takes a little more of the card during a checkpoint or a restore, about 4 MiB. Each process that may be
+/// suspended pays for that all the time, so that the room is always there.
+const SCRATCH: u64 = 32 << 20;
+
 pub(super) struct Kept {
     cell: &'static AtomicU64,
     charge: u64,
     /// The part of the charge that stands for no allocation.
     padding: u64,
-    is_restoring: bool,
+    /// Whether a checkpoint or a restore is under way.
+    is_moving: bool,
 }
 
 impl Account {
-    pub fn with_sleep(self, sleep: Option<Sleep<'static>>) -> Self {
-        let can_sleep = self.grant.is_some() && self.only_card().is_some();
-        Self { sleep: sleep.filter(|_| can_sleep), ..self }
+    pub fn with_sleep(mut self, sleep: Option<Sleep<'static>>) -> Self {
+        self.sleep = sleep.filter(|_| self.grant.is_some() && self.only_card().is_some());
+        self.limits.overhead += self.sleep.map_or(0, |_| SCRATCH);
+        self
     }
 
     /// `None` unless the process has taken memory, in a pod that may be suspended.
@@ -43,7 +49,7 @@ impl Account {
     pub fn keep_charge(&mut self) {
         let cell = self.slot.map(|slot| self.usage.cell(slot, 0));
         self.kept =
-            cell.map(|cell| Kept { cell, charge: cell.load(SeqCst), padding: 0, is_restoring: false });
+            cell.map(|cell| Kept { cell, charge: cell.load(SeqCst), padding: 0, is_moving: true });
     }
 
     /// Call it after anything that may have freed memory.
@@ -57,7 +63,10 @@ impl Account {
 
     /// Call it after the checkpoint. Returns the bytes that have left the card.
     pub fn fall_asleep(&mut self) -> u64 {
-        let absent = self.kept.as_ref().map_or(0, |kept| kept.padding);
+        let absent = self.kept.as_mut().map_or(0, |kept| {
+            kept.is_moving = false;
+            kept.padding
+        });
         if let Some((.., row)) = self.sleeping_place() {
             row.set(Field::Absent, absent);
             row.enter(Phase::Asleep);
@@ -84,7 +93,7 @@ impl Account {
         } else {
             row.set(Field::Absent, absent)
         }
-        self.kept.iter_mut().for_each(|kept| kept.is_restoring = has_room);
+        self.kept.iter_mut().for_each(|kept| kept.is_moving = has_room);
         has_room
     }
 
@@ -93,14 +102,14 @@ impl Account {
         self.kept.take().inspect(|kept| _ = kept.cell.fetch_sub(kept.padding, SeqCst));
     }
 
-    /// What a restore that is under way has yet to take.
+    /// What the driver may take again without asking.
     pub(super) fn prepaid(&self) -> u64 {
-        self.kept.as_ref().filter(|kept| kept.is_restoring).map_or(0, |kept| kept.padding)
+        self.kept.as_ref().filter(|kept| kept.is_moving).map_or(0, |kept| kept.padding)
     }
 
-    /// A restore is never refused, since that would lose the process.
-    pub(super) fn charge_restore(&mut self, bytes: u64) -> Option<Charge> {
-        let kept = self.kept.as_mut().filter(|kept| kept.is_restoring)?;
+    /// Neither is ever refused, since a refused restore would lose the process.
+    pub(super) fn charge_move(&mut self, bytes: u64) -> Option<Charge> {
+        let kept = self.kept.as_mut().filter(|kept| kept.is_moving)?;
         let paid = bytes.min(kept.padding);
         kept.padding -= paid;
         kept.cell.fetch_add(bytes - paid, SeqCst);

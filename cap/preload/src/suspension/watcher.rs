@@ -16,7 +16,7 @@ use vramshare_cap::{
 use super::{OBSTACLE, exports, forbid, gate, gate::Closed, host, is_on, nvml};
 use crate::{
     bell::Bell,
-    driver::{NOT_READY, SUCCESS},
+    driver::{NOT_READY, OUT_OF_MEMORY, SUCCESS},
     loader::{Lazy, in_libcuda},
     process,
     system::{self, BlockedSignals, Errno},
@@ -118,7 +118,7 @@ impl Watcher {
             if idle != self.row.get(Field::IdleSeconds) && idle % SECONDS_BETWEEN_LOOKS_AT_THE_HOST == 1 {
                 self.look_at_the_host();
             }
-            self.row.set(Field::Obstacle, OBSTACLE.load(Relaxed));
+            self.show_obstacle();
             self.row.set(Field::IdleSeconds, idle);
             if let Some(order) = self.grant.order().filter(|order| self.sleep.decision(*order).is_none()) {
                 self.obey(order, calls.filter(|_| idle >= order.idle_seconds.into()));
@@ -131,6 +131,10 @@ impl Watcher {
         }
     }
 
+    fn show_obstacle(&self) {
+        self.row.set(Field::Obstacle, OBSTACLE.load(Relaxed));
+    }
+
     fn look_at_the_host(&self) {
         self.row.set(Field::HostRoom, host::room().saturating_add(1));
     }
@@ -139,6 +143,7 @@ impl Watcher {
     fn obey(&self, order: Order, calls: Option<u64>) {
         let Some(gate) = calls.filter(|_| self.can_sleep()).and_then(Closed::since).filter(|_| self.lock())
         else {
+            self.show_obstacle();
             self.sleep.decide(order, false);
             return;
         };
@@ -148,11 +153,12 @@ impl Watcher {
             return;
         }
         process::with(|process| process.account.keep_charge());
-        let has_left = take(&CHECKPOINT);
-        if !has_left {
+        let result = result_of(&CHECKPOINT, 0);
+        if !matches!(result, Some(SUCCESS | OUT_OF_MEMORY)) {
             forbid(Obstacle::DriverRefused);
+            self.show_obstacle();
         }
-        if has_left || !take(&UNLOCK) {
+        if result == Some(SUCCESS) || !take(&UNLOCK) {
             let absent = process::with(|process| process.account.fall_asleep()).unwrap_or(0);
             Bell::new().ring();
             gate.wait_for_a_call();
@@ -165,7 +171,7 @@ impl Watcher {
         if nvml::free_bytes(self.card).is_none() {
             forbid(Obstacle::NoNvml);
         }
-        self.row.set(Field::Obstacle, OBSTACLE.load(Relaxed));
+        self.show_obstacle();
         self.look_at_the_host();
         process::with(|process| process.account.summary(&mut process.locks))
             .is_some_and(|pod| pod.obstacle.is_none())

@@ -77,6 +77,7 @@ extern "C" fn cuCheckpointProcessLock(pid: c_int, milliseconds: Option<&c_uint>)
 #[unsafe(no_mangle)]
 extern "C" fn cuCheckpointProcessCheckpoint(pid: c_int, _arguments: usize) -> c_uint {
     step("cuCheckpointProcessCheckpoint", pid, State::Locked, || {
+        cuda::use_scratch()?;
         set(State::Checkpointed);
         copy(OUT_MIB_A_SECOND);
         cuda::leave_cards();
@@ -87,7 +88,7 @@ extern "C" fn cuCheckpointProcessCheckpoint(pid: c_int, _arguments: usize) -> c_
 #[unsafe(no_mangle)]
 extern "C" fn cuCheckpointProcessRestore(pid: c_int, _arguments: usize) -> c_uint {
     step("cuCheckpointProcessRestore", pid, State::Checkpointed, || {
-        if cuda::return_to_cards().is_err() {
+        if cuda::return_to_cards().and_then(|()| cuda::use_scratch()).is_err() {
             set(State::Failed);
             return Err(OUT_OF_MEMORY);
         }

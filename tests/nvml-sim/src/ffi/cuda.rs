@@ -44,6 +44,11 @@ pub(super) fn bytes_held() -> u64 {
     lock(&CONTEXTS).values().flat_map(|context| context.blocks.values()).map(|(_, bytes)| bytes).sum()
 }
 
+/// NVIDIA's libcuda takes this much more for a moment, both ways.
+pub(super) fn use_scratch() -> Outcome {
+    lock(&CONTEXTS).values_mut().try_for_each(|context| context.take(4 << 20).and_then(|it| context.free(it)))
+}
+
 pub(super) fn leave_cards() {
     lock(&CONTEXTS).values().for_each(|context| _ = context.client.free(context.client.root));
 }
