@@ -24,8 +24,8 @@ CHECKS: dict[str, tuple[str, dict[str, str]]] = {
     "cupy": ("cupy_arrays", {}),
     "jax": ("jax_arrays", {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.3"}),
 }
-# Words of the sleep table: the latest decision, and the first process's row.
-DECISION, PHASE, OBSTACLE, IDLE, ABSENT = 0, 8, 9, 10, 11
+# Words of the sleep table: the latest decision, the wakes, and the first process's row.
+DECISION, WAKES, PHASE, OBSTACLE, IDLE, ABSENT = 0, 2, 8, 9, 10, 11
 ASLEEP, CALLED = 2, 3
 
 
@@ -51,16 +51,21 @@ def until(what: str, holds: Callable[[], bool]) -> None:
         time.sleep(0.01)
 
 
-def suspend(pod: Pod) -> int:
-    """Gives the order as the agent would, and returns the MiB that have left the card."""
-    until("become idle", lambda: word(pod, IDLE) > 0 and word(pod, PHASE) == 0)
+def order(pod: Pod, idle_seconds: int) -> None:
+    """Gives the order as the agent would."""
+    until("become idle", lambda: word(pod, IDLE) >= idle_seconds and not word(pod, PHASE))
     serial = word(pod, DECISION) // 2 + 1
     with (pod.folder / "grant").open("r+b") as grant:
         grant.seek(16)
-        grant.write(struct.pack("II", 1, serial))
+        grant.write(struct.pack("II", 1 + idle_seconds, serial))
     until("answer", lambda: word(pod, DECISION) // 2 == serial)
     if word(pod, DECISION) % 2 == 0:
         raise Failed(f"it declined, with the obstacle {word(pod, OBSTACLE)}")
+
+
+def suspend(pod: Pod) -> int:
+    """Returns the MiB that have left the card."""
+    order(pod, 1)
     until("fall asleep", lambda: word(pod, PHASE) == ASLEEP)
     if held := sum(pod.reported()):
         raise Failed(f"NVML shows {held} MiB while it sleeps")
@@ -109,6 +114,18 @@ def full_card() -> str:
         return cycle(pod, fill_the_card)
 
 
+def at_work() -> str:
+    """It is suspended in the middle of its steps, and each time wakes at once."""
+    program = ["suspend_work.py", "torch_at_work"]
+    with start("suspend.at-work", Suspendable(SHARE), program) as pod:
+        pod.hear()
+        for turn in range(1, 5):
+            order(pod, 0)
+            until("wake", partial(lambda wakes: word(pod, WAKES) == wakes, turn))
+        pod.tell()
+        return f"it was suspended 4 times, and all its {pod.hear()['steps']} steps agreed"
+
+
 def proof() -> str:
     with files(Share(1536)) as folder:
         said = probe(folder, "suspension")
@@ -119,12 +136,13 @@ def proof() -> str:
 
 if __name__ == "__main__":
     report("suspend", "proof", "os", proof)
-    at_once = min(len(CHECKS), card_mib("free") // (SHARE + 1024))
+    at_once = min(len(CHECKS) + 1, card_mib("free") // (SHARE + 1024))
     with ThreadPoolExecutor(max(at_once, 1)) as pool:
         lines = [
             pool.submit(report, "suspend", it, it.split("-")[0], partial(check, it))
             for it in CHECKS
         ]
+        lines.append(pool.submit(report, "suspend", "at-work", "torch", at_work))
     for line in lines:
         line.result()
     report("suspend", "full-card", "torch", full_card)

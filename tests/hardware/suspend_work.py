@@ -4,6 +4,7 @@ Each has several ways to use the card. It tries each once, and then again after 
 """
 
 import json
+import select
 import sys
 import time
 from collections.abc import Callable
@@ -42,6 +43,19 @@ def torch_model() -> Uses:
     ]
 
 
+def torch_at_work() -> Uses:
+    """It does not pause until it is told to end."""
+    uses, steps = torch_model(), 0
+    answers = [use() for use in uses]
+    print("{}", flush=True)
+    while not select.select([sys.stdin], [], [], 0)[0]:
+        steps += 1
+        if [use() for use in uses[:4]] != answers[:4]:
+            sys.exit("its answer has changed")
+    say(steps=steps)
+    return []
+
+
 def torch_loader() -> Uses:
     """Its workers are forked after CUDA has started, and so keep the driver's files open."""
     import torch
@@ -78,4 +92,4 @@ if __name__ == "__main__":
             sys.exit("its answer has changed")
         seconds.append(time.time() - began)
     # It is suspended once more, and ends in its sleep.
-    say(isIdle=True, seconds=max(seconds))
+    say(isIdle=True, seconds=max(seconds, default=0))

@@ -14,7 +14,6 @@ use crate::{decide::suspension, host::cap_files::Page, state::State};
 /// For a pod to agree to an order, which a stopped process never does, and then to carry it out.
 const TO_AGREE: Duration = Duration::from_secs(10);
 const TO_LEAVE: Duration = Duration::from_secs(120);
-const LONGEST_WAIT: Duration = Duration::from_secs(60 * Suspension::LONGEST_WAIT);
 
 #[derive(Default)]
 pub struct Sleeper {
@@ -22,6 +21,10 @@ pub struct Sleeper {
     /// After an order that came to nothing.
     spared_until: Option<Instant>,
     pub called_at: Option<Instant>,
+    /// The latest look that showed it asleep or waking.
+    slept_at: Option<Instant>,
+    /// How many times in a row it has been suspended at work.
+    displacements: u32,
 }
 
 /// What one look at the pod shows.
@@ -47,6 +50,10 @@ impl Sleeper {
             let (decision, age) = (table.decision(order), now - *self.ordered_at.get_or_insert(now));
             let is_done = decision == Some(true) && !pod.is_leaving;
             let has_failed = !is_done && decision.map_or(age > TO_AGREE, |goes| !goes || age > TO_LEAVE);
+            if is_done {
+                self.displacements =
+                    if order.idle_seconds == 0 { self.displacements.saturating_add(1) } else { 0 };
+            }
             if is_done || has_failed {
                 grant.withdraw_order();
                 self.ordered_at = None;
@@ -55,6 +62,10 @@ impl Sleeper {
             }
         }
         self.called_at = (pod.called > 0).then(|| self.called_at.unwrap_or(now));
+        if pod.is_restoring || pod.called > 0 || (pod.asleep > 0 && pod.on_card == 0) {
+            self.slept_at = Some(now);
+        }
+        let longest_wait = Duration::from_secs(60 * Suspension::longest_wait(self.displacements));
 
         let unsuspendable = suspension::obstacle(state, held, Some(pod.obstacle));
         let can_go = after.is_some() && unsuspendable.is_none() && self.spared_until < Some(now);
@@ -63,9 +74,10 @@ impl Sleeper {
         let rest = Rest {
             asleep: pod.asleep.saturating_sub(spare_allowance),
             called: pod.called.saturating_sub(spare_allowance),
-            is_overdue: self.called_at.is_some_and(|at| now - at >= LONGEST_WAIT),
+            is_overdue: self.called_at.is_some_and(|at| now - at >= longest_wait),
             idle_seconds: can_go.then_some(pod.idle_seconds),
             suspend_after_seconds: after.unwrap_or(u32::MAX),
+            awake_seconds: self.slept_at.map_or(u64::MAX, |at| (now - at).as_secs()),
             is_leaving: grant.order().is_some(),
         };
         let History { suspensions, wakes, last_wake_ms, all_wakes_ms } = table.history();

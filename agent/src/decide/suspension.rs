@@ -68,12 +68,8 @@ pub fn events(before: &Suspension, after: &Suspension) -> impl Iterator<Item = (
     } else {
         String::new()
     };
-    let suspended = (after.suspensions > before.suspensions).then(|| {
-        (
-            "GpuSuspended",
-            format!("the pod was idle, and is suspended because another needs its loan{on_host}"),
-        )
-    });
+    let suspended = (after.suspensions > before.suspensions)
+        .then(|| ("GpuSuspended", format!("the pod is suspended, because another needs its loan{on_host}")));
     let woken = after.last_wake().filter(|_| after.wakes > before.wakes);
     suspended
         .into_iter()

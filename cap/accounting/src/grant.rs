@@ -13,7 +13,7 @@ pub const BYTES: usize = 8 * WORDS;
 /// The latest [`Ask`] that was answered, and the latest that was refused.
 const ANSWERED: usize = 0;
 const REFUSED: usize = 1;
-/// The latest [`Order`].
+/// The latest [`Order`]: its serial number, and its seconds plus 1, or 0 once it is withdrawn.
 const ORDER: usize = 2;
 /// It changes in each round for as long as a question is left open because other pods are being suspended for it.
 const PULSE: usize = 3;
@@ -30,7 +30,8 @@ enum Word {
     SleptWith,
 }
 
-/// Tells the pod's processes to suspend themselves, if none of them has made a CUDA call for so long.
+/// Tells the pod's processes to suspend themselves, if none of them has made a CUDA call for so long. With 0 they go
+/// even if they are at work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Order {
     pub serial: u32,
@@ -67,15 +68,14 @@ impl<'a> Grant<'a> {
     /// `None` before the first, and once it is withdrawn.
     pub fn order(self) -> Option<Order> {
         let word = self.0[ORDER].load(SeqCst);
-        Some(Order { serial: (word >> 32) as u32, idle_seconds: word as u32 })
-            .filter(|it| it.idle_seconds != 0)
+        Some(Order { serial: (word >> 32) as u32, idle_seconds: (word as u32).checked_sub(1)? })
     }
 
     pub fn give_order(self, idle_seconds: u32) {
         let card = self.card(0);
         card.set(Word::SleptWith, card.slept_with().max(card.granted()));
         let serial = (self.0[ORDER].load(SeqCst) >> 32) + 1;
-        self.0[ORDER].store(serial << 32 | u64::from(idle_seconds.max(1)), SeqCst);
+        self.0[ORDER].store(serial << 32 | u64::from(idle_seconds.saturating_add(1)), SeqCst);
     }
 
     pub fn withdraw_order(self) {

@@ -87,6 +87,7 @@ pub struct Summary {
     /// The least of the processes that are on the card.
     pub idle_seconds: u64,
     pub is_leaving: bool,
+    pub is_restoring: bool,
     pub obstacle: Option<Obstacle>,
 }
 
@@ -109,6 +110,7 @@ impl<'a> Sleep<'a> {
             sum.asleep = sum.asleep.saturating_add(absent);
             sum.called = sum.called.saturating_add(if phase == Phase::Called { absent } else { 0 });
             sum.is_leaving |= phase == Phase::Leaving;
+            sum.is_restoring |= phase == Phase::Restoring;
             if phase != Phase::Asleep {
                 let own = if phase == Phase::Awake { row.get(Field::IdleSeconds) } else { 0 };
                 idle = Some(own.min(idle.unwrap_or(own)));

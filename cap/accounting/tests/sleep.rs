@@ -35,7 +35,9 @@ struct Pod {
     asked: Option<u64>,
     limit: u64,
     idle_seconds: u64,
+    awake_seconds: u64,
     is_overdue: bool,
+    may_sleep: bool,
 }
 
 impl Pod {
@@ -55,7 +57,9 @@ impl Pod {
             asked: None,
             limit: LIMIT,
             idle_seconds: 0,
+            awake_seconds: u64::MAX,
             is_overdue: false,
+            may_sleep: true,
         }
     }
 
@@ -105,8 +109,9 @@ fn round(pods: &[Pod], unbooked: u64) -> Round {
             asleep: pod.summary().asleep,
             called: pod.summary().called,
             is_overdue: pod.is_overdue,
-            idle_seconds: Some(pod.idle_seconds).filter(|_| pod.memory.is_some()),
+            idle_seconds: pod.may_sleep.then_some(if pod.memory.is_some() { pod.idle_seconds } else { 0 }),
             suspend_after_seconds: SUSPEND_AFTER,
+            awake_seconds: if pod.memory.is_some() { pod.awake_seconds } else { 0 },
             is_leaving: false,
         },
     });
@@ -140,12 +145,17 @@ fn a_pod_is_suspended_only_if_that_is_needed_and_enough_and_then_the_longest_idl
 }
 
 #[test]
-fn a_booking_suspends_any_pod_that_is_between_calls_before_anybody_is_evicted() {
-    let plan = |idle_seconds| {
-        let round = round(&holding(&[(5, 0), (5, idle_seconds)]), 6 * GIB);
+fn a_booking_suspends_even_a_busy_pod_and_recalls_only_from_those_that_cannot_be_suspended() {
+    let plan = |idle_seconds, may_sleep| {
+        let mut pods = holding(&[(5, 0), (5, idle_seconds)]);
+        pods.iter_mut().for_each(|pod| pod.may_sleep = may_sleep);
+        let round = round(&pods, 6 * GIB);
         (round.suspend, round.is_recalled)
     };
-    assert_eq!([plan(2), plan(0)], [(Some((1, 1)), false), (None, true)]);
+    assert_eq!(
+        [plan(700, true), plan(2, true), plan(700, false)],
+        [(Some((1, 600)), false), (Some((1, 0)), false), (None, true)]
+    );
 }
 
 #[test]
@@ -159,8 +169,31 @@ fn a_called_sleeper_stops_new_loans_and_displaces_a_busy_pod_only_once_it_is_ove
     pods[0].is_overdue = true;
     assert_eq!(
         round(&pods, 12 * GIB),
+        Round { waiting: vec![0], suspend: Some((1, 0)), ..Default::default() }
+    );
+    pods[1].awake_seconds = 599;
+    assert_eq!(
+        round(&pods, 12 * GIB),
+        Round { waiting: vec![0], ..Default::default() },
+        "it has not had its turn"
+    );
+    pods[1].may_sleep = false;
+    assert_eq!(
+        round(&pods, 12 * GIB),
         Round { waiting: vec![0], overdue: Some(0), is_recalled: true, ..Default::default() }
     );
+}
+
+#[test]
+fn a_sleeper_that_has_just_got_its_memory_is_not_evicted_for_the_next() {
+    let mut pods = holding(&[(9, 900), (9, 900)]);
+    for pod in &mut pods {
+        pod.suspend();
+        pod.enter(Phase::Called);
+        pod.is_overdue = true;
+    }
+    round(&pods, 0);
+    assert_eq!(round(&pods, 12 * GIB), Round { waiting: vec![1], ..Default::default() });
 }
 
 #[test]

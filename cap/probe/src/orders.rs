@@ -70,8 +70,12 @@ impl Orders {
         self.wait_for("become idle", |pod| {
             Ok((pod.idle_seconds > 0 || pod.obstacle.is_some()).then_some(()))
         })?;
+        self.order_after(1)
+    }
+
+    pub fn order_after(&self, idle_seconds: u32) -> Result<bool> {
         let order = self.change_grant(|grant| {
-            grant.give_order(1);
+            grant.give_order(idle_seconds);
             grant.order()
         })?;
         self.wait_for("answer its order", |_| {

@@ -37,6 +37,11 @@ impl Suspension {
     /// After this many minutes a pod that waits to wake is overdue.
     pub const LONGEST_WAIT: u64 = 10;
 
+    /// The wait doubles each time in a row that a pod is suspended at work, so that two busy pods swap ever more rarely.
+    pub fn longest_wait(displacements: u32) -> u64 {
+        Self::LONGEST_WAIT << displacements.min(5)
+    }
+
     pub fn is_asleep(&self) -> bool {
         !self.suspended_mib.is_zero()
     }

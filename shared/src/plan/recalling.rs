@@ -93,9 +93,11 @@ fn notice(node: &NodeState, card: &Card, held: &Reservation) -> Notice {
     let (place, minutes) = (format!("card {}/{}", node.name, card.name()), Suspension::LONGEST_WAIT);
     let mut neighbours = node.written().iter().filter(|other| other.cards.contains_key(&card.uuid));
     let cause = if held.suspension.overdue {
-        format!("it was suspended, and for {minutes} minutes {place} had no room for it to wake")
+        format!("it was suspended, and for {minutes} minutes or more {place} had no room for it to wake")
     } else if neighbours.any(|other| other.suspension.overdue) {
-        format!("it had borrowed {loan} of {place}, for which a suspended pod had waited {minutes} minutes")
+        format!(
+            "it had borrowed {loan} of {place}, for which a suspended pod had waited {minutes} minutes or more"
+        )
     } else {
         format!("it had borrowed {loan} of {place}, and another pod has booked that memory")
     };

@@ -31,13 +31,13 @@ fn wait(node: &NodeState, held: &Reservation) -> Option<String> {
     let minutes = Suspension::LONGEST_WAIT;
     let what = if held.loan_to_wake(&card.uuid) > spec.unbooked(card) {
         format!(
-            "which other pods have booked, or a process outside any share holds; after {minutes} minutes this pod is evicted"
+            "which other pods have booked, or a process outside any share holds; after {minutes} minutes or more this pod is evicted"
         )
     } else if others.is_zero() {
         "which is kept for a pod that waits, or a process outside any share holds".into()
     } else {
         format!(
-            "which other pods have borrowed; they are suspended once they are idle, or evicted after {minutes} minutes"
+            "which other pods have borrowed; they make way once they are idle, or after {minutes} minutes or more"
         )
     };
     Some(format!(

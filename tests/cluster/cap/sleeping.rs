@@ -79,6 +79,25 @@ async fn a_pods_processes_go_together_wake_one_by_one_and_cannot_take_each_other
 }
 
 #[tokio::test]
+async fn a_process_at_work_refuses_an_order_for_the_idle_and_is_stopped_between_two_calls_by_any_other()
+-> Result<()> {
+    let (rig, orders) = simulated().await?;
+    let mut busy =
+        Program::start(&mut rig.gpu_use(&rig.path(file::LIBRARY).display().to_string(), "busy 600"))?;
+    busy.hear().await?;
+    assert!(!orders.order_after(1)?);
+    for wakes in 1..=3 {
+        assert!(orders.order_after(0)?);
+        orders.wait_for("wake", |pod| {
+            let has_woken = Sleep(&orders.words(file::SLEEP)?).history().wakes == wakes;
+            Ok((has_woken && !pod.is_restoring).then_some(()))
+        })?;
+    }
+    assert!(busy.0.try_wait()?.is_none());
+    Ok(())
+}
+
+#[tokio::test]
 async fn no_restore_begins_while_an_outsider_fills_the_card() -> Result<()> {
     let (rig, orders) = simulated().await?;
     let mut notebook = Program::notebook(&rig, 512).await?;

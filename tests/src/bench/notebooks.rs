@@ -56,7 +56,7 @@ struct Tally {
     spikes: usize,
     refusals: usize,
     evictions: usize,
-    /// The spikes that had to wait for a minute or more to wake their notebook.
+    /// The spikes that had to wait for a minute or more, at their start or in the middle.
     slow_wakes: usize,
 }
 
@@ -78,12 +78,12 @@ pub fn run() -> Result<Vec<Figure>> {
             ("notebooks_evicted_percent", percent(tally.evictions, tally.notebooks)),
         ])
     };
-    let [alone, suspending] = [borrowing(60, true, false)?, borrowing(60, true, true)?];
+    let [alone, suspending] = [borrowing(65, true, false)?, borrowing(65, true, true)?];
     let evictions = [("suspending", suspending.evictions as f64), ("borrowing", alone.evictions as f64)];
     Ok(vec![
         figure("half of the cards booked", &borrowing(50, false, false)?).at_least(2.0),
         figure("three quarters booked", &borrowing(75, false, false)?),
-        figure("three fifths booked, and none frees memory", &alone),
+        figure("65% booked, and none frees memory", &alone),
         figure("the same, with suspending", &suspending).at_least(3.0),
         Figure::ratio(Row::Notebooks, "Evictions with suspending", evictions).at_most(0.1),
     ])
@@ -96,6 +96,8 @@ struct Notebook {
     used: Mib,
     is_spiking: bool,
     idle_minutes: u64,
+    awake_minutes: u64,
+    displacements: u32,
     is_asleep: bool,
     /// For how many minutes a spike has waited for it to wake.
     called: Option<u64>,
@@ -162,6 +164,7 @@ impl Day {
         }
         let notebook = self.notebook(id)?;
         notebook.idle_minutes = if notebook.is_spiking { 0 } else { notebook.idle_minutes + 1 };
+        notebook.awake_minutes = if notebook.is_asleep { 0 } else { notebook.awake_minutes + 1 };
         let (is_spiking, called, keeps_memory) =
             (notebook.is_spiking, notebook.called, self.scenario.keeps_memory);
         if is_spiking && self.random.random_bool(1.0 / SPIKE_LASTS) {
@@ -222,6 +225,8 @@ impl Day {
                 used: usual,
                 is_spiking: false,
                 idle_minutes: 0,
+                awake_minutes: Suspension::LONGEST_WAIT,
+                displacements: 0,
                 is_asleep: false,
                 called: None,
             },
@@ -283,7 +288,11 @@ impl Day {
         let mut spec = self.spec()?.clone();
         for at in 0..CARDS {
             while let Some(id) = self.lend(&mut spec, at, ask)? {
-                self.notebook(&id)?.is_asleep = true;
+                let notebook = self.notebook(&id)?;
+                let was_at_work = std::mem::take(&mut notebook.is_spiking);
+                (notebook.is_asleep, notebook.called) = (true, was_at_work.then_some(0));
+                notebook.displacements = if was_at_work { notebook.displacements + 1 } else { 0 };
+                self.tally.slow_wakes += usize::from(was_at_work);
             }
         }
         for notebook in self.notebooks.values_mut().filter(|it| it.is_asleep && it.called.is_some()) {
@@ -344,8 +353,9 @@ impl Notebook {
         Rest {
             asleep,
             called: self.called.map_or(0, |_| asleep),
-            is_overdue: self.called >= Some(Suspension::LONGEST_WAIT),
-            idle_seconds: (!self.is_asleep).then_some(60 * self.idle_minutes),
+            is_overdue: self.called >= Some(Suspension::longest_wait(self.displacements)),
+            awake_seconds: if self.is_asleep { 0 } else { 60 * self.awake_minutes + 1 },
+            idle_seconds: Some(if self.is_asleep { 0 } else { 60 * self.idle_minutes }),
             suspend_after_seconds: SUSPEND_AFTER_SECONDS,
             is_leaving: false,
         }

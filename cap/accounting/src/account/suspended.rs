@@ -48,8 +48,7 @@ impl Account {
     /// Call it before the checkpoint.
     pub fn keep_charge(&mut self) {
         let cell = self.slot.map(|slot| self.usage.cell(slot, 0));
-        self.kept =
-            cell.map(|cell| Kept { cell, charge: cell.load(SeqCst), padding: 0, is_moving: true });
+        self.kept = cell.map(|cell| Kept { cell, charge: cell.load(SeqCst), padding: 0, is_moving: true });
     }
 
     /// Call it after anything that may have freed memory.

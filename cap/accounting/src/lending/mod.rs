@@ -121,7 +121,7 @@ pub fn lend(pods: &[Borrower<'_>], Spare { unbooked, lendable }: Spare) -> Round
     let debt = lent().saturating_sub(unbooked);
     let mut round = Round::default();
     if debt > 0 {
-        let sleepy = Sleepy::rather_than_evicted(pods);
+        let sleepy = Sleepy::for_a_booking(pods);
         (round.is_recalled, round.suspend) = (sleepy.loans() == 0, sleepy.next(debt));
         let is_short = |pod: &Borrower<'_>| pod.to_wake() > Some(pod.grant.granted());
         round.waiting.extend((0..pods.len()).filter(|at| is_short(&pods[*at])));
@@ -171,7 +171,7 @@ fn serve(pods: &[Borrower<'_>], lendable: u64, round: &mut Round) {
             continue;
         }
         let is_overdue = is_wake && pod.rest.is_overdue;
-        let sleepy = if is_overdue { Sleepy::rather_than_evicted(pods) } else { Sleepy::idle(pods) };
+        let sleepy = if is_overdue { Sleepy::for_an_overdue_sleeper(pods) } else { Sleepy::idle(pods) };
         let could_ever = total.saturating_sub(pod.terms.booked) <= lendable;
         let can_make_room = lack() <= sleepy.loans() || (is_overdue && could_ever && sleepy.loans() > 0);
         round.waiting.extend(is_wake.then_some(at));

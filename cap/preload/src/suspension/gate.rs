@@ -44,6 +44,10 @@ static TARGETS: [AtomicUsize; STUBS] = [const { AtomicUsize::new(0) }; _];
 static CALLS: AtomicU64 = AtomicU64::new(0);
 const ONE_CALL: u64 = 1 << 16 | 1;
 
+/// How many of the calls under way wait at the gate.
+static HELD: AtomicU64 = AtomicU64::new(0);
+
+static REOPENINGS: AtomicU64 = AtomicU64::new(0);
 static GATE: AtomicU32 = AtomicU32::new(OPEN);
 const OPEN: u32 = 0;
 const CLOSED: u32 = 1;
@@ -149,7 +153,9 @@ extern "C" fn wait(target: usize) -> usize {
         if GATE.compare_exchange(CLOSED, CALLED, SeqCst, SeqCst).is_ok() {
             system::wake_all(&GATE);
         }
+        HELD.fetch_add(1, SeqCst);
         system::wait_while(&GATE, CALLED);
+        HELD.fetch_sub(1, SeqCst);
     }
     target & ADDRESS
 }
@@ -165,6 +171,11 @@ pub fn calls() -> Option<u64> {
     Some(CALLS.load(SeqCst)).filter(|count| *count as u16 == 0)
 }
 
+/// A number that changes whenever calls have been held.
+pub fn reopenings() -> u64 {
+    REOPENINGS.load(SeqCst)
+}
+
 /// It opens again when it is dropped.
 pub struct Closed(());
 
@@ -173,6 +184,20 @@ impl Closed {
     pub fn since(count: u64) -> Option<Self> {
         GATE.store(CLOSED, SeqCst);
         Some(Self(())).filter(|_| calls() == Some(count))
+    }
+
+    /// For a process that is at work. `None` if its calls do not end within so many nanoseconds.
+    pub fn once_empty(patience: u64) -> Option<Self> {
+        GATE.store(CLOSED, SeqCst);
+        let (closed, began) = (Self(()), system::now());
+        while system::now() - began < patience {
+            // The pause also lets threads leave the driver's private functions, which NVIDIA's libraries call directly.
+            system::sleep(50_000_000);
+            if HELD.load(SeqCst) == u64::from(CALLS.load(SeqCst) as u16) {
+                return Some(closed);
+            }
+        }
+        None
     }
 
     pub fn is_called(&self) -> bool {
@@ -188,6 +213,7 @@ impl Closed {
 
 impl Drop for Closed {
     fn drop(&mut self) {
+        REOPENINGS.fetch_add(1, SeqCst);
         GATE.store(OPEN, SeqCst);
         system::wake_all(&GATE);
     }

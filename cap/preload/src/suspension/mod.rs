@@ -16,7 +16,7 @@ use vramshare_cap::{file, sleep::Obstacle};
 
 pub use self::{
     exports::{install, stub_for_import},
-    gate::stub,
+    gate::{reopenings, stub},
     nvml::sees_whole_card,
     watcher::note_memory,
 };

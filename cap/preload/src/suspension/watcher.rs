@@ -26,9 +26,9 @@ use crate::{
 const SECOND: u64 = 1_000_000_000;
 const TICK: u64 = SECOND / 10;
 /// How long a process waits for the pod's others to agree.
-const VOTING: u64 = 3 * SECOND;
-/// How long the driver may wait for running kernels. Calls are held meanwhile.
-const LOCK_MILLISECONDS: u64 = 500;
+const VOTING: u64 = 6 * SECOND;
+/// How long running calls may take to end, and then running kernels. New calls are held meanwhile.
+const DRAINING: u64 = 2 * SECOND;
 const SECONDS_BETWEEN_LOOKS_AT_THE_HOST: u64 = 5;
 
 /// Each takes a PID, and 64 bytes of arguments that may be zeros.
@@ -141,8 +141,9 @@ impl Watcher {
 
     /// Returns once the process is awake again, or has not gone to sleep. `calls` is their count, if it is idle enough.
     fn obey(&self, order: Order, calls: Option<u64>) {
-        let Some(gate) = calls.filter(|_| self.can_sleep()).and_then(Closed::since).filter(|_| self.lock())
-        else {
+        let close =
+            || if order.idle_seconds == 0 { Closed::once_empty(DRAINING) } else { Closed::since(calls?) };
+        let Some(gate) = self.can_sleep().then(close).flatten().filter(|_| self.lock()) else {
             self.show_obstacle();
             self.sleep.decide(order, false);
             return;
@@ -179,7 +180,7 @@ impl Watcher {
 
     /// It times out where kernels still run.
     fn lock(&self) -> bool {
-        let result = result_of(&LOCK, LOCK_MILLISECONDS);
+        let result = result_of(&LOCK, DRAINING / 1_000_000);
         if !matches!(result, Some(SUCCESS | NOT_READY)) {
             forbid(Obstacle::DriverRefused);
         }
@@ -188,8 +189,8 @@ impl Watcher {
 
     fn vote(&self, order: Order, gate: &Closed) -> bool {
         self.row.set(Field::Vote, order.serial.into());
-        let began = system::now();
-        while self.sleep.decision(order).is_none() && !gate.is_called() && system::now() - began < VOTING {
+        let (began, is_at_work) = (system::now(), || order.idle_seconds > 0 && gate.is_called());
+        while self.sleep.decision(order).is_none() && !is_at_work() && system::now() - began < VOTING {
             if process::with(|process| process.account.all_agree(order)) == Some(true) {
                 return self.sleep.decide(order, true);
             }

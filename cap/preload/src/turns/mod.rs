@@ -17,7 +17,7 @@ use vramshare_turns::{Kernel, Verdict, file};
 use self::events::RelaxedCapture;
 use crate::{
     driver::{self, Handle, SUCCESS},
-    files, system,
+    files, suspension, system,
 };
 
 /// Set once it is known that the container has no compute share.
@@ -29,9 +29,10 @@ pub fn launch(kernel: Kernel, streams: [Handle; 2], send: impl FnOnce() -> c_uin
     let Some((context, mark, [start, end])) = wait_for_turn(kernel, stream) else { return send() };
     // SAFETY: the events are of this thread's context, and the driver has accepted the stream.
     let record = |event| unsafe { driver::cuEventRecord(event, stream) } == SUCCESS;
-    let has_start = record(start);
+    let (reopenings, has_start) = (suspension::reopenings(), record(start));
     let result = send();
-    let is_timed = has_start && result == SUCCESS && record(end);
+    // A sleep between the two events is no work.
+    let is_timed = has_start && result == SUCCESS && record(end) && suspension::reopenings() == reopenings;
     contexts::with(context, |context| context.note_timers(mark, is_timed));
     result
 }
