@@ -136,6 +136,19 @@ async fn under_nvidias_libcuda_the_checks_pass_neither_a_missing_framework_nor_a
     Ok(())
 }
 
+#[cfg(target_arch = "x86_64")]
+#[tokio::test]
+async fn the_suspend_checks_pass_only_on_a_driver_that_has_checkpoints() -> Result<()> {
+    let folder = tempfile::tempdir_in(checkout::state()?)?;
+    hardware::write(folder.path(), &checkout::build(false).await?).await?;
+    for (version, verdict) in [("580.178.04", "PASS"), ("565.57.01", "FAIL")] {
+        let driver = Driver { version: version.into(), ..Driver::new(vec![Card::new("m", 0, "Tesla T4", 15360)]) };
+        let (_, said) = run_script(folder.path(), "suspend", &driver).await?;
+        assert!(["proof", "ctypes"].iter().all(|it| said.contains(&format!("{verdict} suspend {it}"))), "{said}");
+    }
+    Ok(())
+}
+
 #[tokio::test]
 async fn a_fully_booked_card_passes_only_if_the_drivers_own_memory_was_allowed_for() -> Result<()> {
     let folder = tempfile::tempdir_in(checkout::state()?)?;

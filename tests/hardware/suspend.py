@@ -18,6 +18,7 @@ SHARE = 6144
 ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 # For each check, a function in suspend_work.py and its variables.
 CHECKS: dict[str, tuple[str, dict[str, str]]] = {
+    "ctypes": ("driver_calls", {}),
     "torch": ("torch_model", {}),
     "torch-expandable": ("torch_model", {ALLOCATOR: "expandable_segments:True"}),
     "torch-pooled": ("torch_model", {ALLOCATOR: "backend:cudaMallocAsync"}),
@@ -53,7 +54,9 @@ def until(what: str, holds: Callable[[], bool]) -> None:
 
 def order(pod: Pod, idle_seconds: int) -> None:
     """Gives the order as the agent would."""
-    until("become idle", lambda: word(pod, IDLE) >= idle_seconds and not word(pod, PHASE))
+    until(
+        "become idle", lambda: word(pod, IDLE) >= idle_seconds and not word(pod, PHASE)
+    )
     serial = word(pod, DECISION) // 2 + 1
     with (pod.folder / "grant").open("r+b") as grant:
         grant.seek(16)
@@ -81,7 +84,9 @@ def cycle(pod: Pod, meanwhile: Callable[[Pod], None] = Pod.tell) -> str:
     pod.tell()
     if status := pod.process.wait():
         raise Failed(f"it ended with status {status}")
-    return f"{mib} MiB left the card, and it woke whole in {said['seconds']:.2f} s at most"
+    return (
+        f"{mib} MiB left the card, and it woke whole in {said['seconds']:.2f} s at most"
+    )
 
 
 def check(name: str) -> str:
@@ -123,7 +128,9 @@ def at_work() -> str:
             order(pod, 0)
             until("wake", partial(lambda wakes: word(pod, WAKES) == wakes, turn))
         pod.tell()
-        return f"it was suspended 4 times, and all its {pod.hear()['steps']} steps agreed"
+        return (
+            f"it was suspended 4 times, and all its {pod.hear()['steps']} steps agreed"
+        )
 
 
 def proof() -> str:

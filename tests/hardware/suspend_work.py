@@ -3,6 +3,7 @@
 Each has several ways to use the card. It tries each once, and then again after each pause.
 """
 
+import ctypes
 import json
 import select
 import sys
@@ -17,6 +18,23 @@ Uses = list[Callable[[], Any]]
 def say(**facts: Any) -> None:
     print(json.dumps(facts), flush=True)
     sys.stdin.readline()
+
+
+def driver_calls() -> Uses:
+    cuda, place = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    data, size = (ctypes.c_uint32 * 256)(*range(256)), ctypes.c_size_t(1024)
+    cuda.cuInit(0)
+    cuda.cuDevicePrimaryCtxRetain(ctypes.byref(place), 0)
+    cuda.cuCtxSetCurrent(place)
+    cuda.cuMemAlloc_v2(ctypes.byref(place), ctypes.c_size_t(GIB))
+    if cuda.cuMemcpyHtoD_v2(place, data, size):
+        sys.exit("it cannot use the card")
+
+    def read() -> tuple[int, list[int]]:
+        found = type(data)()
+        return cuda.cuMemcpyDtoH_v2(found, place, size), list(found)
+
+    return [read]
 
 
 def torch_model() -> Uses:

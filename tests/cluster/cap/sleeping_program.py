@@ -70,7 +70,10 @@ def first_calls():
         call()
         assert is_running()
     assert ok(runtime.cudaMemGetInfo()) == sizes
-    assert runtime.cudaMalloc(1024 * MIB)[0] == runtime.cudaError_t.cudaErrorMemoryAllocation
+    assert (
+        runtime.cudaMalloc(1024 * MIB)[0]
+        == runtime.cudaError_t.cudaErrorMemoryAllocation
+    )
 
 
 def is_running():
