@@ -142,9 +142,13 @@ async fn the_suspend_checks_pass_only_on_a_driver_that_has_checkpoints() -> Resu
     let folder = tempfile::tempdir_in(checkout::state()?)?;
     hardware::write(folder.path(), &checkout::build(false).await?).await?;
     for (version, verdict) in [("580.178.04", "PASS"), ("565.57.01", "FAIL")] {
-        let driver = Driver { version: version.into(), ..Driver::new(vec![Card::new("m", 0, "Tesla T4", 15360)]) };
+        let driver =
+            Driver { version: version.into(), ..Driver::new(vec![Card::new("m", 0, "Tesla T4", 15360)]) };
         let (_, said) = run_script(folder.path(), "suspend", &driver).await?;
-        assert!(["proof", "ctypes"].iter().all(|it| said.contains(&format!("{verdict} suspend {it}"))), "{said}");
+        assert!(
+            ["proof", "ctypes"].iter().all(|it| said.contains(&format!("{verdict} suspend {it}"))),
+            "{said}"
+        );
     }
     Ok(())
 }

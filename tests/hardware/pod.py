@@ -98,7 +98,8 @@ def ours(program: str, *arguments: str) -> list[str]:
 def probe(folder: Path, *task: str) -> subprocess.CompletedProcess[bytes]:
     libraries = "libcuda.so.1", "libnvidia-ml.so.1"
     command = ours("vramshare-probe", str(folder), *libraries, *task)
-    return subprocess.run(command, capture_output=True, timeout=60, check=False)
+    command = ["timeout", "-s", "KILL", "60", *command]
+    return subprocess.run(command, capture_output=True, check=False)
 
 
 def measure_costs() -> tuple[int, int]:

@@ -137,7 +137,9 @@ def proof() -> str:
     with files(Share(1536)) as folder:
         said = probe(folder, "suspension")
     if said.returncode:
-        raise Failed(said.stderr.decode(errors="replace").strip()[-160:])
+        raise Failed(
+            (said.stderr or said.stdout).decode(errors="replace").splitlines()[-1]
+        )
     return "a suspended process held nothing by NVML, and woke with its data"
 
 

@@ -34,7 +34,9 @@ def driver_calls() -> Uses:
         found = type(data)()
         return cuda.cuMemcpyDtoH_v2(found, place, size), list(found)
 
-    return [read]
+    nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    nvml.nvmlInit_v2()
+    return [read, lambda: nvml.nvmlDeviceGetCount_v2(ctypes.byref(ctypes.c_uint()))]
 
 
 def torch_model() -> Uses:

@@ -52,7 +52,9 @@ pub fn obstacle(state: &State, held: &Reservation, own: Option<Option<Obstacle>>
         Some(Some(Obstacle::Unwatched)) => {
             "one of its programs reaches the driver in a way that could not wake it"
         }
-        Some(Some(Obstacle::NoNvml)) => "it cannot load NVML; add utility to its NVIDIA_DRIVER_CAPABILITIES",
+        Some(Some(Obstacle::CardUnreadable)) => {
+            "it cannot read the card's free memory, as it must before it wakes"
+        }
         Some(Some(Obstacle::DriverRefused)) => "the driver has refused to suspend it",
         Some(Some(Obstacle::HostMemory)) => {
             "its GPU memory would not fit in the host's memory; raise its memory limit, or free memory on the node"

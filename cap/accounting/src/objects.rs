@@ -53,6 +53,11 @@ impl Objects {
         self.objects.get(&handle)?.card
     }
 
+    /// One on which a client was made.
+    pub fn any_descriptor(&self) -> Option<i32> {
+        self.clients.values().next().copied()
+    }
+
     pub fn add_client(&mut self, descriptor: i32, client: u32) {
         drop(self.free(Handle { client, object: client }));
         self.clients.insert(client, descriptor);

@@ -41,7 +41,7 @@ pub enum Obstacle {
     SharedMemory,
     /// Some call could reach the driver unseen.
     Unwatched,
-    NoNvml,
+    CardUnreadable,
     DriverRefused,
     HostMemory,
 }
@@ -186,7 +186,7 @@ impl Row<'_> {
     fn obstacle(self) -> Option<Obstacle> {
         use Obstacle::*;
         let word = Some(self.get(Field::Obstacle)).filter(|word| *word != 0)?;
-        let mut known = [ManagedMemory, SharedMemory, NoNvml, DriverRefused].into_iter();
+        let mut known = [ManagedMemory, SharedMemory, CardUnreadable, DriverRefused].into_iter();
         Some(known.find(|it| *it as u64 == word).unwrap_or(Unwatched))
     }
 

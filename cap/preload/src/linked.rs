@@ -37,7 +37,7 @@ struct Look {
 }
 
 pub fn note_driver() {
-    suspension::install(c"cuInit");
+    [c"cuInit", c"nvmlInit"].into_iter().for_each(suspension::install);
     DRIVER_PID.store(system::pid(), Relaxed);
     redirect();
 }
@@ -75,7 +75,9 @@ unsafe fn redirect_in(object: Dynamic) -> Option<bool> {
         let (symbols, names) =
             (object.table::<libc::Elf64_Sym>(DT_SYMTAB)?, object.table::<c_char>(DT_STRTAB)?);
         let name = |offset: usize| CStr::from_ptr(names.add(offset));
-        object.values(DT_NEEDED).find(|needed| name(*needed) == c"libcuda.so.1")?;
+        object
+            .values(DT_NEEDED)
+            .find(|needed| [c"libcuda.so.1", c"libnvidia-ml.so.1"].contains(&name(*needed)))?;
         let list = |table, size| {
             let length = object.values(size).next()? / size_of::<libc::Elf64_Rela>();
             Some(slice::from_raw_parts(object.table::<libc::Elf64_Rela>(table)?, length))

@@ -190,24 +190,16 @@ pub type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void
 pub static DLSYM: Lazy<Dlsym> = Lazy::new(c"dlsym");
 static DLOPEN: Lazy<unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void> = Lazy::new(c"dlopen");
 
-/// The library then stays loaded.
-pub fn open(library: &CStr, flags: c_int) -> Option<*mut c_void> {
+/// `None` until the program has loaded it. It then stays.
+pub fn loaded(library: &CStr) -> Option<*mut c_void> {
     // SAFETY: it gets a C string.
-    Some(unsafe { DLOPEN.next()?(library.as_ptr(), libc::RTLD_LAZY | flags) }).filter(|it| !it.is_null())
-}
-
-pub fn symbol(library: *mut c_void, name: &CStr) -> Option<*mut c_void> {
-    // SAFETY: it gets a C string, and a handle that is open.
-    DLSYM.next().map(|dlsym| unsafe { dlsym(library, name.as_ptr()) })
-}
-
-/// `None` until the program has loaded it.
-pub fn libcuda() -> Option<*mut c_void> {
-    open(c"libcuda.so.1", libc::RTLD_NOLOAD)
+    Some(unsafe { DLOPEN.next()?(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) })
+        .filter(|it| !it.is_null())
 }
 
 /// One of libcuda's own functions, or its stub where it has one.
 pub fn in_libcuda(name: &CStr) -> Option<*mut c_void> {
     suspension::install(name);
-    symbol(libcuda()?, name)
+    // SAFETY: it gets a C string, and a handle that is open.
+    Some(unsafe { DLSYM.next()?(loaded(c"libcuda.so.1")?, name.as_ptr()) })
 }

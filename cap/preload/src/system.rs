@@ -39,10 +39,6 @@ pub fn pid() -> c_long {
     syscall!(SYS_getpid).unwrap_or(1)
 }
 
-pub fn thread_id() -> c_long {
-    syscall!(SYS_gettid).unwrap_or(1)
-}
-
 /// It may also return early.
 pub fn wait_while(word: &AtomicU32, value: u32) {
     syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG, value, 0usize);
@@ -111,6 +107,10 @@ pub struct File(c_long);
 impl File {
     pub fn open(path: &CStr, access: c_int) -> Option<Self> {
         syscall!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), access | libc::O_CLOEXEC).map(Self)
+    }
+
+    pub fn descriptor(&self) -> c_int {
+        self.0 as c_int
     }
 
     pub fn exists(path: &CStr) -> bool {

@@ -30,6 +30,11 @@ impl Capped {
         Ok(Self(command.spawn().context("the probe cannot start itself")?))
     }
 
+    /// Closes the copy's input.
+    pub fn go_on(&mut self) {
+        drop(self.0.stdin.take());
+    }
+
     /// Passes the copy's steps on, until it has something else to say.
     pub fn answer(&mut self) -> Result<Report> {
         let lines = self.0.stdout.iter_mut().flat_map(|output| BufReader::new(output).lines());
@@ -50,7 +55,7 @@ impl Capped {
 impl Drop for Capped {
     fn drop(&mut self) {
         // Its last words must find a reader.
-        drop(self.0.stdin.take());
+        self.go_on();
         self.0.wait().ok();
     }
 }

@@ -20,7 +20,7 @@ const UNREPORTED: &str = "NVML does not report this process's memory";
 
 pub struct Meter {
     nvml: Nvml,
-    pub folder: PathBuf,
+    folder: PathBuf,
     pub card: CardLimit,
     /// What the library charges each process beyond its requests.
     pub overhead: u64,

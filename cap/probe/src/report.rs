@@ -14,6 +14,10 @@ pub enum Report {
     Proved,
     /// So does a compute limit.
     LimitHolds,
+    /// The probe's copy can be suspended now. NVML knows it by this PID.
+    Idle {
+        pid: u32,
+    },
     /// A process was suspended, and woke whole.
     Suspends,
 }

@@ -15,23 +15,28 @@ use crate::{
 
 pub const TASK: &str = "sleep";
 
+/// NVML is read from here, since inside the process it would wake it.
 pub fn from_outside(folder: &Path, meter: &Meter) -> Result<Report> {
-    Orders::prepare(folder, meter.card.pod).context("cannot write the grant")?;
-    Capped::start(folder, TASK)?.answer()
+    let orders = Orders::prepare(folder, meter.card.pod).context("cannot write the grant")?;
+    let mut copy = Capped::start(folder, TASK)?;
+    let Report::Idle { pid } = copy.answer()? else { return Ok(Report::NoRoom) };
+    step("suspending a process");
+    orders.suspend()?;
+    let left = meter.reported(pid)?.unwrap_or(0);
+    ensure!(left == 0, "NVML shows {} MiB for a suspended process", left.div_ceil(MIB));
+    copy.go_on();
+    copy.answer()
 }
 
-/// It gives itself the order, since NVML's calls wake nobody.
+/// It is idle until its input ends.
 pub fn within(cuda: &Cuda, meter: &Meter) -> Result<Report> {
     step("running a kernel");
     let kernel = Kernel::load(cuda)?;
     cuda.allocate(SAMPLE)?.context("an allocation within the cap was refused")?;
     kernel.launch().and_then(|()| kernel.wait())?;
     let (pid, before) = (meter.own_pid()?, meter.read()?);
-
-    step("suspending a process");
-    Orders(meter.folder.clone()).suspend()?;
-    let left = meter.reported(pid)?.unwrap_or(0);
-    ensure!(left == 0, "NVML shows {} MiB for a suspended process", left.div_ceil(MIB));
+    Report::Idle { pid }.tell();
+    std::io::copy(&mut std::io::stdin(), &mut std::io::sink())?;
 
     step("waking it");
     kernel.launch().and_then(|()| kernel.wait())?;

@@ -81,6 +81,12 @@ pub struct AllocWithRights {
 }
 assert_layout!(AllocWithRights, 48, params @ 16, status @ 40);
 
+impl AllocWithRights {
+    pub fn new(new: NewObject, params: *mut c_void) -> Self {
+        Self { new, params, _rights_size_and_flags: [0; _], status: 0, _padding: 0 }
+    }
+}
+
 /// The start of `NV_MEMORY_ALLOCATION_PARAMS`, whose end differs by release.
 #[repr(C)]
 pub struct MemoryParams {

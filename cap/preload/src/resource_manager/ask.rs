@@ -1,10 +1,15 @@
 //! Our own requests to the driver.
 
-use core::ffi::{CStr, c_int};
+use core::{
+    ffi::{CStr, c_int},
+    ptr,
+};
 
 use vramshare_cap::{Handle, Uuid};
 
-use super::abi::{AttachedIds, CheckVersion, Control, Free, IdInfo, MAGIC, UuidOfId, number};
+use super::abi::{
+    AllocWithRights, AttachedIds, CheckVersion, Control, Free, IdInfo, MAGIC, NewObject, UuidOfId, number,
+};
 use crate::{call::Call, system::Errno, version::Version};
 
 const READ_AND_WRITE: u32 = 3 << 30;
@@ -21,10 +26,36 @@ fn request<T>(descriptor: c_int, number: u32, mut params: T) -> Option<T> {
     (call.forward() == 0).then_some(params)
 }
 
-fn control<T>(descriptor: c_int, client: u32, command: u32, mut inner: T) -> Option<T> {
-    let (params, size) = ((&raw mut inner).cast(), size_of::<T>() as u32);
-    let outer = Control { client, object: client, command, flags: 0, params, size, status: 0 };
+fn control<T>(descriptor: c_int, client: u32, command: u32, inner: T) -> Option<T> {
+    control_of(descriptor, Handle { client, object: client }, command, inner, size_of::<T>() as u32)
+}
+
+/// `size` is at most that of `T`.
+pub fn control_of<T>(
+    descriptor: c_int,
+    Handle { client, object }: Handle,
+    command: u32,
+    mut inner: T,
+    size: u32,
+) -> Option<T> {
+    let outer =
+        Control { client, object, command, flags: 0, params: (&raw mut inner).cast(), size, status: 0 };
     (request(descriptor, number::CONTROL, outer)?.status == 0).then_some(inner)
+}
+
+/// Makes an object whose struct, if it has one, is all zeros after its first word. Returns its handle.
+pub fn alloc(
+    descriptor: c_int,
+    [client, parent, object, class]: [u32; 4],
+    first: Option<u32>,
+) -> Option<u32> {
+    let mut inner = [0u32; 32];
+    inner[0] = first.unwrap_or(0);
+    let params = first.map_or(ptr::null_mut(), |_| (&raw mut inner).cast());
+    let asked = AllocWithRights::new(NewObject { client, parent, object, class }, params);
+    request(descriptor, number::ALLOC, asked)
+        .filter(|answer| answer.status == 0)
+        .map(|answer| answer.new.object)
 }
 
 fn text(bytes: &[u8]) -> Option<&str> {

@@ -10,11 +10,11 @@ use super::abi::{
 use crate::{
     descriptors::{self, Role},
     params::Params,
-    process, suspension,
+    process,
 };
 
 const FB_GET_INFO: u32 = 0x2080_1301;
-const FB_GET_INFO_V2: u32 = 0x2080_1303;
+pub const FB_GET_INFO_V2: u32 = 0x2080_1303;
 const EXPORT_OBJECT: u32 = 0x3d05;
 const IMPORT_OBJECT: u32 = 0x3d06;
 const EXPORT_OBJECTS: u32 = 0x3d0b;
@@ -23,7 +23,8 @@ const IMPORT_OBJECTS: u32 = 0x3d0c;
 /// The indexes of RAM, total RAM, the heap, the mappable heap and usable RAM.
 const TOTALS: [u32; 5] = [0x07, 0x08, 0x09, 0x0a, 0x20];
 /// Those of the largest free region and the free heap.
-const FREES: [u32; 2] = [0x12, 0x16];
+const FREES: [u32; 2] = [0x12, FREE_HEAP];
+pub const FREE_HEAP: u32 = 0x16;
 /// What the driver keeps for itself, which is no part of a share.
 const TAX: u32 = 0x10;
 
@@ -42,6 +43,7 @@ pub unsafe fn follow(control: Control) -> Option<()> {
             show_share(handle(object), list)
         }
         FB_GET_INFO_V2 => {
+            super::free_memory::note_list_size(size);
             let room = (size as usize).checked_sub(size_of::<FbInfoCount>())? / size_of::<FbInfo>();
             // SAFETY: the list is kept within the struct's size.
             let list = unsafe {
@@ -90,9 +92,6 @@ fn listed(client: u32, objects: &[u32], count: u16, first: u16) -> impl Iterator
 }
 
 fn view(object: Handle) -> Option<View> {
-    if suspension::sees_whole_card() {
-        return None;
-    }
     process::with(|process| process.view(process.objects.card(object)?))?
 }
 

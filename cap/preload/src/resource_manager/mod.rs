@@ -4,11 +4,13 @@ mod abi;
 mod allocate;
 mod ask;
 mod control;
+mod free_memory;
 
 use core::ffi::{c_int, c_ulong, c_void};
 
 use vramshare_cap::Handle;
 
+pub use self::free_memory::Gauge;
 use self::{
     abi::{
         Alloc, AllocMemory, AllocSize, AllocSizeRange, AllocTiledPitchHeight, AllocWithRights, Control,

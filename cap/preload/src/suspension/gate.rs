@@ -11,10 +11,10 @@ use core::{
 
 use vramshare_cap::sleep::Obstacle;
 
-use super::{forbid, watcher};
+use super::{exports, forbid, watcher};
 use crate::system;
 
-/// libcuda has about a thousand functions, with all their versions.
+/// The two libraries have about 1,500 functions, with all their versions.
 const STUBS: usize = 4096;
 const STUB_BYTES: usize = 16;
 /// The starts of the names of the functions after which the driver cannot suspend a process.
@@ -76,7 +76,7 @@ core::arch::global_asm!(
     "jz 3f",
     ".irp n, 0, 1, 2, 3, 4, 5, 6, 7; movaps [rsp + 16 * \\n], xmm\\n; .endr",
     "push rdi; push rsi; push rdx; push rcx; push r8; push r9",
-    "mov rdi, r11; call {wait}; mov r11, rax",
+    "mov rdi, r11; mov rsi, [rbp + 8]; call {wait}; mov r11, rax",
     "pop r9; pop r8; pop rcx; pop rdx; pop rsi; pop rdi",
     ".irp n, 0, 1, 2, 3, 4, 5, 6, 7; movaps xmm\\n, [rsp + 16 * \\n]; .endr",
     "3:",
@@ -142,14 +142,15 @@ pub fn stub(name: &CStr, function: *mut c_void) -> *mut c_void {
     }
 }
 
-/// Holds a call until the gate is open, and returns the address of its function. A forked child has no watcher to open it.
-extern "C" fn wait(target: usize) -> usize {
+/// Holds a call until the gate is open, and returns the address of its function. A forked child has no watcher to open it,
+/// and the driver's libraries call each other while they checkpoint.
+extern "C" fn wait(target: usize, caller: usize) -> usize {
     match target >> OBSTACLE_SHIFT {
         0 => {}
         it if it == Obstacle::ManagedMemory as usize => forbid(Obstacle::ManagedMemory),
         _ => forbid(Obstacle::SharedMemory),
     }
-    while GATE.load(SeqCst) != OPEN && watcher::runs_here() {
+    while GATE.load(SeqCst) != OPEN && watcher::runs_here() && !exports::is_the_drivers(caller) {
         if GATE.compare_exchange(CLOSED, CALLED, SeqCst, SeqCst).is_ok() {
             system::wake_all(&GATE);
         }
@@ -163,7 +164,7 @@ extern "C" fn wait(target: usize) -> usize {
 /// The driver cleans up as a process exits, and must be awake for that. So the exit is a call that never ends.
 pub extern "C" fn enter_for_good() {
     CALLS.fetch_add(ONE_CALL, SeqCst);
-    wait(0);
+    wait(0, 0);
 }
 
 /// A number that changes with each call. `None` while one is under way.

@@ -1,13 +1,12 @@
 //! Moving an idle process's memory to the host when the agent asks for that, and back at its next CUDA call.
 //!
-//! A suspended driver does not hold every call back. Some get a wrong answer, and some crash. So each of libcuda's functions
+//! A suspended driver does not hold every call back. Some get a wrong answer, and some crash. So each function of libcuda and of NVML
 //! is reached through a [gate], which counts the calls and can hold them. A [thread](watcher) of ours closes the gate, and
 //! makes the driver's checkpoint calls. None of this exists in a pod that has no sleep table.
 
 mod exports;
 mod gate;
 mod host;
-mod nvml;
 mod watcher;
 
 use core::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
@@ -17,7 +16,6 @@ use vramshare_cap::{file, sleep::Obstacle};
 pub use self::{
     exports::{install, stub_for_import},
     gate::{reopenings, stub},
-    nvml::sees_whole_card,
     watcher::note_memory,
 };
 use crate::files;

@@ -13,12 +13,13 @@ use vramshare_cap::{
     sleep::{Field, Obstacle, Phase, Row},
 };
 
-use super::{OBSTACLE, exports, forbid, gate, gate::Closed, host, is_on, nvml};
+use super::{OBSTACLE, exports, forbid, gate, gate::Closed, host, is_on};
 use crate::{
     bell::Bell,
     driver::{NOT_READY, OUT_OF_MEMORY, SUCCESS},
     loader::{Lazy, in_libcuda},
     process,
+    resource_manager::Gauge,
     system::{self, BlockedSignals, Errno},
 };
 
@@ -143,7 +144,8 @@ impl Watcher {
     fn obey(&self, order: Order, calls: Option<u64>) {
         let close =
             || if order.idle_seconds == 0 { Closed::once_empty(DRAINING) } else { Closed::since(calls?) };
-        let Some(gate) = self.can_sleep().then(close).flatten().filter(|_| self.lock()) else {
+        let prepared = self.prepare_to_sleep().and_then(|gauge| Some((gauge, close()?)));
+        let Some((gauge, gate)) = prepared.filter(|_| self.lock()) else {
             self.show_obstacle();
             self.sleep.decide(order, false);
             return;
@@ -163,19 +165,22 @@ impl Watcher {
             let absent = process::with(|process| process.account.fall_asleep()).unwrap_or(0);
             Bell::new().ring();
             gate.wait_for_a_call();
-            self.wake(absent);
+            self.wake(absent, &gauge);
         }
         process::with(|process| process.account.release_charge());
     }
 
-    fn can_sleep(&self) -> bool {
-        if nvml::free_bytes(self.card).is_none() {
-            forbid(Obstacle::NoNvml);
+    /// Returns what it will need to wake, if nothing keeps the pod from being suspended.
+    fn prepare_to_sleep(&self) -> Option<Gauge> {
+        let descriptor = process::with(|process| process.objects.any_descriptor())??;
+        let gauge = Gauge::beside(descriptor).filter(|gauge| gauge.free_bytes(self.card).is_some());
+        if gauge.is_none() {
+            forbid(Obstacle::CardUnreadable);
         }
         self.show_obstacle();
         self.look_at_the_host();
-        process::with(|process| process.account.summary(&mut process.locks))
-            .is_some_and(|pod| pod.obstacle.is_none())
+        let pod = process::with(|process| process.account.summary(&mut process.locks))?;
+        gauge.filter(|_| pod.obstacle.is_none())
     }
 
     /// It times out where kernels still run.
@@ -200,13 +205,13 @@ impl Watcher {
     }
 
     /// A restore that finds too little memory loses the process, so both the grant and the card must have it first.
-    fn wake(&self, absent: u64) {
+    fn wake(&self, absent: u64, gauge: &Gauge) {
         let began = system::now();
         self.row.enter(Phase::Called);
         Bell::new().ring();
         let is_true = |ask: fn(&mut process::Process) -> bool| process::with(ask) == Some(true);
         while !(is_true(|process| process.account.may_wake(&mut process.locks))
-            && nvml::free_bytes(self.card).is_none_or(|free| free >= absent)
+            && gauge.free_bytes(self.card).is_none_or(|free| free >= absent)
             && is_true(|process| process.account.begin_restore(&mut process.locks)))
         {
             system::sleep(((system::now() - began) / 64).clamp(TICK / 500, TICK / 5));

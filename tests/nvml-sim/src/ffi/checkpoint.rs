@@ -27,7 +27,7 @@ enum State {
 static STATE: Mutex<State> = Mutex::new(State::Running);
 static CHANGED: Condvar = Condvar::new();
 
-/// For the calls that take a lock of the driver's.
+/// For the calls that take a lock of the driver's, as all of NVML's do.
 pub(super) fn wait_until_running() {
     drop(CHANGED.wait_while(lock(&STATE), |state| *state != State::Running));
 }

@@ -25,6 +25,7 @@ pub(super) struct Context {
 impl Context {
     fn open(card: &Card) -> Outcome<Self> {
         let client = Client::open(card).map_err(error)?;
+        client.sizes().map_err(error)?;
         let mut context = Self { card: card.clone(), client, blocks: BTreeMap::new() };
         context.take(CONTEXT_BYTES).map(|_| context)
     }

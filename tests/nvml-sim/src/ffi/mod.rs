@@ -112,6 +112,7 @@ fn enter(function: &str, device: Option<nvmlDevice_t>) -> Outcome<Driver> {
 }
 
 fn initialized() -> Outcome {
+    checkpoint::wait_until_running();
     if USERS.load(Ordering::SeqCst) == 0 { Err(UNINITIALIZED) } else { Ok(()) }
 }
 
