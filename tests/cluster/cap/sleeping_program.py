@@ -85,16 +85,19 @@ def is_running():
 def threads():
     context = ok(cuda.cuCtxGetCurrent())
     rest()
-    answers = []
+    # So many threads that some must share a counter.
+    answers, together = [], threading.Barrier(100)
 
     def work():
+        together.wait()
         ok(cuda.cuCtxSetCurrent(context))
         answers.append(cuda.cuMemAlloc(MIB)[0])
 
-    all_threads = [threading.Thread(target=work) for _ in range(8)]
+    all_threads = [threading.Thread(target=work) for _ in range(100)]
     for step in threading.Thread.start, threading.Thread.join:
         list(map(step, all_threads))
-    assert answers == [0] * 8
+    assert answers == [0] * 100
+    rest()
 
 
 def exit_asleep():

@@ -82,7 +82,9 @@ pub fn borrower(name: &str) -> TestPod {
 /// It has 512 MiB, and keeps 2 GiB and a context.
 pub fn sleeper(name: &str, is_killed: bool) -> TestPod {
     let pod = using_memory(TestPod::notebook(name, "512Mi", "3Gi"), Role::Greedy);
-    pod.env("KILLED", &u8::from(is_killed).to_string()).spec(json!({"hostNetwork": true})).script(include_str!("sleep.sh"))
+    pod.env("KILLED", &u8::from(is_killed).to_string())
+        .spec(json!({"hostNetwork": true}))
+        .script(include_str!("sleep.sh"))
 }
 
 pub fn cells(node: &Node, pod: &str) -> String {

@@ -1,6 +1,6 @@
 //! The stubs through which programs call the driver, and the gate behind them.
 //!
-//! A call counts itself and then looks at the gate. The watcher closes the gate and then looks at the count. So no call is
+//! A call counts itself and then looks at the gate. The watcher closes the gate, pauses, and then looks at the count. So no call is
 //! inside the driver while the gate stays closed.
 
 use core::{
@@ -40,9 +40,24 @@ const ADDRESS: usize = (1 << OBSTACLE_SHIFT) - 1;
 
 /// The driver's function for each stub, in a table that is hashed by address.
 static TARGETS: [AtomicUsize; STUBS] = [const { AtomicUsize::new(0) }; _];
-/// The low 16 bits count the calls that are under way, and the others all that have begun.
-static CALLS: AtomicU64 = AtomicU64::new(0);
+
+/// One thread's calls. A locked addition would double the gate's cost, so each thread counts by itself.
+#[repr(C, align(64))]
+struct Counter {
+    /// The pointer of the thread that has it for good, or 0.
+    owner: AtomicUsize,
+    /// The low 16 bits count the calls that are under way, and the others all that have begun.
+    calls: AtomicU64,
+}
+
+/// By a hash of the thread's pointer. The last has no owner, and is for the threads whose own is taken.
+static COUNTERS: [Counter; SHARED + 1] =
+    [const { Counter { owner: AtomicUsize::new(0), calls: AtomicU64::new(0) } }; _];
+const SHARED: usize = 256;
 const ONE_CALL: u64 = 1 << 16 | 1;
+/// In nanoseconds. By then each thread's count can be seen, and it has left the driver's private functions, which NVIDIA's
+/// libraries call directly.
+const SETTLING: u64 = 50_000_000;
 
 /// How many of the calls under way wait at the gate.
 static HELD: AtomicU64 = AtomicU64::new(0);
@@ -69,8 +84,18 @@ core::arch::global_asm!(
     ".endr",
     "2: push rbp; .cfi_def_cfa_offset 16; .cfi_offset rbp, -16",
     "mov rbp, rsp; .cfi_def_cfa_register rbp",
-    "sub rsp, 192",
-    "lock add qword ptr [rip + {calls}], {one_call}",
+    "push rbx; .cfi_offset rbx, -24",
+    "sub rsp, 136",
+    "mov r10, qword ptr fs:[0]",
+    "imul eax, r10d, -1640531535; shr eax, 24; shl eax, 6",
+    "lea rbx, [rip + {counters}]; add rbx, rax",
+    "cmp [rbx], r10; je 4f",
+    "xor eax, eax; cmp [rbx], rax; jne 5f",
+    "lock cmpxchg [rbx], r10; je 4f",
+    "5: lea rbx, [rip + {counters} + 64 * {shared}]",
+    "lock add qword ptr [rbx + 8], {one_call}; jmp 6f",
+    "4: add qword ptr [rbx + 8], {one_call}",
+    "6:",
     "mov r10, r11; shr r10, {obstacle_shift}",
     "or r10d, dword ptr [rip + {gate}]",
     "jz 3f",
@@ -82,7 +107,10 @@ core::arch::global_asm!(
     "3:",
     ".irp n, 0, 1, 2, 3, 4, 5, 6, 7; movups xmm8, [rbp + 16 + 16 * \\n]; movaps [rsp + 16 * \\n], xmm8; .endr",
     "call r11",
-    "lock dec qword ptr [rip + {calls}]",
+    "cmp qword ptr [rbx], 0; jne 7f",
+    "lock dec qword ptr [rbx + 8]; jmp 8f",
+    "7: dec qword ptr [rbx + 8]",
+    "8: mov rbx, [rbp - 8]",
     "leave; .cfi_def_cfa rsp, 8",
     "ret",
     ".cfi_endproc",
@@ -92,7 +120,8 @@ core::arch::global_asm!(
     one_call = const ONE_CALL,
     obstacle_shift = const OBSTACLE_SHIFT,
     targets = sym TARGETS,
-    calls = sym CALLS,
+    counters = sym COUNTERS,
+    shared = const SHARED,
     gate = sym GATE,
     wait = sym wait,
 );
@@ -163,13 +192,17 @@ extern "C" fn wait(target: usize, caller: usize) -> usize {
 
 /// The driver cleans up as a process exits, and must be awake for that. So the exit is a call that never ends.
 pub extern "C" fn enter_for_good() {
-    CALLS.fetch_add(ONE_CALL, SeqCst);
+    COUNTERS[SHARED].calls.fetch_add(ONE_CALL, SeqCst);
     wait(0, 0);
 }
 
 /// A number that changes with each call. `None` while one is under way.
 pub fn calls() -> Option<u64> {
-    Some(CALLS.load(SeqCst)).filter(|count| *count as u16 == 0)
+    Some(count()).filter(|count| *count as u16 == 0)
+}
+
+fn count() -> u64 {
+    COUNTERS.iter().map(|counter| counter.calls.load(SeqCst)).fold(0, u64::wrapping_add)
 }
 
 /// A number that changes whenever calls have been held.
@@ -184,6 +217,7 @@ impl Closed {
     /// `None` if a call has come since [`calls`] gave that number.
     pub fn since(count: u64) -> Option<Self> {
         GATE.store(CLOSED, SeqCst);
+        system::sleep(SETTLING);
         Some(Self(())).filter(|_| calls() == Some(count))
     }
 
@@ -192,9 +226,8 @@ impl Closed {
         GATE.store(CLOSED, SeqCst);
         let (closed, began) = (Self(()), system::now());
         while system::now() - began < patience {
-            // The pause also lets threads leave the driver's private functions, which NVIDIA's libraries call directly.
-            system::sleep(50_000_000);
-            if HELD.load(SeqCst) == u64::from(CALLS.load(SeqCst) as u16) {
+            system::sleep(SETTLING);
+            if HELD.load(SeqCst) == u64::from(count() as u16) {
                 return Some(closed);
             }
         }
