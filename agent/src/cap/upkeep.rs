@@ -15,7 +15,7 @@ use vramshare_runtime::events::Subject;
 
 use super::MemoryCap;
 use crate::{
-    decide::{cap, proof, start},
+    decide::{cap, proof, start, suspension},
     host::{cap_files::Contents, checkpoint},
     state::State,
 };
@@ -80,9 +80,12 @@ impl MemoryCap {
             let container = refusals.last_container.and_then(|number| self.files.container(uid, number));
             let subject = Subject::pod(&pod.namespace, &pod.name, uid, pod.id());
             let held = self.state.read(|state| state.spec()?.started_by(uid).cloned());
-            tokio::spawn(
-                self.events.publish(subject, cap::refusal_notice(&pod, held.as_ref(), *refusals, container)),
-            );
+            let mut notice = cap::refusal_notice(&pod, held.as_ref(), *refusals, container);
+            if self.state.read(|state| held.is_some_and(|held| suspension::stops_loans(state, &held))) {
+                notice.message +=
+                    "; for now the card gives no new loans, as a suspended pod waits to wake there";
+            }
+            tokio::spawn(self.events.publish(subject, notice));
             told.insert(uid.clone(), (refusals.count, Instant::now()));
         }
     }

@@ -63,6 +63,14 @@ pub fn obstacle(state: &State, held: &Reservation, own: Option<Option<Obstacle>>
     of_the_node(state).or(Some(words.into()))
 }
 
+/// Whether a sleeper on a borrower's card comes before its loans.
+pub fn stops_loans(state: &State, held: &Reservation) -> bool {
+    let mut waiting =
+        state.spec().into_iter().flat_map(GpuNodeSpec::started).filter(|it| it.suspension.waits_to_wake);
+    held.stretch.limit_mib.is_some()
+        && waiting.any(|other| other.cards.keys().any(|uuid| held.cards.contains_key(uuid)))
+}
+
 /// Each event's reason and message.
 pub fn events(before: &Suspension, after: &Suspension) -> impl Iterator<Item = (&'static str, String)> {
     let on_host = if after.is_asleep() {

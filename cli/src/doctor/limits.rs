@@ -37,6 +37,7 @@ fn of_labels(index: &Index, namespace: &str, labels: &Labels) -> Vec<Finding> {
             label::MAX_GPU_MEM => (max_gpu_mem(labels).is_ok(), "8Gi"),
             label::DEFAULT_LIMIT => (index.default_limit(namespace).is_ok(), "12Gi"),
             label::BORROWING => (index.allows_borrowing(namespace).is_ok(), "true|false"),
+            label::SUSPEND_AFTER => (index.suspend_after(namespace).is_ok(), "10m"),
             annotation::MODELS => return of_models(index, namespace),
             _ => return None,
         };

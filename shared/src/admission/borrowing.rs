@@ -63,6 +63,9 @@ pub(super) fn vet(cluster: &Cluster, pod: &Pod, asked: &mut Asked) -> Result<(),
 /// Denies an update that asks for a size or a limit that the pod can never have. Otherwise it may return a warning.
 pub fn vet_resize(cluster: &Cluster, new: &Value, old: &Value) -> Result<Option<String>, Denial> {
     let has_changed = |key: &str| new["metadata"]["annotations"][key] != old["metadata"]["annotations"][key];
+    if has_changed(annotation::SUSPEND) {
+        Wish::stays_awake(serde_json::from_value(new["metadata"]["annotations"].clone()).ok().as_ref())?;
+    }
     let [of_size, of_limit] = [annotation::REQUEST, annotation::LIMIT].map(has_changed);
     let Some(pod) = (of_size || of_limit).then(|| read(&mut new.clone()).ok()).flatten() else {
         return Ok(None);

@@ -235,7 +235,7 @@ impl Admission {
                 }
             }
             Ok(Decision::Recall) => {
-                let warning = "the pod needs memory that other pods have borrowed, and will evict those that still use it";
+                let warning = "the pod needs memory that other pods have borrowed, and those that still use it will be suspended or evicted";
                 self.proposal
                     .asked
                     .iter_mut()

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::Action;
 use crate::{
-    Mib,
     api::{Awake, AwakeReason, Reservation, Suspension},
     cluster::{NodeState, PodFacts},
 };
@@ -27,18 +26,26 @@ pub(super) fn news(node: &NodeState, held: &Reservation, pod: &Arc<PodFacts>) ->
 fn wait(node: &NodeState, held: &Reservation) -> Option<String> {
     let spec = node.spec()?;
     let card = spec.card(held.cards.keys().next()?)?;
-    let others: Mib = spec.borrowed(card) - held.borrowed(&card.uuid);
-    let minutes = Suspension::LONGEST_WAIT;
-    let what = if held.loan_to_wake(&card.uuid) > spec.unbooked(card) {
-        format!(
-            "which other pods have booked, or a process outside any share holds; after {minutes} minutes or more this pod is evicted"
-        )
-    } else if others.is_zero() {
-        "which is kept for a pod that waits, or a process outside any share holds".into()
-    } else {
-        format!(
-            "which other pods have borrowed; they make way once they are idle, or after {minutes} minutes or more"
-        )
+    let borrowers =
+        spec.started().filter(|other| other.id != held.id && !other.borrowed(&card.uuid).is_zero());
+    let can_go = |other: &Reservation| {
+        other.stretch.suspend_after_seconds.is_some() && other.suspension.unsuspendable.is_none()
+    };
+    let late = format!("after {} minutes or more", Suspension::LONGEST_WAIT);
+    let what = match borrowers.map(can_go).max() {
+        _ if !node.facts.as_ref().is_some_and(|facts| facts.has_plugin) => {
+            "and for the node's agent, which is down".into()
+        }
+        _ if held.loan_to_wake(&card.uuid) > spec.unbooked(card) => {
+            format!(
+                "which other pods have booked, or a process outside any share holds; {late} this pod is evicted"
+            )
+        }
+        None => "which is kept for a pod that waits, or a process outside any share holds".into(),
+        Some(true) => format!("which other pods have borrowed; they make way once they are idle, or {late}"),
+        Some(false) => {
+            format!("which other pods have borrowed; they cannot be suspended, so {late} they are evicted")
+        }
     };
     Some(format!(
         "a CUDA call waits for {} of card {}/{}, {what}",

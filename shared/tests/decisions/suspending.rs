@@ -53,7 +53,7 @@ fn waiting(booked: u64) -> Site {
 #[test]
 fn an_overdue_sleeper_gets_its_memory_from_borrowers_and_goes_itself_only_if_that_is_booked() {
     for (booked, told, victim, why) in [
-        (1, "which other pods have borrowed", "busy", "a suspended pod had waited 10 minutes"),
+        (1, "they cannot be suspended", "busy", "a suspended pod had waited 10 minutes"),
         (8, "which other pods have booked", "sleeper", "had no room for it to wake"),
     ] {
         let mut site = waiting(booked);

@@ -82,6 +82,9 @@ async fn a_booking_suspends_a_borrower_which_then_waits_through_the_agents_death
     namespace.begin_cell("notebook").await?;
     let why = namespace.wait_for_sleep("notebook", "WaitingForMemory").await?;
     assert_says(&why, "waits for 4538 MiB of card a/0, which other pods have booked");
+    namespace.wait_for_event("notebook", "GpuWaitingToWake").await?;
+    let typo = namespace.kubectl(&["annotate", "pod", "notebook", "vramshare.io/suspend=flase"]).await;
+    assert!(typo.is_err_and(|error| format!("{error:#}").contains("is not known")));
     cluster.signal_agent("a", Signal::SIGKILL).await?;
     namespace.delete("owner").await?;
     namespace.finish_cell("notebook").await?;

@@ -17,7 +17,7 @@ use tracing::info;
 use vramshare_runtime::events::{Events, Subject};
 use vramshare_shared::{
     Settings,
-    api::{Awake, Decoded, GpuNode, Resize, ResizeReason, annotations},
+    api::{Awake, AwakeReason, Decoded, GpuNode, Resize, ResizeReason, annotations},
     cluster::{Edit, NodeFacts, Outcome, PodFacts, Presence},
     names::{self, label},
     plan::{Action, Notice, PodPatch, Verification},
@@ -189,7 +189,14 @@ impl Performer {
     async fn show_awake(&self, pod: &PodFacts, new: Awake) -> anyhow::Result<()> {
         let old = pod.stretching().and_then(|it| it.awake.as_ref()).map(Awake::is_awake);
         let entry = condition_entry(names::AWAKE, (old, new.is_awake()), json!(new.reason), &new.message);
-        self.write_condition(pod, entry).await.map(drop)
+        if self.write_condition(pod, entry).await? && new.reason == AwakeReason::WaitingForMemory {
+            self.tell(
+                pod,
+                Notice { is_warning: false, reason: "GpuWaitingToWake".into(), message: new.message },
+            )
+            .await;
+        }
+        Ok(())
     }
 
     async fn show_resize(&self, pod: &PodFacts, new: Resize) -> anyhow::Result<()> {
