@@ -100,6 +100,9 @@ impl Cluster {
             let offered = allocatable.get(resource).is_some_and(|amount| amount.0 != "0");
             ensure!(offered, "node {name} offers no {resource}");
         }
+        // An agent is ready, and its node has its resources, while it still proves the memory cap.
+        let state = self.ledgers().get(name).await?.data["spec"]["agent"]["state"].take();
+        ensure!(state != "Starting", "the agent of node {name} is starting");
         Ok(())
     }
 

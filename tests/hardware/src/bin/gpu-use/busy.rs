@@ -50,7 +50,7 @@ pub fn run(cuda: &Cuda, options: &Options) -> Result<()> {
 
     let (began, mut steps, mut shown) = (Instant::now(), 0, (0, 0.0));
     let percent = |steps: usize, seconds: f64| 100.0 * steps as f64 * step_seconds / seconds;
-    while began.elapsed().as_secs() < options.seconds.into() {
+    while shown.1 < options.seconds.into() {
         graph.map_or_else(launch_step, |graph| kernel.launch_graph(graph))?;
         kernel.record(events[steps % 3])?;
         steps += 1;
