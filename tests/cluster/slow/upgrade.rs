@@ -100,6 +100,8 @@ impl Site {
             )
         };
         self.kept.create_all(["a", "b"].map(whole)).await?;
+        // Before the pods that may go to any node, and could take its room.
+        self.kept.run(&sized("open-running", 10).on_node("one")).await?;
         let grouped = |name| {
             sized(name, 2).annotation("vramshare.io/group", "g").annotation("vramshare.io/group-size", "2")
         };
@@ -108,7 +110,6 @@ impl Site {
             TestPod::new("aliyun").aliyun(3).on_node("one"),
             sized("two-cards", 2).annotation("vramshare.io/cards", "2"),
             sized("with-init", 2).init_container("init").gpu_mem("3Gi").on_node("a"),
-            sized("open-running", 10).on_node("one"),
             grouped("member-1"),
             grouped("member-2"),
         ];
