@@ -1,6 +1,6 @@
 //! The agent's side of the ledger: its cards, and every started reservation.
 
-use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
+use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
 use jiff::{SignedDuration, Timestamp};
@@ -24,11 +24,7 @@ use vramshare_shared::{
 
 use crate::{
     decide::{announce, release::EndedPods, repair::Knowledge, start},
-    host::{
-        kubelet,
-        processes::{PROC, pods_with_processes},
-        record_file::RecordFile,
-    },
+    host::{kubelet, processes::pods_with_processes, record_file::RecordFile},
     metrics::Counters,
     options::Options,
     state::{LocalPod, PluginState, Served, SharedState, State},
@@ -47,6 +43,8 @@ const DRAIN: Duration = Duration::from_secs(8);
 
 pub struct LedgerWriter {
     options: Arc<Options>,
+    /// Where the node's processes are listed.
+    proc: PathBuf,
     api: Api<Decoded<GpuNode>>,
     state: SharedState,
     record: Arc<RecordFile>,
@@ -75,13 +73,23 @@ pub enum StartError {
 impl LedgerWriter {
     pub fn new(
         options: Arc<Options>,
+        proc: PathBuf,
         client: Client,
         state: SharedState,
         record: Arc<RecordFile>,
         events: Events,
         counters: Counters,
     ) -> Self {
-        Self { options, api: Api::all(client), state, record, events, counters, writing: Mutex::default() }
+        Self {
+            options,
+            proc,
+            api: Api::all(client),
+            state,
+            record,
+            events,
+            counters,
+            writing: Mutex::default(),
+        }
     }
 
     /// Keeps the ledger true, and writes only when it is not.
@@ -226,7 +234,8 @@ impl LedgerWriter {
             true => kubelet::pods_it_may_start(&self.options.pod_resources_socket).await,
             false => None,
         };
-        let running = spawn_blocking(move || pods_with_processes(Path::new(PROC), &known)).await;
+        let proc = self.proc.clone();
+        let running = spawn_blocking(move || pods_with_processes(&proc, &known)).await;
         let running = running.unwrap_or_else(|error| Err(error.into()));
         let problem = running.as_ref().err().map(|error| {
             format!(

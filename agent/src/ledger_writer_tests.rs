@@ -30,7 +30,11 @@ fn writer(delay: Duration, store: fn(&mut Value)) -> (LedgerWriter, Arc<AtomicU6
     let options = Arc::new(Options::parse_from(["agent", "--node-name=a"]));
     let (record, events) =
         (Arc::new(RecordFile::open(folder.path()).unwrap()), Events::new(client.clone(), "c", "i", "a"));
-    (LedgerWriter::new(options, client, shared, record, events, Counters::default()), requests, folder)
+    (
+        LedgerWriter::new(options, "/proc".into(), client, shared, record, events, Counters::default()),
+        requests,
+        folder,
+    )
 }
 
 #[tokio::test(start_paused = true)]

@@ -17,7 +17,7 @@ use crate::{
     allocate::Allocator,
     cap::{MemoryCap, lender},
     device_plugin, dra,
-    host::{lock_file, nvml, record_file::RecordFile},
+    host::{lock_file, nvml, processes::PROC, record_file::RecordFile},
     http,
     ledger_writer::LedgerWriter,
     metrics::Counters,
@@ -46,6 +46,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let events = Events::new(client.clone(), "vramshare-agent", &options.node_name, "Share");
     let ledger = Arc::new(LedgerWriter::new(
         options.clone(),
+        PROC.into(),
         client.clone(),
         state.clone(),
         record.clone(),

@@ -78,8 +78,9 @@ pub async fn start(options: Options, client: kube::Client, namespace: &str) -> R
     }
 }
 
+/// The cryptography of every TLS server.
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but it is the provider that kube uses")]
-fn provider() -> rustls::crypto::CryptoProvider {
+pub fn provider() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 

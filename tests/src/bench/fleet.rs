@@ -1,4 +1,4 @@
-//! A cluster with one real node, which runs the webhook, and many Node objects without kubelets.
+//! A cluster with one real node, which runs the webhook, and many Node objects that have no machine.
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
@@ -12,6 +12,8 @@ use vramshare_shared::synthetic::SyntheticNode;
 
 use super::Options;
 use super::load::{Kind, PLAIN_RESOURCE, side_by_side};
+use super::side::Side;
+use super::stand_in::StandIns;
 use crate::host::process::step;
 use crate::local::control_plane::{API_SERVER, CONTROLLER_MANAGER};
 use crate::{Cluster, ClusterSpec, NodeSpec};
@@ -38,15 +40,16 @@ pub fn beside(node: NodeSpec) -> ClusterSpec {
         .flag(API_SERVER, "--disable-admission-plugins=TaintNodesByCondition")
 }
 
-pub async fn start(options: &Options, kind: Kind, nodes: usize) -> Result<Cluster> {
+/// One side of a comparison, with stand-ins for the kubelets and agents of so many nodes.
+pub async fn start(options: &Options, kind: Kind, nodes: usize) -> Result<Side> {
     let spec = spec(options, false);
     let cluster = if kind == Kind::Plain { spec.without_install() } else { spec }.start().await?;
-    let adding = side_by_side(0..nodes, async |number| match kind {
-        Kind::Plain => add_node(&cluster, &synthetic(number), kind).await,
-        Kind::Sharing => add(&cluster, &synthetic(number)).await,
-    });
-    step(format!("Adding {nodes} nodes without kubelets"), adding).await?;
-    Ok(cluster)
+    let adding = async {
+        side_by_side(0..nodes, async |number| add_node(&cluster, &synthetic(number), kind).await).await?;
+        StandIns::start(&cluster, kind, nodes).await
+    };
+    let stand_ins = step(format!("Adding {nodes} nodes with stand-ins"), adding).await?;
+    Ok(Side::new(cluster, kind).with(stand_ins))
 }
 
 pub fn synthetic(number: usize) -> SyntheticNode {

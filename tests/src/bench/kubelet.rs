@@ -1,6 +1,5 @@
 //! The rows that need a real kubelet and the agent: start-up time, the agent's memory, and idle writes.
 
-use std::convert::identity;
 use std::fs;
 use std::time::Duration;
 
@@ -45,7 +44,7 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
         let count = options.scaled(40);
         start_ups([&mut baseline, &mut ours], count).await?;
         let what = format!("{count} pods from create to Running");
-        figures.push(compare(Row::Startup, what, [&baseline, &ours], "s", identity).at_most(1.15));
+        figures.push(compare(Row::Startup, what, [&baseline, &ours], "s").at_most(1.15));
     }
     let cluster = ours.cluster;
     if !options.wants(Row::AgentMemory) && !options.wants(Row::Idle) {
@@ -78,7 +77,7 @@ fn pods(kind: Kind, count: usize, gib: u64) -> Vec<TestPod> {
 async fn start_ups(mut sides: [&mut Side; 2], count: usize) -> Result<()> {
     for round in 0..=ROUNDS {
         for side in &mut sides {
-            let (what, pods) = (format!("Starting {count} pods, {}", side.name()), pods(side.kind, count, 2));
+            let (what, pods) = (format!("Starting {count} pods, {}", side.name), pods(side.kind, count, 2));
             step(what, side.burst(&pods, RUNNING)).await?.delete_pods().await?;
             if side.kind == Kind::Sharing {
                 side.cluster.wait_for_empty_ledger().await?;

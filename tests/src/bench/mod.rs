@@ -3,12 +3,14 @@
 //! Speeds are ratios against plain Kubernetes, measured in the same run, so that they carry over between machines.
 //! Each group of rows gets a fresh cluster, and so does its baseline, which never has vramshare installed.
 
+mod bursts;
 mod cap;
 mod compute;
 mod creates;
 mod day;
 mod decision;
 pub mod fleet;
+mod idle_webhook;
 mod kubelet;
 mod load;
 mod loans;
@@ -24,6 +26,7 @@ mod replay;
 mod report;
 mod serving;
 mod side;
+mod stand_in;
 mod suspension;
 mod trace;
 mod waiting;
@@ -41,8 +44,12 @@ use crate::DEFAULT_KUBERNETES;
 pub enum Row {
     /// GPU allocated on a trace; needs --trace
     Packing,
-    /// Pods created and bound a second
+    /// Pods created and bound a second on 1,000 nodes, and the API server's CPU and memory
     Throughput,
+    /// Pods created and bound a second on 20 nodes
+    SmallCluster,
+    /// Pods ended and replaced a second on 20 nodes
+    Churn,
     /// The time of one create
     Latency,
     /// The time of one create that asks for no GPU
@@ -130,7 +137,13 @@ pub async fn run(options: &Options) -> Report {
     } else if any(&[Row::Packing]) {
         report.add("packing", packing::run(options));
     }
-    if any(&[Row::Throughput, Row::Latency, Row::Bystander, Row::Decision]) {
+    if any(&[Row::Throughput]) {
+        report.add("throughput", bursts::large(options).await);
+    }
+    if any(&[Row::SmallCluster, Row::Churn]) {
+        report.add("small cluster", bursts::small(options).await);
+    }
+    if any(&[Row::Latency, Row::Bystander, Row::Decision]) {
         report.add("creates", creates::run(options).await);
     }
     if any(&[Row::Waiting]) {

@@ -25,7 +25,6 @@ use vramshare_shared::{Mib, synthetic};
 use super::fleet::{self, CARD_GIB, CARDS};
 use super::load::{self, Kind, RUNNING};
 use super::report::percentile;
-use super::side::Side;
 use super::{Figure, Options, Row, kubelet};
 use crate::host::process::step;
 use crate::wait::{PATIENCE, until};
@@ -135,7 +134,7 @@ async fn waiting_in_vain(options: &Options, cluster: &Cluster, namespace: &Names
 
 async fn choosing(options: &Options) -> Result<Vec<Figure>> {
     let nodes = options.scaled(1000);
-    let mut baseline = Side::new(fleet::start(options, Kind::Plain, nodes).await?, Kind::Plain);
+    let mut baseline = fleet::start(options, Kind::Plain, nodes).await?;
     let (mut random, mut times) = (StdRng::seed_from_u64(1), [Vec::new(), Vec::new()]);
     let cluster = full(nodes, &mut random)?;
     let pods: Vec<_> = (0..=options.scaled(50)).map(|number| load::nth_pod(Kind::Plain, number)).collect();

@@ -35,37 +35,80 @@ pub async fn wait_until_idle(cluster: &Cluster) -> Result<()> {
     cluster.wait_for("the cluster to fall idle", is_idle).await
 }
 
-/// The CPU time that each program spends on some pods.
+/// The API server's peak since the last call, in MiB.
+pub fn take_api_peak_mib(cluster: &Cluster) -> Result<f64> {
+    let plane = cluster.control_plane();
+    let pid = plane.service_pid(API_SERVER).context("the API server is not running")?;
+    let peak = peak(&fs::read_to_string(plane.path(format!("/proc/{pid}/status")))?);
+    fs::write(plane.path(format!("/proc/{pid}/clear_refs")), "5")?;
+    peak.context("/proc gives no VmHWM")
+}
+
+/// The CPU time that each program spends on some pods, and the requests that are made for them.
 #[derive(Default)]
 pub struct Profile {
     seconds: BTreeMap<&'static str, f64>,
+    requests: BTreeMap<String, f64>,
     pods: usize,
 }
 
 impl Profile {
+    pub fn api_seconds(&self) -> f64 {
+        self.seconds.get(API_SERVER).copied().unwrap_or(0.0)
+    }
+
     pub async fn add<T>(
         &mut self,
         cluster: &Cluster,
         pods: usize,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let before = cpu_seconds(cluster).await?;
+        let (asked, before) = (requests(cluster).await?, cpu_seconds(cluster).await?);
         let result = work.await?;
         for ((name, after), before) in cpu_seconds(cluster).await?.into_iter().zip(before.values()) {
             *self.seconds.entry(name).or_default() += after - before;
+        }
+        for (name, count) in requests(cluster).await? {
+            let more = count - asked.get(&name).unwrap_or(&0.0);
+            *self.requests.entry(name).or_default() += more;
         }
         self.pods += pods;
         Ok(result)
     }
 
-    /// For a figure's numbers.
+    /// For a figure's numbers. Rare requests are left out.
     pub fn named(&self, side: &str) -> Vec<(String, f64)> {
-        let each = |seconds: &f64| 1000.0 * seconds / self.pods as f64;
-        self.seconds
+        let cpu = self
+            .seconds
             .iter()
-            .map(|(name, seconds)| (format!("cpu_ms_a_pod.{side}.{name}"), each(seconds)))
-            .collect()
+            .map(|(name, seconds)| (format!("cpu_ms_a_pod.{side}.{name}"), 1000.0 * seconds));
+        let requests =
+            self.requests.iter().map(|(name, count)| (format!("requests_a_pod.{side}.{name}"), *count));
+        let each = cpu.chain(requests).map(|(name, total)| (name, total / self.pods as f64));
+        each.filter(|(_, each)| *each >= 0.02).collect()
     }
+}
+
+/// How many the API server has answered so far.
+async fn requests(cluster: &Cluster) -> Result<BTreeMap<String, f64>> {
+    Ok(count_requests(
+        &cluster.client().request_text(http::Request::get("/metrics").body(Vec::new())?).await?,
+    ))
+}
+
+fn count_requests(metrics: &str) -> BTreeMap<String, f64> {
+    let mut counts = BTreeMap::new();
+    for (labels, count) in
+        metrics.lines().filter_map(|it| it.strip_prefix("apiserver_request_total{")?.split_once("} "))
+    {
+        let label = |name: &str| labels.split(',').find_map(|it| it.strip_prefix(name)?.split('"').nth(1));
+        let [verb, resource, part, code] =
+            ["verb=", "resource=", "subresource=", "code="].map(|it| label(it).unwrap_or(""));
+        let path = format!("{resource}/{part}");
+        *counts.entry(format!("{verb} {} {code}", path.trim_matches('/'))).or_default() +=
+            count.parse().unwrap_or(0.0);
+    }
+    counts
 }
 
 /// What Kubernetes' programs and ours have used so far.
@@ -77,6 +120,7 @@ async fn cpu_seconds(cluster: &Cluster) -> Result<BTreeMap<&'static str, f64>> {
         let pid = machine.service_pid(name).with_context(|| format!("{name} is not running"))?;
         stats.push((name, fs::read_to_string(machine.path(format!("/proc/{pid}/stat")))?));
     }
+    stats.push(("load_and_stand_ins", fs::read_to_string("/proc/self/stat")?));
     for name in ["webhook", "agent"] {
         stats.extend(read(cluster, name, "stat").await?.into_iter().map(|stat| (name, stat)));
     }
@@ -110,6 +154,17 @@ fn seconds(stat: &str) -> Option<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn requests_are_added_up_by_verb_resource_and_code() {
+        let line = |scope| {
+            format!(
+                r#"apiserver_request_total{{code="409",resource="pods",scope="{scope}",subresource="status",verb="PUT"}} 2"#
+            )
+        };
+        let metrics = [line("a"), line("b"), "apiserver_request_totals 7".into()].join("\n");
+        assert_eq!(count_requests(&metrics), [("PUT pods/status 409".into(), 4.0)].into());
+    }
 
     #[test]
     fn proc_files_give_mib_and_seconds() {

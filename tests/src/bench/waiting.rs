@@ -17,7 +17,8 @@ use crate::{Cluster, Namespace, PodExt};
 
 pub async fn run(options: &Options) -> Result<Vec<Figure>> {
     let (nodes, waiters) = (options.scaled(1000), options.scaled(5000));
-    let cluster = fleet::start(options, Kind::Sharing, nodes).await?;
+    let side = fleet::start(options, Kind::Sharing, nodes).await?;
+    let cluster = side.cluster.clone();
     // With a GiB taken from every card, a pod that wants all of one must wait, and small pods still fit.
     let blocker = |number| {
         load::pod(Kind::Sharing, &format!("blocker-{number}"), 1)

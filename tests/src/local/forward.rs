@@ -21,10 +21,8 @@ impl Forward {
     /// A network namespace belongs to a thread, so the forwarding gets a thread and a runtime of its own. That
     /// also lets it outlive the runtime of the test that started the cluster.
     pub(crate) async fn start(machine: Machine, to: SocketAddr) -> Result<Self> {
-        let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        listener.set_nonblocking(true)?;
+        let (listener, network) = (listen()?, network_of(machine)?);
         let address = listener.local_addr()?;
-        let network = File::open(format!("/proc/{}/ns/net", machine.pid()))?;
         let (stop, stopped) = oneshot::channel();
         let (report, entered) = oneshot::channel();
         thread::spawn(move || -> Result<()> {
@@ -53,4 +51,25 @@ async fn serve(listener: TcpListener, to: SocketAddr) -> Result<()> {
             tokio::io::copy_bidirectional(&mut near, &mut far).await
         });
     }
+}
+
+/// A free port on the machine's own loopback. A socket stays in the network in which it was made.
+pub(crate) fn listen_in(machine: Machine) -> Result<TcpListener> {
+    let network = network_of(machine)?;
+    let bind = move || {
+        setns(network, CloneFlags::CLONE_NEWNET).context("cannot enter the cluster's network")?;
+        listen()
+    };
+    let listener = thread::spawn(bind).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+    Ok(TcpListener::from_std(listener)?)
+}
+
+fn listen() -> Result<std::net::TcpListener> {
+    let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+fn network_of(machine: Machine) -> Result<File> {
+    Ok(File::open(format!("/proc/{}/ns/net", machine.pid()))?)
 }

@@ -8,4 +8,4 @@ pub mod forward;
 pub mod machine;
 pub mod node;
 mod nvidia_runtime;
-mod pki;
+pub(crate) mod pki;
