@@ -1,6 +1,11 @@
 //! The agent's side of the ledger: its cards, and every started reservation.
 
-use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    path::PathBuf,
+    sync::{Arc, Once},
+    time::Duration,
+};
 
 use anyhow::{Context, bail};
 use jiff::{SignedDuration, Timestamp};
@@ -15,10 +20,9 @@ use tokio::{
     time::{Instant, sleep, timeout, timeout_at},
 };
 use tracing::{info, warn};
-use vramshare_runtime::{Backoff, events::Events};
+use vramshare_runtime::{Backoff, events::Events, ledger};
 use vramshare_shared::{
     api::{AgentState, Decoded, GpuNode, GpuNodeSpec, Reservation},
-    cluster::version,
     ledger::{Arrival, Ending, Shortfall},
 };
 
@@ -38,8 +42,12 @@ const POLL: Duration = Duration::from_millis(250);
 /// memory as free a moment before the agent does, and some seconds before if the pod was force-deleted.
 const WAIT_FOR_ROOM: Duration = Duration::from_secs(1);
 const WAIT_FOR_ENDING: Duration = Duration::from_secs(12);
+/// The longest that a change waits for others to share its write.
+const GATHERING: Duration = Duration::from_millis(500);
 /// Within the agent's grace period for termination.
 const DRAIN: Duration = Duration::from_secs(8);
+
+static OLD_CRD: Once = Once::new();
 
 pub struct LedgerWriter {
     options: Arc<Options>,
@@ -51,15 +59,7 @@ pub struct LedgerWriter {
     events: Events,
     counters: Counters,
     /// Held for the whole of a write, so that the agent never races with itself.
-    writing: Mutex<Writing>,
-}
-
-#[derive(Default)]
-struct Writing {
-    ended: EndedPods,
-    /// The version that a write made, and what was sent, if an outdated CRD dropped some of it. Sending that again
-    /// would change nothing, for ever.
-    pruned: Option<(u64, GpuNodeSpec)>,
+    writing: Mutex<EndedPods>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -98,12 +98,14 @@ impl LedgerWriter {
         let (mut changes, mut backoff) = (self.state.changes(), Backoff::new(POLL, Duration::from_secs(6)));
         loop {
             changes.mark_unchanged();
+            let began = Instant::now();
             match self.write(|_, _| ()).await {
                 Ok(((), is_ending)) => {
                     backoff.succeed();
+                    // Changes that come close together share a write, and more of them do while the API server is slow.
+                    let pause = (began.elapsed() * 4).clamp(Duration::from_millis(20), GATHERING);
                     timeout(if is_ending { POLL } else { Duration::MAX }, changes.changed()).await.ok();
-                    // Changes that come close together share a write.
-                    sleep(Duration::from_millis(20)).await;
+                    sleep(pause).await;
                 }
                 Err(error) => {
                     if backoff.is_worth_logging() {
@@ -141,6 +143,8 @@ impl LedgerWriter {
         is_admitted: bool,
         deadline: Instant,
     ) -> Result<Reservation, StartError> {
+        let is_gathered = |state: &State| !start::expects_company(state, arrival, Timestamp::now());
+        timeout(GATHERING, self.state.until(is_gathered)).await.ok();
         let (mut began, mut backoff) = (Instant::now(), Backoff::new(POLL, Duration::from_secs(3)));
         let answered = self.record.read(|record| record.answers_to(&arrival.pod.uid).count(Served::Share));
         let has_nothing = !is_admitted && answered == 0 && arrival.id.is_some();
@@ -185,31 +189,22 @@ impl LedgerWriter {
         &self,
         mut change: impl FnMut(&mut GpuNodeSpec, &State) -> T,
     ) -> anyhow::Result<(T, bool)> {
-        let Writing { ended, pruned } = &mut *self.writing.lock().await;
+        let ended = &mut *self.writing.lock().await;
         let endings = self.look_at(ended).await;
         let is_ending = endings.values().any(|ending| *ending != Ending::Gone);
         for _ in 0..ATTEMPTS {
             let (before, mut after, is_damaged) = self.repaired(&endings)?;
             let result = self.state.read(|state| change(&mut after.spec, state));
-            let is_futile = pruned
-                .as_ref()
-                .is_some_and(|(at, sent)| *at == version(&before.metadata) && *sent == after.spec);
-            if before.metadata.resource_version.is_none()
-                || is_damaged
-                || (after.spec != before.spec && !is_futile)
-            {
+            if before.metadata.resource_version.is_none() || is_damaged || after.spec != before.spec {
                 let Some(written) = self.send(after.clone()).await? else {
                     self.counters.conflicts.inc();
                     self.refresh().await?;
                     continue;
                 };
-                let is_pruned = written.object.spec != after.spec;
-                if is_pruned && pruned.is_none() {
-                    warn!(
-                        "the GpuNode CRD is older than this agent, and drops some fields; apply the chart's CRD"
-                    );
+                // What was sent is kept as written, so an old CRD costs one such write for each true one.
+                if written.object.metadata.resource_version == before.metadata.resource_version {
+                    OLD_CRD.call_once(|| warn!("the GpuNode CRD is older than this agent, and drops some fields; apply the chart's CRD"));
                 }
-                *pruned = is_pruned.then(|| (version(&written.object.metadata), after.spec.clone()));
                 self.state.update(|state| state.observe_ledger(written));
                 self.announce(&before.spec, &after.spec);
             }
@@ -275,11 +270,12 @@ impl LedgerWriter {
     /// `None` if another writer was first.
     async fn send(&self, ledger: GpuNode) -> anyhow::Result<Option<Decoded<GpuNode>>> {
         let exists = ledger.metadata.resource_version.is_some();
-        let (sealed, params) = (ledger.sealed().into(), PostParams::default());
         let request = async {
             match exists {
-                true => self.api.replace(&self.options.node_name, &params, &sealed).await,
-                false => self.api.create(&params, &sealed).await,
+                true => {
+                    ledger::replace(&self.api.clone().into_client(), ledger.sealed()).await.map(Into::into)
+                }
+                false => self.api.create(&PostParams::default(), &ledger.sealed().into()).await,
             }
         };
         match timeout(REQUEST_TIMEOUT, request).await? {

@@ -9,18 +9,22 @@ use serde_json::Value;
 use super::*;
 use crate::decide::testing::{gib, pod, state};
 
-/// The server takes `delay` over each request, and answers a write with what `store` makes of it.
-fn writer(delay: Duration, store: fn(&mut Value)) -> (LedgerWriter, Arc<AtomicU64>, tempfile::TempDir) {
+/// The server takes `delay` over each request. It changes a ledger's version only if what it keeps, which is all but the
+/// agent's features, has changed.
+fn writer(delay: Duration) -> (LedgerWriter, Arc<AtomicU64>, tempfile::TempDir) {
     let requests = Arc::new(AtomicU64::new(0));
-    let counted = requests.clone();
+    let (counted, stored) = (requests.clone(), Arc::new(parking_lot::Mutex::new((Value::Null, 0))));
     let serve = move |request: http::Request<Body>| {
-        let version = counted.fetch_add(1, Ordering::Relaxed) + 1;
+        counted.fetch_add(1, Ordering::Relaxed);
+        let stored = stored.clone();
         async move {
             sleep(delay).await;
             let body = request.into_body().collect_bytes().await.unwrap();
             let mut ledger: Value = serde_json::from_slice(&body).unwrap_or_default();
+            ledger["spec"]["agent"].as_object_mut().unwrap().remove("features");
+            let (spec, version) = &mut *stored.lock();
+            *version += u64::from(std::mem::replace(spec, ledger["spec"].clone()) != *spec);
             ledger["metadata"]["resourceVersion"] = version.to_string().into();
-            store(&mut ledger);
             http::Response::builder().body(Body::from(ledger.to_string().into_bytes()))
         }
     };
@@ -39,7 +43,7 @@ fn writer(delay: Duration, store: fn(&mut Value)) -> (LedgerWriter, Arc<AtomicU6
 
 #[tokio::test(start_paused = true)]
 async fn a_slow_api_server_holds_the_kubelet_no_longer_than_the_deadline() {
-    let (writer, _, _folder) = writer(Duration::from_secs(3600), |_| {});
+    let (writer, _, _folder) = writer(Duration::from_secs(3600));
     let deadline = Instant::now() + Duration::from_secs(30);
     let refusal = writer.start(&pod("p", gib(4)).arrival().unwrap(), false, deadline).await.unwrap_err();
     assert!(matches!(refusal, StartError::Ledger(_)), "{refusal}");
@@ -48,12 +52,22 @@ async fn a_slow_api_server_holds_the_kubelet_no_longer_than_the_deadline() {
 
 #[tokio::test(start_paused = true)]
 async fn a_crd_that_drops_new_fields_does_not_make_the_agent_write_for_ever() {
-    let prune = |ledger: &mut Value| _ = ledger["spec"]["agent"].as_object_mut().unwrap().remove("features");
-    let (writer, requests, _folder) = writer(Duration::ZERO, prune);
-    for _ in 0..5 {
-        writer.write(|_, _| ()).await.unwrap();
-    }
-    assert_eq!(requests.load(Ordering::Relaxed), 1);
+    let (writer, requests, _folder) = writer(Duration::ZERO);
+    // The watch brings each new version once, as it is stored.
+    let mut watched = None;
+    let mut settle = async || {
+        for _ in 0..5 {
+            writer.state.update(|state| {
+                let version = state.ledger_version();
+                if std::mem::replace(&mut watched, version) != version {
+                    state.ledger.iter_mut().for_each(|ledger| ledger.spec.agent.features.clear());
+                }
+            });
+            writer.write(|_, _| ()).await.unwrap();
+        }
+        requests.load(Ordering::Relaxed)
+    };
+    assert_eq!(settle().await, 2);
     writer.start(&pod("p", gib(4)).arrival().unwrap(), false, Instant::now() + POLL).await.unwrap();
-    assert_eq!(requests.load(Ordering::Relaxed), 2);
+    assert_eq!(settle().await, 4);
 }

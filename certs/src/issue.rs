@@ -6,7 +6,7 @@
 use jiff::{SignedDuration, Timestamp};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
-    KeyUsagePurpose,
+    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256,
 };
 
 use crate::pair::Pem;
@@ -26,19 +26,24 @@ pub fn issue(host: &str, now: Timestamp, lifetime: SignedDuration) -> Result<Pem
     let mut authority = dated(Vec::new(), format!("vramshare CA {now}"))?;
     authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     authority.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
+    let authority = CertifiedIssuer::self_signed(authority, new_key()?)?;
 
     let mut leaf = dated(vec![host.to_owned()], "vramshare webhook".to_owned())?;
     leaf.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     leaf.use_authority_key_identifier_extension = true;
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
 
     Ok(Pem {
         chain: leaf.signed_by(&key, &authority)?.pem().into_bytes(),
         key: key.serialize_pem().into_bytes(),
         authorities: authority.pem().into_bytes(),
     })
+}
+
+/// The curve that the chart asks of cert-manager too. See [`crate::provider`].
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)
 }
 
 fn date(moment: Timestamp) -> Result<time::OffsetDateTime, rcgen::Error> {

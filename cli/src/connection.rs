@@ -3,14 +3,15 @@
 use std::{fmt::Debug, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::{NamespaceResourceScope, apimachinery::pkg::apis::meta::v1::ListMeta};
 use kube::{
     Api, Client, Config, Resource,
     api::{GetParams, ListParams},
     config::{KubeConfigOptions, Kubeconfig},
-    core::{ObjectList, Request},
+    core::Request,
 };
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::value::RawValue;
 use vramshare_shared::api::Decoded;
 
 /// Objects in one answer, as kubectl has it.
@@ -162,17 +163,29 @@ pub async fn list_decoded<K: Listed>(
     params: ListParams,
     keep: impl Fn(&K) -> bool,
 ) -> kube::Result<Vec<Decoded<K>>> {
-    let (client, mut params) = (api.clone().into_client(), params.limit(PAGE));
-    let mut kept = Vec::new();
-    loop {
-        let request = Request::new(api.resource_url()).list(&params).map_err(kube::Error::BuildRequest)?;
-        let page: ObjectList<Decoded<K>> = client.request(request).await?;
-        kept.extend(page.items.into_iter().filter(|read| keep(&read.object)));
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(kept);
+    #[derive(Deserialize)]
+    struct Page<'a> {
+        metadata: ListMeta,
+        #[serde(borrow)]
+        items: Option<Vec<&'a RawValue>>,
+    }
+    // A task of its own, so that the API server makes the next page while this one is read.
+    let fetch = |continue_token| {
+        let params = ListParams { continue_token, ..params.clone().limit(PAGE) };
+        let (client, request) = (api.clone().into_client(), Request::new(api.resource_url()).list(&params));
+        tokio::spawn(async move { client.request_text(request.map_err(kube::Error::BuildRequest)?).await })
+    };
+    let (mut next, mut kept) = (Some(fetch(None)), Vec::new());
+    while let Some(fetched) = next {
+        let text = fetched.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))?;
+        let page: Page = serde_json::from_str(&text).map_err(kube::Error::SerdeError)?;
+        next = page.metadata.continue_.filter(|token| !token.is_empty()).map(|token| fetch(Some(token)));
+        for item in page.items.into_iter().flatten() {
+            let read: Decoded<K> = serde_json::from_str(item.get()).map_err(kube::Error::SerdeError)?;
+            kept.extend(keep(&read.object).then_some(read));
         }
     }
+    Ok(kept)
 }
 
 pub trait Listed: Resource<DynamicType = ()> + Clone + Debug + Default + DeserializeOwned {}

@@ -146,9 +146,12 @@ impl Page {
 
     /// By how many columns a table would be wider than the terminal. What goes to a pipe is never too wide.
     pub fn excess(&self, header: &[&str], rows: Vec<Vec<Cell>>) -> usize {
+        if !self.is_terminal || self.is_wide {
+            return 0;
+        }
         let lines = Self::new(self.width, false).table(header, rows);
         let widest = lines.iter().map(|line| line.trim_end().chars().count()).max().unwrap_or(0);
-        if self.is_terminal && !self.is_wide { widest.saturating_sub(self.width) } else { 0 }
+        widest.saturating_sub(self.width)
     }
 
     /// Adds a line of [`Self::table`].

@@ -780,3 +780,22 @@ webhooks:
     failurePolicy: Ignore
     timeoutSeconds: 2
     sideEffects: None
+  # Only a few pods are sent to a node at once. The hook above labels the binds that must wait longer for their turn.
+  - name: queued-bindings.vramshare.io
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service:
+        name: vramshare-webhook
+        namespace: vramshare-system
+        path: /bindings/queued
+    namespaceSelector:
+      matchExpressions:
+        - {key: vramshare.io/enabled, operator: In, values: ["true"]}
+    objectSelector:
+      matchExpressions:
+        - {key: vramshare.io/queued, operator: Exists}
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods/binding]}
+    failurePolicy: Fail
+    timeoutSeconds: 8
+    sideEffects: None

@@ -1,7 +1,8 @@
-//! What the webhook and the agent both need around their decisions: logs, watches, events, probes and backoff.
+//! What the webhook and the agent both need around their decisions: logs, watches, writes, events, probes and backoff.
 
 mod backoff;
 pub mod events;
+pub mod ledger;
 pub mod logs;
 pub mod probes;
 mod watch;

@@ -44,6 +44,8 @@ pub mod label {
     pub const SUSPEND_AFTER: &str = "vramshare.io/suspend-after";
     /// On a pod: its reservation id.
     pub const RESERVATION: &str = "vramshare.io/reservation";
+    /// On a Binding, between two of our hooks: it is to wait for its turn.
+    pub const QUEUED: &str = "vramshare.io/queued";
     /// On a node, these too run the agent: Aliyun's label and KubeShare's.
     pub const LEGACY_ENABLED: [&str; 2] = ["gpushare", "SharedGPU"];
     pub const NODE: &str = "vramshare.io/node";

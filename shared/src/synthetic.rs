@@ -108,7 +108,7 @@ pub fn pod(id: &str, resources: Resources, request: Option<Request>) -> PodFacts
         let shape = digest([format!("{:?}", (&resources, &request)).as_str()]);
         Box::new(Sharing {
             id: id.to_owned(),
-            request,
+            request: request.into(),
             terms: Default::default(),
             charged: Mib::ZERO,
             condition: None,

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
-use kube::{ResourceExt, api::PostParams};
+use kube::{
+    ResourceExt,
+    api::{Patch, PostParams},
+};
 use serde_json::json;
 use vramshare_dev::{Cluster, ClusterSpec, IDLE, NodeSpec, PodExt, Signal, TestPod, bench::fleet};
 
@@ -217,4 +220,32 @@ async fn a_burst_fills_a_large_cluster_exactly() -> Result<()> {
     };
     cluster.wait_for("every card to hold two pods", is_full).await?;
     wait_for_waiting(&cluster, &namespace, 10, "needs 8 GiB").await.map(drop)
+}
+
+/// The node has no kubelet, so its pods stay on their way until the test says otherwise.
+#[tokio::test]
+async fn a_bind_behind_four_others_waits_in_the_second_hook_and_goes_on_when_they_do() -> Result<()> {
+    let cluster = fleet::beside(NodeSpec::new("real")).start().await?;
+    let node = fleet::synthetic(0);
+    fleet::add(&cluster, &node).await?;
+    let registered = json!({"spec": {"agent": {"registeredAt": "2020-01-01T00:00:00.000000Z"}}});
+    cluster.ledgers().patch(&node.name, &Default::default(), &Patch::Merge(registered)).await?;
+    let namespace = cluster.namespace().await?;
+    let report = async |name: &str, status| {
+        let patch = Patch::Strategic(json!({"status": status}));
+        namespace.api::<Pod>().patch_status(name, &Default::default(), &patch).await
+    };
+    let is_bound = |pod: &Pod| pod.node().is_some();
+    for name in ["a", "b", "c", "d"] {
+        namespace.create(&sized(name, 1)).await?;
+        namespace.wait_for_pod(name, "be bound", is_bound).await?;
+        // So the kubelet does not seem to have stopped, however slow the test is.
+        let scheduled = json!({"type": "PodScheduled", "lastTransitionTime": "2100-01-01T00:00:00Z"});
+        report(name, json!({"conditions": [scheduled]})).await?;
+    }
+
+    namespace.create(&sized("fifth", 1)).await?;
+    namespace.wait_for_event("fifth", "\"queued-bindings.vramshare.io\" denied the request: node").await?;
+    report("a", json!({"startTime": "2020-01-01T00:00:00Z"})).await?;
+    namespace.wait_for_pod("fifth", "be bound", is_bound).await.map(drop)
 }

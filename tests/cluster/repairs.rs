@@ -80,7 +80,10 @@ async fn a_reservation_whose_pod_never_appears_expires() -> Result<()> {
         vramshare_shared::api::Reservation::new(
             id,
             "default",
-            [(cluster.node("a").uuid(0).into(), vramshare_shared::Mib::gib(1))].into(),
+            vramshare_shared::api::Shares::from_iter([(
+                cluster.node("a").uuid(0).into(),
+                vramshare_shared::Mib::gib(1),
+            )]),
             at,
         )
     };

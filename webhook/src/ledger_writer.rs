@@ -9,21 +9,17 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderValue, header::ACCEPT};
 use jiff::Timestamp;
-use kube::{
-    Api, Client,
-    api::PostParams,
-    core::{PartialObjectMeta, Request},
-};
+use kube::Client;
 use parking_lot::Mutex;
 use tokio::{
     sync::oneshot,
     time::{Instant, sleep, timeout},
 };
 use tracing::warn;
+use vramshare_runtime::ledger;
 use vramshare_shared::{
-    api::{Decoded, GpuNode},
+    api::GpuNode,
     cluster::{Edit, Outcome, PodFacts},
 };
 
@@ -35,7 +31,6 @@ const ATTEMPTS: usize = 6;
 const BURST_EDITS: usize = 4;
 const BURST_LASTS: Duration = Duration::from_secs(1);
 const GATHERING: Duration = Duration::from_millis(100);
-const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 
 type Queue = Vec<(Edit, oneshot::Sender<Outcome>)>;
 
@@ -50,7 +45,6 @@ struct Queues {
 
 pub struct LedgerWriter {
     client: Client,
-    api: Api<GpuNode>,
     cache: Arc<Cache>,
     metrics: Arc<Metrics>,
     queues: Mutex<Queues>,
@@ -58,7 +52,7 @@ pub struct LedgerWriter {
 
 impl LedgerWriter {
     pub fn new(client: Client, cache: Arc<Cache>, metrics: Arc<Metrics>) -> Arc<Self> {
-        Arc::new(Self { api: Api::all(client.clone()), client, cache, metrics, queues: Mutex::default() })
+        Arc::new(Self { client, cache, metrics, queues: Mutex::default() })
     }
 
     /// Queues an edit at once. It is carried through, and its tentative hold ended, even if nobody waits for it.
@@ -120,7 +114,7 @@ impl LedgerWriter {
         for _ in 0..ATTEMPTS {
             let write = self.cache.update_quietly(|cluster| cluster.prepare(node, edits, Timestamp::now()));
             if let Some(ledger) = write.ledger {
-                match timeout(REQUEST_TIMEOUT, self.replace(node, ledger)).await? {
+                match timeout(REQUEST_TIMEOUT, ledger::replace(&self.client, ledger)).await? {
                     Ok(written) => self.cache.remember(written.into()),
                     Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {
                         self.metrics.ledger_write("conflict");
@@ -154,18 +148,5 @@ impl LedgerWriter {
                 let joins = |edit: &Edit| matches!(edit, Edit::Reserve { pod, .. } if cluster.has_new_sibling(pod, node, now));
                 (is_in_burst && cluster.is_contested(node, now)) || edits.iter().any(joins)
             })
-    }
-
-    /// As [`Api::replace`], but the API server neither looks for misspelt fields nor sends the ledger back.
-    async fn replace(&self, node: &str, mut ledger: GpuNode) -> kube::Result<GpuNode> {
-        let body = serde_json::to_vec(&ledger).map_err(kube::Error::SerdeError)?;
-        let request = Request::new(self.api.resource_url()).replace(node, &PostParams::default(), body);
-        let mut request = request.map_err(kube::Error::BuildRequest)?;
-        request.headers_mut().insert(ACCEPT, HeaderValue::from_static(METADATA_ONLY));
-        let uri = format!("{}?fieldValidation=Ignore", request.uri().path());
-        *request.uri_mut() = uri.parse().map_err(|error| kube::Error::HttpError(http::Error::from(error)))?;
-        ledger.metadata =
-            self.client.request::<Decoded<PartialObjectMeta<GpuNode>>>(request).await?.object.metadata;
-        Ok(ledger)
     }
 }

@@ -94,6 +94,9 @@ pub async fn serve_admission(
     let check_binding = async |State(reviewer): Shared, review: Review| {
         Json(reviewer.check_binding(&review).await.answer(&review))
     };
+    let queue_binding = async |State(reviewer): Shared, review: Review| {
+        Json(reviewer.queue_binding(&review).await.answer(&review))
+    };
     let judge = |judge: fn(&Reviewer, &Review) -> Verdict| {
         post(async move |State(reviewer): Shared, review: Review| {
             Json(judge(&reviewer, &review).answer(&review))
@@ -110,6 +113,7 @@ pub async fn serve_admission(
     let routes = Router::new()
         .route("/mutate", post(mutate))
         .route("/bindings", post(check_binding))
+        .route("/bindings/queued", post(queue_binding))
         // During an upgrade the replicas of both releases must answer at one path.
         .route("/scheduler", judge(Reviewer::without_share))
         .route("/updates", judge(Reviewer::update))

@@ -244,7 +244,8 @@ mod tests {
             state.cap.is_on = true;
             state.cap.proof = Some(Proof { costs, ..proved("570.1", 0) });
             let allowed = (0..50).map(|number| {
-                let shares = [(cards[0].uuid.clone(), Mib::new(300))].into();
+                let shares =
+                    vramshare_shared::api::Shares::from_iter([(cards[0].uuid.clone(), Mib::new(300))]);
                 let held = Reservation { cards: shares, ..started(&number.to_string(), 0, 0) };
                 spec.reservations.push(held.clone());
                 let limits = limits(&spec, &held, &cards, Amount::Whole, costs).unwrap();

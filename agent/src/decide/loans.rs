@@ -60,7 +60,7 @@ pub fn note(spec: &mut GpuNodeSpec, state: &State, now: Timestamp) {
 
         let is_reached = |new: &Mib| held.cards.keys().all(|uuid| sizes.get(uuid) == Some(new));
         if let Some(new) = held.resizing().filter(is_reached) {
-            held.cards.values_mut().for_each(|size| *size = new);
+            held.cards.iter_mut().for_each(|(_, size)| *size = new);
         }
         let loans =
             cards.into_iter().map(|(uuid, granted)| (granted.max(overdue_for) - held.on(&uuid), uuid));
@@ -97,7 +97,7 @@ mod tests {
     /// `p` has 2 GiB of card 0, and a grant of this many.
     fn node(granted: Option<u64>, stretch: Stretch, more: Vec<Reservation>) -> (GpuNodeSpec, State) {
         let mut state = state([LocalPod { is_admitted: true, ..pod("p", gib(2)) }]);
-        let on_card = |gib| [("GPU-0".to_owned(), Mib::gib(gib))].into();
+        let on_card = |gib| vramshare_shared::api::Shares::from_iter([("GPU-0".to_owned(), Mib::gib(gib))]);
         let granted =
             granted.map(|gib| Granted { cards: on_card(gib), sizes: on_card(gib), ..Default::default() });
         state.grants = Some(granted.map(|it| ("p".to_owned(), it)).into_iter().collect());

@@ -43,7 +43,7 @@ pub fn note(spec: &mut GpuNodeSpec, state: &State, grace: SignedDuration, now: T
         )
     };
     for held in &mut spec.reservations {
-        held.violation = held.uid().and_then(|uid| find(uid, Some(held), &mut cards.iter()));
+        held.violation = held.uid().and_then(|uid| find(uid, Some(held), &mut cards.iter())).map(Box::new);
     }
     let strays = state.pods.iter().filter(|pod| pod.wants.is_none()).filter_map(|pod| {
         let violation = find(&pod.uid, None, &mut cards.iter().filter(|card| !is_spared(state, pod, card)))?;

@@ -8,7 +8,11 @@ use vramshare_shared::{
     api::{Card, GpuNodeSpec, Reservation, feature},
     ledger::{Arrival, Shortfall},
     names::label,
-    steering::arrival::{self, Gate, Starting},
+    steering::{
+        ON_THEIR_WAY,
+        arrival::{self, Gate, Starting},
+        timing::LATE,
+    },
     text::quote,
 };
 
@@ -58,6 +62,19 @@ pub fn start(
     }
     let queued = state.pods.iter().filter(|pod| !(pod.is_admitted || pod.is_terminating || pod.is_finished));
     arrival::start(spec, arrival, &queued.filter_map(LocalPod::arrival).collect_vec(), now)
+}
+
+/// Whether a write for this pod could soon serve more: fresh reservations lack their pods, and those may still be bound.
+pub fn expects_company(state: &State, arrival: &Arrival, now: Timestamp) -> bool {
+    let Some(spec) = state.spec().filter(|spec| spec.started_by(&arrival.pod.uid).is_none()) else {
+        return false;
+    };
+    let is_due = |held: &&Reservation| {
+        !held.is_started() && !held.is_withdrawn() && now.duration_since(held.at.0) < LATE
+    };
+    let is_here = |held: &&Reservation| state.pods.iter().any(|pod| pod.id() == Some(&held.id));
+    let due = spec.reservations.iter().filter(is_due);
+    due.clone().filter(is_here).count() < due.count().min(ON_THEIR_WAY)
 }
 
 /// The cards of a reservation, unless one has left the node.
@@ -135,6 +152,19 @@ mod tests {
         };
         start(&mut spec, &state, &pod("first", gib(4)).arrival().unwrap(), true, NOW).unwrap();
         assert!(spec.reservations.iter().map(Reservation::is_started).eq([true, true, false]));
+    }
+
+    #[test]
+    fn a_start_waits_only_for_fresh_reservations_and_for_no_more_pods_than_can_be_on_their_way() {
+        let waits = |bound: u8, reservations: u8, now| {
+            let mut state = state((0..bound).map(|number| pod(&number.to_string(), gib(1))));
+            let reservations = (0..reservations).map(|number| reserved(&number.to_string(), 0, 1)).collect();
+            let spec = GpuNodeSpec { reservations, ..Default::default() };
+            state.ledger = Some(vramshare_shared::api::GpuNode::new("a", spec));
+            expects_company(&state, &pod("0", gib(1)).arrival().unwrap(), now)
+        };
+        assert!(waits(1, 2, NOW) && waits(3, 9, NOW));
+        assert!(!waits(1, 1, NOW) && !waits(4, 9, NOW) && !waits(1, 2, NOW + LATE));
     }
 
     /// For a pod on card 1.

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib, Timestamp, Unit,
-    api::{Amount, Card, PodRef, Request, Reservation, affinity::Terms, ticket::Ticket},
+    api::{Amount, Card, PodRef, Request, Reservation, Shares, affinity::Terms, ticket::Ticket},
 };
 
 use crate::state::{CardChoice, LocalPod, PluginState, Proof, Sighting, State, Survey};
@@ -56,7 +56,7 @@ pub fn pod(name: &str, request: Request) -> LocalPod {
 }
 
 pub fn reserved(name: &str, card: u32, gib: u64) -> Reservation {
-    Reservation::new(name, "ns", [(format!("GPU-{card}"), Mib::gib(gib))].into(), NOW)
+    Reservation::new(name, "ns", Shares::from_iter([(format!("GPU-{card}"), Mib::gib(gib))]), NOW)
 }
 
 pub fn started(name: &str, card: u32, gib: u64) -> Reservation {

@@ -124,7 +124,7 @@ fn activity<'a>(
 #[cfg(test)]
 mod tests {
     use jiff::Timestamp;
-    use vramshare_shared::api::{PodRef, Reservation};
+    use vramshare_shared::api::{PodRef, Reservation, Shares};
 
     use super::*;
     use crate::state::Usage;
@@ -134,7 +134,7 @@ mod tests {
     }
 
     fn held() -> Reservation {
-        let held = Reservation::new("id", "n", [("GPU-a".into(), Mib::gib(2))].into(), at(0));
+        let held = Reservation::new("id", "n", Shares::from_iter([("GPU-a".into(), Mib::gib(2))]), at(0));
         Reservation { pod: Some(PodRef { name: "p".into(), uid: "u".into() }), ..held }
     }
 

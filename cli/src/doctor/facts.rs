@@ -1,6 +1,9 @@
 //! What several checks need to know.
 
+use std::collections::{HashMap, HashSet};
+
 use anyhow::{Context, Result};
+use itertools::Itertools;
 use k8s_openapi::{
     api::{
         admissionregistration::v1::MutatingWebhookConfiguration,
@@ -18,7 +21,7 @@ use vramshare_shared::{
 use crate::{
     connection::{Cluster, get, list, list_named},
     install,
-    objects::is_finished,
+    objects::{is_finished, node_of},
 };
 
 #[derive(Default)]
@@ -32,6 +35,8 @@ pub struct Facts {
     /// The webhook's and the agents' pods.
     pub own_pods: Vec<Pod>,
     pub nodes: Vec<Node>,
+    /// The names of the nodes that are not meant to have an agent, and whose agent is not just paused.
+    pub without_agent: HashSet<String>,
     pub opted_in: Vec<String>,
 }
 
@@ -52,7 +57,10 @@ impl Facts {
         let agents = get(&cluster.within(&namespace), install::AGENT).await;
         let ours = ListParams::default().labels(install::OUR_PODS);
         let own_pods = list(&cluster.within(&namespace), ours, |pod: &Pod| !is_finished(pod)).await;
-        let nodes = list(&cluster.all(), ListParams::default(), |_| true).await;
+        let nodes =
+            list(&cluster.all(), ListParams::default(), |_| true).await.context("cannot list nodes")?;
+        let without_agent =
+            nodes.iter().filter(|node| !install::wants_agent(node) && !install::is_paused(node));
         let labelled = ListParams::default().labels(&format!("{}=true", label::ENABLED));
         let opted_in = list(&cluster.all::<Namespace>(), labelled, |_| true).await;
         Ok(Self {
@@ -62,7 +70,8 @@ impl Facts {
             webhook: webhook.context("cannot read the webhook's Deployment")?,
             agents: agents.context("cannot read the agents' DaemonSet")?,
             own_pods: own_pods.context("cannot list vramshare's pods")?,
-            nodes: nodes.context("cannot list nodes")?,
+            without_agent: without_agent.map(ResourceExt::name_any).collect(),
+            nodes,
             opted_in: opted_in.context("cannot list namespaces")?.iter().map(ResourceExt::name_any).collect(),
         })
     }
@@ -86,6 +95,10 @@ impl Facts {
             pod.metadata.deletion_timestamp.is_none()
                 && pod.labels().get("app.kubernetes.io/component").is_some_and(|own| own == component)
         })
+    }
+
+    pub fn agents_by_node(&self) -> HashMap<&str, Vec<&Pod>> {
+        self.pods_of("agent").filter_map(|pod| Some((node_of(pod)?, pod))).into_group_map()
     }
 
     pub fn has_opted_in(&self, namespace: &str) -> bool {

@@ -16,7 +16,7 @@ use super::{facts::Facts, finding::Finding};
 use crate::{
     connection::{Cluster, list_decoded},
     install::{is_paused, wants_agent},
-    objects::{allocatable, capacity, is_node_ready, is_ready, node_of},
+    objects::{allocatable, capacity, is_node_ready, is_ready},
 };
 
 /// Set by NVIDIA's operator, node feature discovery and the clouds on nodes with an NVIDIA card.
@@ -47,7 +47,7 @@ pub async fn read(cluster: &Cluster, pods: &[Pod]) -> Result<Index> {
 
 pub fn check(facts: &Facts, index: &Index, now: Timestamp) -> Vec<Finding> {
     let label_it = format!("kubectl label node NODE {}=true", label::ENABLED);
-    let (mut troubles, mut serving) = (Vec::new(), Vec::new());
+    let (agents, mut troubles, mut serving) = (facts.agents_by_node(), Vec::new(), Vec::new());
     for node in &facts.nodes {
         let name = node.name_any();
         let mut note = |finding| troubles.push((name.clone(), finding));
@@ -74,8 +74,8 @@ pub fn check(facts: &Facts, index: &Index, now: Timestamp) -> Vec<Finding> {
         // The agents' own check has reported the others. One that the runtime gave no driver says so, and exits.
         let lacks_driver =
             state.and_then(NodeState::spec).is_some_and(|spec| spec.agent.state == AgentState::NoDriver);
-        let is_heard = |pod: &Pod| node_of(pod) == Some(&name) && (is_ready(pod) || lacks_driver);
-        if !is_node_ready(node) || !facts.pods_of("agent").any(is_heard) {
+        let is_heard = |pod: &&Pod| is_ready(pod) || lacks_driver;
+        if !is_node_ready(node) || !agents.get(name.as_str()).into_iter().flatten().any(is_heard) {
             continue;
         }
         match state

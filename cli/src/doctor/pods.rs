@@ -19,7 +19,6 @@ use super::{
 };
 use crate::{
     connection::{Cluster, list},
-    install::{is_paused, wants_agent},
     objects::{asks_for, full_name, is_finished, node_of},
     terminal::some_of,
 };
@@ -59,8 +58,7 @@ pub async fn read(cluster: &Cluster, facts: &Facts) -> Result<Vec<Pod>> {
 
 /// Whether it has a share on a node that no agent is meant to run on.
 fn lacks_agent(facts: &Facts, pod: &Pod) -> bool {
-    let node = || facts.nodes.iter().find(|node| node.metadata.name.as_deref() == node_of(pod));
-    asks_for(pod, resource::SHARE) && node().is_some_and(|node| !wants_agent(node) && !is_paused(node))
+    asks_for(pod, resource::SHARE) && node_of(pod).is_some_and(|node| facts.without_agent.contains(node))
 }
 
 /// Whether it asks to share, and the webhook never saw it.

@@ -12,7 +12,7 @@ use super::{facts::Facts, finding::Finding};
 use crate::{
     connection::{Cluster, get, list},
     install::{AGENT, WEBHOOK, wants_agent},
-    objects::{is_node_ready, is_ready, node_of},
+    objects::{is_node_ready, is_ready},
 };
 
 pub async fn check_webhook(cluster: &Cluster, facts: &Facts) -> Result<Vec<Finding>> {
@@ -52,12 +52,13 @@ pub async fn check_agents(cluster: &Cluster, facts: &Facts) -> Result<Vec<Findin
     }
     let events = warnings(cluster, &facts.namespace).await?;
     let labelled: Vec<_> = facts.nodes.iter().filter(|node| wants_agent(node)).collect();
+    let agents = facts.agents_by_node();
     let troubles = labelled.iter().filter_map(|node| {
         let name = node.name_any();
         if !is_node_ready(node) {
             return Some((name, Finding::warn("the node is not Ready", "kubectl describe node NODE")));
         }
-        let (cause, fix) = match facts.pods_of("agent").find(|pod| node_of(pod) == Some(&name)) {
+        let (cause, fix) = match agents.get(name.as_str()).and_then(|pods| pods.first()) {
             Some(pod) if is_ready(pod) => {
                 return lately_killed(pod, Timestamp::now()).map(|finding| (name, finding));
             }

@@ -186,7 +186,7 @@ fn a_workload_owns_no_pod_of_one_with_a_longer_name() {
         let pod = PodFacts {
             namespace: "ml".into(),
             name: pod.into(),
-            labels: labels.into(),
+            labels: std::sync::Arc::new(labels.into()),
             is_replica: true,
             ..Default::default()
         };

@@ -127,8 +127,8 @@ async fn fetch(cluster: &Cluster, chosen: &[String], namespace: Option<&str>) ->
     }
     ledgers.retain(|ledger| chosen.is_empty() || chosen.contains(&ledger.name_any()));
     let names = ledgers.iter().map(ResourceExt::name_any).collect_vec();
-    let all_nodes = cluster.all::<Node>();
-    let nodes = list(&all_nodes, ListParams::default(), |node| names.contains(&node.name_any()));
+    let (all_nodes, wanted) = (cluster.all::<Node>(), names.iter().collect::<HashSet<_>>());
+    let nodes = list(&all_nodes, ListParams::default(), |node| wanted.contains(&node.name_any()));
     let (nodes, readings) = tokio::join!(nodes, usage::read(cluster, &names));
     let nodes = nodes.unwrap_or_else(|error| {
         status.notes.push(format!("cordoned and dead nodes are not marked: {}", describe_kube(&error)));

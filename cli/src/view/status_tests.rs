@@ -1,6 +1,6 @@
 use vramshare_shared::{
     Timestamp,
-    api::{AgentState, Card, GpuNode, GpuNodeSpec, PodRef, Reservation},
+    api::{AgentState, Card, GpuNode, GpuNodeSpec, PodRef, Reservation, Shares},
     usage::{CardUsage, NodeUsage, PodUsage},
 };
 
@@ -22,8 +22,12 @@ fn node(number: usize, used: Mib, edit: impl FnOnce(&mut GpuNodeSpec)) -> NodeVi
             capacity_mib: Mib::gib(140),
             ..Card::default()
         });
-        let mut held =
-            Reservation::new(&name, "ml", [(uuid.clone(), Mib::gib(100))].into(), Timestamp::UNIX_EPOCH);
+        let mut held = Reservation::new(
+            &name,
+            "ml",
+            Shares::from_iter([(uuid.clone(), Mib::gib(100))]),
+            Timestamp::UNIX_EPOCH,
+        );
         held.pod = Some(PodRef { name: name.clone(), uid: name.clone() });
         spec.reservations.push(held);
         let used_mib = if index == 0 { used } else { Mib::new(used.get() / 2) };

@@ -137,24 +137,35 @@ webhooks:
   {{- $bindings := dict "bindings" "In" }}
   {{- if .Values.migration.enabled }}{{ $_ := set $bindings "migration-bindings" "NotIn" }}{{ end }}
   {{- range $name, $operator := $bindings }}
+  {{- range $queued := list false true }}
+  {{- if $queued }}
+  # Only a few pods are sent to a node at once. The hook above labels the binds that must wait longer for their turn.
+  {{- else }}
   # The kubelet fails a pod for good that reaches it while its agent is down, or that has lost its reservation.
   # A Binding does not say whether its pod shares, so this hook sees them all, and fails open.
-  - name: {{ $name }}.vramshare.io
+  {{- end }}
+  - name: {{ ternary "queued-" "" $queued }}{{ $name }}.vramshare.io
     admissionReviewVersions: [v1]
     clientConfig:
       service:
         name: vramshare-webhook
         namespace: {{ $.Release.Namespace }}
-        path: /bindings
+        path: /bindings{{ ternary "/queued" "" $queued }}
     namespaceSelector:
       matchExpressions:
         - {key: vramshare.io/enabled, operator: {{ $operator }}, values: ["true"]}
         {{- if eq $operator "NotIn" }}
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, {{ quote $.Release.Namespace }}]}
         {{- end }}
+    {{- if $queued }}
+    objectSelector:
+      matchExpressions:
+        - {key: vramshare.io/queued, operator: Exists}
+    {{- end }}
     rules:
       - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods/binding]}
-    failurePolicy: Ignore
-    timeoutSeconds: 2
+    failurePolicy: {{ ternary "Fail" "Ignore" $queued }}
+    timeoutSeconds: {{ ternary 8 2 $queued }}
     sideEffects: None
+  {{- end }}
   {{- end }}

@@ -147,7 +147,7 @@ impl Admission {
         let denied = self.pod.take_if(|_| self.proposal.asked.is_err());
         if let (Some(pod), Ok(Some(asked))) = (&self.pod, &self.proposal.asked)
             // Vetting seldom changes the request, and the facts are best built before the index is locked.
-            && (pod.sharing.as_ref().is_some_and(|sharing| sharing.request != asked.request) || pod.wish().limit != asked.limit)
+            && (pod.sharing.as_ref().is_some_and(|sharing| *sharing.request != asked.request) || pod.wish().limit != asked.limit)
         {
             self.pod = pod.id().and_then(|id| self.proposal.facts(id)).map(Arc::new);
         }
@@ -175,7 +175,7 @@ impl Admission {
         let Some((ticket, node, held)) = found else { return (Stage::Placing, None) };
         let still_suits = self.proposal.facts(&ticket.id).is_some_and(|pod| {
             let needs = (pod.resources.cpu_milli, Mib::from_bytes_up(pod.resources.memory_bytes));
-            pod.sharing.as_ref().is_some_and(|sharing| sharing.request == ticket.request)
+            pod.sharing.as_ref().is_some_and(|sharing| *sharing.request == ticket.request)
                 && needs == (held.cpu_milli, held.memory_mib)
                 && pod.node.as_ref().is_none_or(|named| *named == node.name)
                 && pod.unbound().is_some_and(|unbound| !unbound.gated)
@@ -276,7 +276,8 @@ impl Admission {
             });
         };
         let cards = cluster.node(&node).and_then(NodeState::spec).map_or(&[][..], |spec| &spec.cards);
-        let annotations = annotations::of(&node, cards, &held, settings.spellings.aliyun_unit);
+        let annotations =
+            annotations::of(&node, cards, &held, settings.spellings.aliyun_unit, pod.is_aliyuns());
         Some(Decided { id: held.id, node: Some(node), charge, annotations })
     }
 }

@@ -26,7 +26,15 @@ pub const KEYS: [&str; 8] = [
 pub type Annotations = BTreeMap<&'static str, String>;
 
 /// The annotations of a reservation on `node`, whose cards are `cards`.
-pub fn of(node: &str, cards: &[Card], reservation: &Reservation, unit: Unit) -> Annotations {
+///
+/// Aliyun's tools read only the pods that ask for their resource. Any other is assigned from the start, which saves a write.
+pub fn of(
+    node: &str,
+    cards: &[Card],
+    reservation: &Reservation,
+    unit: Unit,
+    is_aliyuns: bool,
+) -> Annotations {
     let held = cards.iter().filter(|card| reservation.cards.contains_key(&card.uuid)).collect_vec();
     let mut annotations = Annotations::from([(annotation::RESERVED_NODE, node.to_owned())]);
     if let Some(first) = held.first() {
@@ -37,7 +45,7 @@ pub fn of(node: &str, cards: &[Card], reservation: &Reservation, unit: Unit) -> 
             (aliyun::IDX, first.minor.to_string()),
             (aliyun::DEV, unit.count(first.total_mib).to_string()),
             (aliyun::POD, unit.share(reservation.on(&first.uuid)).to_string()),
-            (aliyun::ASSIGNED, reservation.is_started().to_string()),
+            (aliyun::ASSIGNED, (reservation.is_started() || !is_aliyuns).to_string()),
             (aliyun::ASSUME_TIME, reservation.at.0.as_nanosecond().to_string()),
         ]);
     }

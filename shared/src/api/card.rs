@@ -23,7 +23,7 @@ pub struct Card {
     pub minor: u32,
     pub model: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub slice: Option<Slice>,
+    pub slice: Option<Box<Slice>>,
     pub total_mib: Mib,
     /// The total, less the driver's reserved memory, what it takes for processes, and the headroom.
     pub capacity_mib: Mib,

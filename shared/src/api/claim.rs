@@ -20,6 +20,7 @@ pub struct CardClaim {
     pub namespace: String,
     pub name: String,
     /// MiB by card UUID.
+    #[schemars(with = "std::collections::BTreeMap<String, crate::Mib>")]
     pub cards: Shares,
     /// Whether the pod will hold its cards alone.
     #[serde(default, skip_serializing_if = "is_default")]

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use litemap::LiteMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -17,8 +18,8 @@ use super::{
 };
 use crate::Mib;
 
-/// Memory by card UUID.
-pub type Shares = BTreeMap<String, Mib>;
+/// Memory by card UUID. Most have one entry, for which a `BTreeMap` takes ten times the room.
+pub type Shares = LiteMap<String, Mib>;
 
 /// Memory held for one pod.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -28,6 +29,7 @@ pub struct Reservation {
     pub id: String,
     pub namespace: String,
     /// MiB by card UUID.
+    #[schemars(with = "BTreeMap<String, Mib>")]
     pub cards: Shares,
     /// Whether the pod holds its cards alone, whatever their capacity becomes.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -66,7 +68,7 @@ pub struct Reservation {
     pub unplanned: bool,
     /// Set while the pod is outside its share for longer than the grace period, or while that card is short.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub violation: Option<Violation>,
+    pub violation: Option<Box<Violation>>,
     /// Set while a pod that is to be capped is not: StartedWithout, FilesLost or Bypassed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
@@ -74,7 +76,8 @@ pub struct Reservation {
     #[serde(flatten)]
     pub stretch: Stretch,
     /// The MiB that the pod has been lent beyond its size, by card UUID.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default, skip_serializing_if = "Shares::is_empty")]
+    #[schemars(with = "BTreeMap<String, Mib>")]
     pub loans: Shares,
     /// The pod uses all of a loan, and the card has less unbooked memory than it has lent.
     #[serde(default, skip_serializing_if = "is_default")]

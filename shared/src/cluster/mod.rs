@@ -9,6 +9,7 @@ mod constraints;
 mod copy_on_write;
 mod edits;
 mod holdings;
+mod interned;
 mod kept;
 mod mix;
 mod model_rules;
@@ -214,7 +215,8 @@ impl Cluster {
             problem.or(huge.map(|at| format!("spec.cards[{at}].capacityMib: no card is that large")));
         ledger.status = None;
         ledger.metadata.managed_fields = None;
-        ledger.spec.reservations.shrink_to_fit();
+        // A copy has no spare capacity.
+        ledger.spec = ledger.spec.clone();
         let name = ledger.metadata.name.clone().unwrap_or_default();
         self.change_reservations(&name, |state| state.observe(ledger, problem));
     }

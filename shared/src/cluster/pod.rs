@@ -50,7 +50,7 @@ pub struct PodFacts {
     pub name: String,
     pub version: u64,
     /// Kept of every pod, since any pod's affinity may select it.
-    pub labels: Labels,
+    pub labels: Arc<Labels>,
     pub created: Timestamp,
     pub priority: i32,
     /// A digest of its controller, or else of its labels. Pods with the same one are taken to be alike.
@@ -93,7 +93,7 @@ pub struct PodFacts {
 #[derive(Clone, Debug)]
 pub struct Sharing {
     pub id: String,
-    pub request: Request,
+    pub request: Arc<Request>,
     pub terms: Terms,
     /// Its `vramshare.io/gpu-mem`, which is what the scheduler counts.
     pub charged: Mib,
@@ -220,7 +220,7 @@ impl PodFacts {
             is_unschedulable: !proposed && matches!(attempt, Attempt::Unschedulable(_)),
             awaits_kubelet_since: None,
             namespace,
-            labels,
+            labels: labels.into(),
         };
         let Some(Ticket { id, request, terms, min_domains, .. }) = ticket else { return facts };
 
@@ -269,7 +269,7 @@ impl PodFacts {
         });
         facts.sharing = Some(Box::new(Sharing {
             id,
-            request,
+            request: request.into(),
             terms,
             charged: charged(spec),
             condition: condition(status, names::CONDITION).map(Condition::of),
@@ -310,6 +310,11 @@ impl PodFacts {
     /// Annotations that cannot be read ask for nothing.
     pub fn wish(&self) -> Wish {
         self.stretching().and_then(|it| it.wish.as_ref().ok()).copied().unwrap_or_default()
+    }
+
+    /// Whether it asks for `aliyun.com/gpu-mem`.
+    pub fn is_aliyuns(&self) -> bool {
+        self.resources.get(names::resource::ALIYUN_MEM) > 0
     }
 
     /// Whether it is still being admitted.

@@ -7,8 +7,8 @@ use std::{
     sync::Arc,
 };
 
-use super::{End, Mix, PodFacts, Presence, QueueKey};
-use crate::{Mib, names::PLACEHOLDERS};
+use super::{End, Labels, Mix, PodFacts, Presence, QueueKey, interned::Interned};
+use crate::{Mib, api::Request, names::PLACEHOLDERS};
 
 type Queue = BTreeMap<QueueKey, Arc<PodFacts>>;
 
@@ -66,6 +66,8 @@ pub struct Pods {
     mix: Mix,
     /// How many unfinished sharing pods there are of each priority.
     priorities: BTreeMap<i32, u32>,
+    labels: Interned<Labels>,
+    requests: Interned<Request>,
 }
 
 impl Pods {
@@ -163,6 +165,8 @@ impl Pods {
 
     pub(super) fn forget_departed(&mut self) {
         self.departed = [HashMap::new(), std::mem::take(&mut self.departed[0])];
+        self.labels.forget_unused();
+        self.requests.forget_unused();
     }
 
     /// Returns what was known of the pod before, and what is now.
@@ -181,6 +185,8 @@ impl Pods {
             if let Some(sharing) = pod.sharing.as_mut().filter(|sharing| sharing.movable == sibling) {
                 sharing.movable = sibling;
             }
+            self.labels.share(&mut pod.labels);
+            pod.sharing.iter_mut().for_each(|sharing| self.requests.share(&mut sharing.request));
             Arc::new(pod)
         });
         if let Some(pod) = &new {

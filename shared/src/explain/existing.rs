@@ -27,7 +27,7 @@ pub fn explain_pod(pod: &Pod, world: Option<&World>, now: Timestamp) -> Answer {
     let settings = world.map(|world| world.settings.clone()).unwrap_or_default();
     let request = match &facts.sharing {
         Some(sharing) => Ok(Some(sharing.request.clone())),
-        None => settings.read(pod).map(|asked| asked.map(|asked| asked.request)),
+        None => settings.read(pod).map(|asked| asked.map(|asked| asked.request.into())),
     };
     let mut answer = Answer {
         kind: "Pod".into(),

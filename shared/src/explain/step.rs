@@ -186,7 +186,10 @@ impl Step {
         let PodFacts { sharing: Some(sharing), resources, ports, anti_affinity, priority, .. } = pod else {
             return false;
         };
-        let (request, Some(unbound)) = (&mut sharing.request, &mut sharing.unbound) else { return false };
+        let (request, Some(unbound)) = (std::sync::Arc::make_mut(&mut sharing.request), &mut sharing.unbound)
+        else {
+            return false;
+        };
         let constraints = &mut unbound.constraints;
         match self {
             Self::AskFor { mib } if request.isolated => {

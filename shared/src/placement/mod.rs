@@ -15,6 +15,7 @@ mod prepare;
 mod refusal;
 mod search;
 mod siblings;
+mod summary;
 
 use std::{borrow::Cow, cell::OnceCell};
 
@@ -25,6 +26,7 @@ pub use self::{
     grades::Grades,
     policy::host_for,
     refusal::{Reason, Refusal},
+    summary::{ClosedNodes, Refused, Summary},
 };
 use self::{members::Members, neighbours::Neighbours};
 use crate::{
@@ -200,25 +202,36 @@ impl<'a> Picker<'a> {
         Refusal { request: self.request.clone(), nodes: nodes.collect() }
     }
 
-    /// Whether the pod could be reserved on this node now.
-    pub fn check(&self, node: &NodeState) -> Result<(), Reason> {
+    fn are_enough(&self, spec: &GpuNodeSpec, rooms: &[Room]) -> bool {
+        fitting(&spec.cards, rooms, self.request).count() >= usize::from(self.request.cards)
+    }
+
+    /// Whether the node admits the pod and has unbooked cards for it, whatever is claimed.
+    fn has_cards<'n>(&self, node: &'n NodeState) -> Result<&'n GpuNodeSpec, Reason> {
         let (_, spec) = self.admits(node)?;
-        let wanted = usize::from(self.request.cards);
-        let are_enough = |rooms: &[Room]| fitting(&spec.cards, rooms, self.request).count() >= wanted;
         let rooms = self.without_barred(&node.name, &spec.cards, Cow::Borrowed(&node.rooms));
-        if !are_enough(&rooms) {
+        if !self.are_enough(spec, &rooms) {
             let shortfall = spec.shortfall(&rooms, self.request);
             // A bar is the cause if the node would not do even when empty.
             let suitable = fitting(&spec.cards, &node.holdings.empty_rooms, self.request);
             let (open, bars): (Vec<_>, Vec<_>) = suitable
                 .map(|at| self.bar(&node.name, at, &spec.cards[at]).map_or(Ok(()), Err))
                 .partition_result();
-            let bar = bars.into_iter().next().filter(|_| open.len() < wanted && shortfall.is_for_now());
+            let bar = bars
+                .into_iter()
+                .next()
+                .filter(|_| open.len() < self.request.cards.into() && shortfall.is_for_now());
             return Err(bar.unwrap_or(Reason::Cards(shortfall)));
         }
+        Ok(spec)
+    }
+
+    /// Whether the pod could be reserved on this node now.
+    pub fn check(&self, node: &NodeState) -> Result<(), Reason> {
+        let spec = self.has_cards(node)?;
         if let Some(claim) =
             self.cluster.claims_against(node, self.pod).min_by_key(|claim| claim.empties().is_none())
-            && !are_enough(&self.rooms(node))
+            && !self.are_enough(spec, &self.rooms(node))
         {
             // Pods are not to stop moving for one that could not use the room.
             if !claim.is_a_waiters() {

@@ -66,7 +66,8 @@ impl Cluster {
                 }
                 (Edit::Unclaim { id, pause }, _) => {
                     for claim in claims.extract_if(.., |claim| claim.id == *id) {
-                        let paused = claim.cards.into_keys().filter_map(|uuid| Some((uuid, pause.clone()?)));
+                        let paused =
+                            claim.cards.into_iter().filter_map(|(uuid, _)| Some((uuid, pause.clone()?)));
                         claim_pauses.extend(paused);
                     }
                 }

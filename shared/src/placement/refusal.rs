@@ -2,14 +2,13 @@
 
 use std::{cmp::Reverse, fmt, mem::discriminant};
 
-use itertools::Itertools;
-
+use super::Summary;
 use crate::{
     Mib,
-    api::{AgentState, ConditionReason, Request},
+    api::{AgentState, Request},
     cluster::Resources,
     ledger::Shortfall,
-    text::{count, quote},
+    text::quote,
 };
 
 /// Why one node cannot take a pod.
@@ -136,8 +135,14 @@ impl Reason {
         matches!(self, Self::Claimed(_) | Self::BeingEmptied)
     }
 
+    pub(super) fn hide_others(&mut self, namespace: &str) {
+        if matches!(self, Self::Claimed(pod) if pod.split('/').next() != Some(namespace)) {
+            *self = Self::Claimed(String::new());
+        }
+    }
+
     /// Whether two reasons differ in their numbers at most.
-    fn is_like(&self, other: &Self) -> bool {
+    pub(super) fn is_like(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Cards(a), Self::Cards(b)) => discriminant(a) == discriminant(b),
             (Self::Resource { name: a, .. }, Self::Resource { name: b, .. }) => a == b,
@@ -147,7 +152,7 @@ impl Reason {
     }
 
     /// Among like reasons, higher for the node that comes closer to fitting.
-    fn closeness(&self) -> (usize, u64) {
+    pub(super) fn closeness(&self) -> (usize, u64) {
         match self {
             Self::Cards(Shortfall::Full { fitting, free, .. }) => (*fitting, free.get()),
             Self::Cards(Shortfall::NoCompute { free, .. }) => (0, free.millionths().into()),
@@ -172,11 +177,7 @@ impl Refusal {
 
     /// For the pod's own namespace, which has no business with the names of others' pods.
     pub fn for_tenant(mut self, namespace: &str) -> Self {
-        for (_, reason) in &mut self.nodes {
-            if matches!(reason, Reason::Claimed(pod) if pod.split('/').next() != Some(namespace)) {
-                *reason = Reason::Claimed(String::new());
-            }
-        }
+        self.nodes.iter_mut().for_each(|(_, reason)| reason.hide_others(namespace));
         self
     }
 
@@ -193,48 +194,12 @@ impl Refusal {
         groups.sort_by_key(|group| Reverse(group.len()));
         groups
     }
-
-    /// The reason for a pod's condition and events.
-    pub fn code(&self) -> ConditionReason {
-        let mut reasons = self.nodes.iter().map(|(_, reason)| reason);
-        match () {
-            () if self.nodes.is_empty() => ConditionReason::NoGpuNodes,
-            () if reasons.clone().any(|it| *it == Reason::UnreadableTicket) => {
-                ConditionReason::UnreadableTicket
-            }
-            () if reasons.clone().any(|it| *it == Reason::SchedulerRefused) => {
-                ConditionReason::SchedulerRefused
-            }
-            () if reasons.clone().any(Reason::is_full) => ConditionReason::NoRoom,
-            () if reasons.any(|it| matches!(it, Reason::ModelQuota { .. })) => ConditionReason::OverQuota,
-            () => ConditionReason::NoSuitableNode,
-        }
-    }
 }
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const SHOWN: usize = 5;
-        write!(f, "needs {}", self.request)?;
-        if self.nodes.is_empty() {
-            return f.write_str(Self::NO_NODES);
-        }
-        let groups = self.groups();
-        let full_first = groups.iter().sorted_by_key(|group| !group[0].1.is_full());
-        for group in full_first.take(SHOWN) {
-            match group[0] {
-                (node, Reason::Cards(Shortfall::Full { fitting: 0, free, index })) => {
-                    write!(f, "; the largest free share is {free}, on {node}/{index}")?;
-                }
-                (node, reason) if group.len() == 1 => write!(f, "; node {node}: {reason}")?,
-                (node, reason) => {
-                    write!(f, "; node {node} and {}: {reason}", count(group.len() - 1, "other"))?
-                }
-            }
-        }
-        if groups.len() > SHOWN {
-            write!(f, "; and {}", count(groups.len() - SHOWN, "more reason"))?;
-        }
-        Ok(())
+        let mut summary = Summary::new(&self.request);
+        self.nodes.iter().for_each(|(node, reason)| summary.add(node, reason.clone()));
+        summary.fmt(f)
     }
 }

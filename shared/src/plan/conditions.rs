@@ -77,7 +77,8 @@ pub(super) fn annotations_to_write(
     pod: &PodFacts,
     held: &Reservation,
 ) -> Option<Annotations> {
-    if_changed(pod, annotations::of(&node.name, &node.spec()?.cards, held, settings.spellings.aliyun_unit))
+    let (cards, unit) = (&node.spec()?.cards, settings.spellings.aliyun_unit);
+    if_changed(pod, annotations::of(&node.name, cards, held, unit, pod.is_aliyuns()))
 }
 
 /// A pod that has never waited and is not late has no condition, and is not given one: that would be a write for every pod.

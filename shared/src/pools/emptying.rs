@@ -12,7 +12,7 @@ use super::replacement::{refusal_of_replacement, replacement};
 use crate::{
     Mib, Settings,
     api::{Amount, CardClaim, ClaimKind, Emptied},
-    cluster::{Cluster, NodeState, PodFacts, Stay},
+    cluster::{Cluster, Holding, NodeState, PodFacts, Stay},
     ledger::Placement,
     placement::Picker,
     queue::{WhatIf, largest_first, new_claim},
@@ -98,19 +98,19 @@ impl Emptying {
         let cards = cluster
             .nodes()
             .flat_map(|node| (0..node.rooms.len()).map(move |at| (node, at, node.holdings.on(at))));
-        let movable = cards.filter(|(node, at, holdings)| {
+        let in_use = cards.filter(|(node, at, holdings)| {
             node.spec().is_some_and(|spec| spec.in_service(&spec.cards[*at]))
                 && node.facts.as_ref().is_some_and(|facts| !facts.is_kept)
                 && !holdings.is_empty()
-                && holdings.iter().all(|it| {
-                    !it.portion.exclusive
-                        && it.pod.as_deref().and_then(|pod| replacement(cluster, pod)).is_some()
-                })
         });
-        let thinnest = movable.sorted_by_key(|(.., holdings)| {
+        let thinnest = in_use.sorted_by_cached_key(|(.., holdings)| {
             (holdings.iter().map(|it| it.portion.size).sum::<Mib>(), holdings.len())
         });
+        let can_move = |it: &Holding| {
+            !it.portion.exclusive && it.pod.as_deref().and_then(|pod| replacement(cluster, pod)).is_some()
+        };
         thinnest
+            .filter(|(.., holdings)| holdings.iter().all(can_move))
             .take(16 * TRIES)
             .find_map(|(node, at, _)| Self::new(node, &[at], Emptied::Card, now).start(cluster, now))
     }

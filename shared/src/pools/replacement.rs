@@ -15,11 +15,11 @@ pub(super) fn replacement(cluster: &Cluster, pod: &PodFacts) -> Option<PodFacts>
     let mut next = PodFacts { uid: id.clone(), node: None, ..pod.clone() };
     let sharing = next.sharing.as_mut()?;
     (sharing.id, sharing.unbound) = (id, Some(Box::new(Unbound { constraints, ..Default::default() })));
-    sharing.request.selector.allowed_models = cluster.model_rules(&pod.namespace).ok()?.allowed();
-    let may_get_a_slice = sharing.request.selector.slices.is_some();
+    let request = std::sync::Arc::make_mut(&mut sharing.request);
+    request.selector.allowed_models = cluster.model_rules(&pod.namespace).ok()?.allowed();
+    let may_get_a_slice = request.selector.slices.is_some();
     let cap = cluster.namespace(&pod.namespace).and_then(|labels| labels.get(label::MEMORY_CAP));
-    sharing
-        .request
+    request
         .requires
         .extend(cap.filter(|it| *it == "required" && !may_get_a_slice).map(|_| feature::MEMORY_CAP.into()));
     Some(next)

@@ -157,9 +157,10 @@ pub fn would_evict(
         return victims;
     }
     let mut trial = WhatIf::new(cluster, settings.policy, now);
-    for number in 0..pods.min(MOST_TRIED) {
+    let tried = pods.min(MOST_TRIED);
+    for number in 0..tried {
         let pod = Arc::new(pod.copy(format!("new{number}")));
-        if trial.add(&pod).is_ok() {
+        if trial.add_if_it_fits(&pod).is_some() {
             continue;
         }
         let preemptor = Preemptor {
@@ -169,9 +170,12 @@ pub fn would_evict(
             now,
         };
         let Ok(found) = preemptor.is_allowed(settings).and_then(|()| preemptor.choose(&[])) else { break };
-        found.victims.values().for_each(|victim| trial.remove(victim));
+        // The first change copies much of the index, and admission asks about one pod.
+        if number + 1 < tried {
+            found.victims.values().for_each(|victim| trial.remove(victim));
+            trial.add_if_it_fits(&pod);
+        }
         victims.extend(found.victims);
-        trial.add(&pod).ok();
     }
     victims
 }

@@ -6,6 +6,7 @@
 
 use jiff::Timestamp;
 
+use super::timing::TAKING_ON;
 use crate::{
     api::{AgentState, Amount, Request},
     cluster::{Cluster, NodeState, PodFacts},
@@ -15,7 +16,8 @@ use crate::{
     text::quote,
 };
 
-const MAX_ON_THEIR_WAY: usize = 4;
+/// One more can join them, if two replicas decide at once.
+pub const ON_THEIR_WAY: usize = 4;
 
 /// Why the pod with this UID would fail on the node now. A pod or a ledger that the index lacks is left to the agent,
 /// unless that has gone with its node.
@@ -58,23 +60,37 @@ pub fn deny_binding(cluster: &Cluster, uid: &str, node: &str, now: Timestamp) ->
     )))
 }
 
-/// Why the pod should not be sent to the node just yet. If an agent or its kubelet dies, every pod on its way there fails, so
-/// only a few are sent at once. `sent` are the UIDs of pods whose binds there this replica has just allowed.
-pub fn deny_crowding(cluster: &Cluster, uid: &str, node: &str, sent: &[&str]) -> Option<Denial> {
-    cluster.pods().get(uid)?.sharing.as_ref()?;
-    let node = cluster.node(node)?;
-    node.spec()?.agent.registered_at.as_ref()?;
-    // A started reservation says nothing here: the agent starts those of all queued pods with the first.
-    let bound = node.bound.values().filter(|pod| pod.awaits_kubelet_since.is_some());
-    // One bind at a time, so that two replicas that decide at once add only one pod between them.
-    let mut sent = sent.iter().filter_map(|uid| cluster.pods().get(uid));
-    let is_binding = sent.any(|pod| pod.uid != uid && pod.unbound().is_some());
-    (is_binding || bound.count() >= MAX_ON_THEIR_WAY).then(|| {
-        Denial(format!(
-            "node {} is still taking on other sharing pods; the scheduler will try again",
-            node.name
-        ))
-    })
+/// Why a pod should not be sent to a node just yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Crowding {
+    /// The kubelet is taking on the pods before it, so its bind can wait for its turn.
+    Passing,
+    /// The kubelet is not, or the pod is about to lose its place.
+    Lasting,
+}
+
+impl Crowding {
+    /// If an agent or its kubelet dies, every pod on its way there fails, so only a few are sent at once. `sent` are the UIDs
+    /// of pods whose binds there this replica has just allowed.
+    pub fn of(cluster: &Cluster, uid: &str, node: &str, sent: &[&str], now: Timestamp) -> Option<Self> {
+        let (id, node) = (cluster.pods().get(uid)?.id()?, cluster.node(node)?);
+        let spec = node.spec().filter(|spec| spec.agent.registered_at.is_some())?;
+        // A started reservation says nothing here: the agent starts those of all queued pods with the first.
+        let mut bound = node.bound.values().filter_map(|pod| pod.awaits_kubelet_since);
+        let others = sent.iter().filter(|other| **other != uid).filter_map(|other| cluster.pods().get(other));
+        let binding = others.filter(|pod| pod.unbound().is_some()).count();
+        // The other replica may be sending as many.
+        if bound.clone().count() + 2 * (binding + 1) <= ON_THEIR_WAY + 1 {
+            return None;
+        }
+        let is_passing = bound.all(|since| now.duration_since(since) < TAKING_ON)
+            && spec.reservation(id).is_some_and(|held| !held.is_withdrawn());
+        Some(if is_passing { Self::Passing } else { Self::Lasting })
+    }
+
+    pub fn denial(node: &str) -> Denial {
+        Denial(format!("node {node} is still taking on other sharing pods; the scheduler will try again"))
+    }
 }
 
 /// For the pods that the webhook never saw.

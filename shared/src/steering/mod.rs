@@ -30,7 +30,7 @@ mod state;
 pub mod timing;
 
 pub use self::{
-    bind::{deny_binding, deny_crowding},
+    bind::{Crowding, ON_THEIR_WAY, deny_binding},
     delay::{Delay, awaited, not_tried},
     labels::labels,
     moving::{Cause, Mover, Setback, Step},

@@ -8,8 +8,13 @@ const fn seconds(seconds: i64) -> SignedDuration {
 
 /// A write has reached the watches of the scheduler and of both replicas by then.
 pub const WATCH_LAG: SignedDuration = seconds(2);
-/// A bind that the scheduler has begun is made or denied by then. The API server waits 2 s for our check of it.
+/// A bind that the scheduler has begun is made or denied by then. The API server waits 2 s for our check of it, and a bind
+/// waits no longer for its turn once its pod has gone or its reservation is withdrawn.
 pub const BIND_UNDER_WAY: SignedDuration = seconds(3);
+/// A working kubelet has taken on a bound pod by then. The time of a bind is cut to the second.
+pub const TAKING_ON: SignedDuration = seconds(5);
+/// For how long a bind waits for its turn at a working kubelet. The API server waits 8 s for the answer.
+pub const BIND_QUEUED: SignedDuration = seconds(7);
 /// Each step takes moments. After this long a pod is told what it waits for, an invitation is held back no longer for
 /// tidiness, and a pod that no scheduler has tried yields its room to those that wait.
 pub const LATE: SignedDuration = seconds(10);
@@ -43,13 +48,15 @@ pub const LETTING_IN: SignedDuration = seconds(15);
 pub const CONFIRMING: SignedDuration = seconds(3);
 
 const _: () = {
-    let orders: [&[SignedDuration]; 4] = [
+    let orders: [&[SignedDuration]; 5] = [
         &[WATCH_LAG, BIND_UNDER_WAY, CREATE_WHILE_OTHERS_WAIT, CREATE],
         // A pod is told what it waits for before it is moved, and a node is left out for longer than one try takes.
         &[LATE, SCHEDULER_RETRY, REFUSAL_PAUSE],
         // A pod that is held after an outage still gets its try.
         &[seconds(KUBELET_BACKOFF.as_secs() + SCHEDULER_RETRY.as_secs()), BIND, BIND_WITH_VOLUME],
         &[WATCH_LAG, CONFIRMING, LETTING_IN],
+        // A pod whose bind is queued looks as if no scheduler had tried it.
+        &[TAKING_ON, BIND_QUEUED, LATE],
     ];
     let mut order = 0;
     while order < orders.len() {

@@ -4,9 +4,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib,
-    api::{AgentState, PodRef, Reservation},
+    api::{AgentState, PodRef, Reservation, Shares},
     cluster::{Cluster, PodFacts},
-    steering::{deny_binding, deny_crowding},
+    steering::{Crowding, deny_binding},
 };
 
 use crate::support::{admitted, at, gib, ledger, merge, node};
@@ -20,7 +20,8 @@ fn pod(name: &str, size: u64, patch: Value) -> PodFacts {
 /// A node with one card of 16 GiB, on which `runs` holds 8 and `reserved` 4. `small` and `large` wait.
 fn cluster() -> Cluster {
     let (mut cluster, mut stored) = (Cluster::default(), ledger("a", &[16]));
-    let held = |id, size| Reservation::new(id, "ns", [("GPU-a0".into(), Mib::gib(size))].into(), at(0));
+    let held =
+        |id, size| Reservation::new(id, "ns", Shares::from_iter([("GPU-a0".into(), Mib::gib(size))]), at(0));
     let started = Some(PodRef { name: "runs".into(), uid: "runs".into() });
     stored.spec.reservations = vec![Reservation { pod: started, ..held("runs", 8) }, held("reserved", 4)];
     cluster.apply_node(&node("a", json!({})));
@@ -122,14 +123,27 @@ fn four_pods_at_most_are_on_their_way_to_an_agent() {
         cluster.apply_pod(pod(name, 1, json!({"spec": {"nodeName": "a"}, "status": status})))
     };
     let is_denied =
-        |cluster: &Cluster, sent: &[&str]| deny_crowding(cluster, "reserved", "a", sent).is_some();
+        |cluster: &Cluster, sent: &[&str]| Crowding::of(cluster, "reserved", "a", sent, at(1)).is_some();
     // The kubelet has not taken `runs` on either, though its reservation is started.
+    assert!(
+        !is_denied(&cluster, &["small"]) && is_denied(&cluster, &["small", "large"]),
+        "half of four places"
+    );
     ["x", "y"].into_iter().for_each(|name| bind(&mut cluster, name, json!({})));
     assert!(!is_denied(&cluster, &["x", "y", "reserved"]));
     assert!(is_denied(&cluster, &["small"]), "the last bind has yet to show");
 
     bind(&mut cluster, "z", json!({}));
     assert!(is_denied(&cluster, &[]));
+    let bound_at = cluster.pods().get("z").unwrap().awaits_kubelet_since.unwrap();
+    let crowding = |cluster: &Cluster, seconds| {
+        Crowding::of(cluster, "reserved", "a", &[], bound_at + std::time::Duration::from_secs(seconds))
+    };
+    assert_eq!([4, 5].map(|at| crowding(&cluster, at)), [Crowding::Passing, Crowding::Lasting].map(Some));
+    let (mut withdrawing, mut stored) = (cluster.clone(), cluster.node("a").unwrap().ledger.clone().unwrap());
+    stored.spec.reservations[1].withdrawn_at = Some(MicroTime(at(0)));
+    withdrawing.apply_ledger(stored);
+    assert_eq!(crowding(&withdrawing, 1), Some(Crowding::Lasting));
     bind(&mut cluster, "x", json!({"startTime": at(0)}));
     assert!(!is_denied(&cluster, &[]));
 }

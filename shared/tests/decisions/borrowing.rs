@@ -85,7 +85,8 @@ pub fn lend(site: &mut Site, pods: &[(&str, u64, i32, bool)]) {
         site.run(name, "a0", gib(2), patch);
         site.change("a", |spec| {
             let held = spec.reservations.last_mut().expect("it has one");
-            (held.loans, held.idle) = ([("GPU-a0".into(), Mib::gib(loan))].into(), idle);
+            (held.loans, held.idle) =
+                (vramshare_shared::api::Shares::from_iter([("GPU-a0".into(), Mib::gib(loan))]), idle);
             held.stretch.limit_mib = Some(Mib::gib(16));
             spec.cards[0].lendable_mib = spec.unbooked(&spec.cards[0]);
         });

@@ -30,7 +30,7 @@ fn crowded(short: u64) -> Site {
     site.add(json!(pod("stray", json!({"metadata": {"namespace": "other"}, "spec": {"nodeName": "a"}}))));
     site.change("a", |spec| {
         for (held, used) in spec.reservations.iter_mut().zip([2, 9]) {
-            held.violation = Some(seen(ViolationKind::OverShare, used));
+            held.violation = Some(Box::new(seen(ViolationKind::OverShare, used)));
         }
         let pod = PodRef { name: "stray".into(), uid: "stray".into() };
         spec.strays.push(Stray {

@@ -9,7 +9,7 @@ use vramshare_shared::{
     api::{Amount, Policy, Request, Reservation},
     cluster::{Cluster, PodFacts},
     ledger::Placement,
-    placement::Picker,
+    placement::{ClosedNodes, Picker},
 };
 
 use crate::support::{at, gib, ledger, node, pod};
@@ -262,4 +262,26 @@ fn a_pod_level_limit_stands_in_for_a_request_that_no_container_makes() {
             .cpu_milli
     };
     assert_eq!([cpu(json!({})), cpu(json!({"requests": {"cpu": "1"}}))], [4000, 1000]);
+}
+
+#[test]
+fn what_one_pod_was_refused_answers_for_another_only_as_far_as_they_ask_alike() {
+    // Only `b` has a card that is large enough.
+    let cluster = cluster(json!({}));
+    let asking = |size, cpu: &str, spec: Value| {
+        let mut patch = json!({"spec": spec});
+        patch["spec"]["containers"] = json!([{"name": "main", "resources": {"requests": {"cpu": cpu}}}]);
+        proposed("p", gib(size), patch)
+    };
+    let mut closed = ClosedNodes::default();
+    closed.learn(&Picker::new(&cluster, &asking(12, "9000", json!({})), at(0)).unwrap());
+    let known = |pod: &PodFacts| {
+        closed.known(&Picker::new(&cluster, pod, at(0)).unwrap()).map(|refused| refused.summary.to_string())
+    };
+
+    let other = asking(12, "7000", json!({}));
+    assert_eq!(known(&other), Some(pick(&cluster, &other).unwrap_err()));
+    assert_eq!(known(&asking(12, "1", json!({}))), None, "it fits");
+    assert_eq!(known(&asking(4, "9000", json!({}))), None, "other nodes have cards for it");
+    assert_eq!(known(&asking(12, "9000", json!({"tolerations": [{"operator": "Exists"}]}))), None);
 }

@@ -6,7 +6,7 @@ use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::MicroTi
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib, Settings,
-    api::{AgentState, Group, PodRef, Policy, Request, Reservation},
+    api::{AgentState, Group, PodRef, Policy, Request, Reservation, Shares},
     cluster::{Cluster, Edit, PodFacts},
     plan::{Action, Planner},
     steering::Outage,
@@ -49,7 +49,10 @@ fn labels_after_pass(cluster: &mut Cluster, second: i64) -> BTreeMap<String, Str
 
 fn held(id: &str, size: u64, is_started: bool) -> Reservation {
     let pod = is_started.then(|| PodRef { name: id.into(), uid: id.into() });
-    Reservation { pod, ..Reservation::new(id, "ns", [("GPU-a0".into(), Mib::gib(size))].into(), at(0)) }
+    Reservation {
+        pod,
+        ..Reservation::new(id, "ns", Shares::from_iter([("GPU-a0".into(), Mib::gib(size))]), at(0))
+    }
 }
 
 fn reserve(cluster: &mut Cluster, sizes: &[u64], held: Reservation) {
@@ -66,7 +69,8 @@ fn pass(cluster: &mut Cluster) -> Vec<Action> {
 /// Books a node's first card full, for a pod that is not in the index.
 fn fill(cluster: &mut Cluster, node: &str, state: AgentState) {
     let mut stored = ledger(node, &[16]);
-    let held = Reservation::new("old", "ns", [(format!("GPU-{node}0"), Mib::gib(16))].into(), at(0));
+    let held =
+        Reservation::new("old", "ns", Shares::from_iter([(format!("GPU-{node}0"), Mib::gib(16))]), at(0));
     stored
         .spec
         .reservations

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::json;
 use vramshare_shared::{
     Mib,
-    api::{Group, PodRef, Policy, Request, Reservation},
+    api::{Group, PodRef, Policy, Request, Reservation, Shares},
     cluster::{Cluster, PodFacts},
     queue::WhatIf,
 };
@@ -19,7 +19,7 @@ fn waiter(name: &str, request: Request) -> Arc<PodFacts> {
 /// One card of 16 GiB, of which a running pod holds 10.
 fn cluster() -> (Cluster, PodFacts) {
     let (mut cluster, mut stored) = (Cluster::default(), ledger("a", &[16]));
-    let held = Reservation::new("runs", "ns", [("GPU-a0".into(), Mib::gib(10))].into(), at(0));
+    let held = Reservation::new("runs", "ns", Shares::from_iter([("GPU-a0".into(), Mib::gib(10))]), at(0));
     stored
         .spec
         .reservations

@@ -39,7 +39,10 @@ fn growth_waits_for_room_on_the_pods_own_card_and_is_booked_before_it_is_in_forc
     site.end("neighbour");
     assert!(answer(&mut site, json!({})).starts_with("InProgress 6 GiB: "));
     assert_eq!(site.cluster.node("a").unwrap().rooms[0].free, Mib::gib(10));
-    site.change("a", |spec| spec.reservations[0].cards = [("GPU-a0".into(), Mib::gib(6))].into());
+    site.change("a", |spec| {
+        spec.reservations[0].cards =
+            vramshare_shared::api::Shares::from_iter([("GPU-a0".into(), Mib::gib(6))])
+    });
     assert_eq!(answer(&mut site, json!({})), "Resized 6 GiB: it is in force");
 
     assert_eq!(answer(&mut site, size("2Gi")), "InProgress 2 GiB: it waits until the pod uses 2 GiB or less");

@@ -24,8 +24,9 @@ fn site() -> Site {
             let (profile, part) =
                 (format!("{sevenths}g.{gb}gb"), Fraction::from_millionths((gb * 25_000).into()));
             (card.index, card.model) = (0, format!("A100 MIG {profile}"));
-            card.slice =
-                part.map(|part| Slice { parent: "GPU-m".into(), index, profile, part, caps: Vec::new() });
+            card.slice = part
+                .map(|part| Slice { parent: "GPU-m".into(), index, profile, part, caps: Vec::new() })
+                .map(Box::new);
         }
     });
     site

@@ -2,7 +2,7 @@
 
 use vramshare_shared::{
     Mib,
-    api::{Amount, Fault, FaultReason, GpuNodeSpec, PodRef, Request, Reservation},
+    api::{Amount, Fault, FaultReason, GpuNodeSpec, PodRef, Request, Reservation, Shares},
     ledger::{Arrival, Shortfall, Started},
 };
 
@@ -15,7 +15,7 @@ fn stored(reserved: &[(&str, u32, u64)]) -> GpuNodeSpec {
         spec.reservations.push(Reservation::new(
             id,
             "ns",
-            [(format!("GPU-a{card}"), Mib::gib(*size))].into(),
+            Shares::from_iter([(format!("GPU-a{card}"), Mib::gib(*size))]),
             at(second),
         ));
     }

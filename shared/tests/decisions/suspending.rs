@@ -61,7 +61,8 @@ fn an_overdue_sleeper_gets_its_memory_from_borrowers_and_goes_itself_only_if_tha
         site.change("a", |spec| {
             spec.reservations[1..].iter_mut().for_each(|held| held.recalled = true);
             spec.reservations[2].suspension.overdue = true;
-            spec.reservations[2].loans = [("GPU-a0".into(), Mib::gib(7))].into();
+            spec.reservations[2].loans =
+                vramshare_shared::api::Shares::from_iter([("GPU-a0".into(), Mib::gib(7))]);
         });
         site.pass(2);
         assert_eq!(site.evicted, [victim]);

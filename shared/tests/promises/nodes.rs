@@ -32,7 +32,7 @@ fn arrival(pod: &PodFacts) -> Arrival {
         id: Some(pod.name.clone()),
         namespace: pod.namespace.clone(),
         pod: PodRef { name: pod.name.clone(), uid: pod.uid.clone() },
-        request: pod.sharing.as_ref().unwrap().request.clone(),
+        request: (*pod.sharing.as_ref().unwrap().request).clone(),
         hint: Vec::new(),
     }
 }
@@ -159,7 +159,8 @@ impl World {
                 used_mib: Mib::gib(99),
                 seen_at: MicroTime(self.now),
             };
-            held.violation = held.violation.take().or(Some(seen)).filter(|_| self.greedy.contains(&held.id));
+            held.violation =
+                held.violation.take().or(Some(Box::new(seen))).filter(|_| self.greedy.contains(&held.id));
         }
     }
 

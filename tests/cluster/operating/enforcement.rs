@@ -9,7 +9,7 @@ use vramshare_shared::api::{GpuNodeSpec, Violation};
 use super::{Site, assert_says, metric, spec};
 
 fn violation(ledger: &GpuNodeSpec) -> Option<&Violation> {
-    ledger.reservations.iter().find_map(|held| held.violation.as_ref())
+    ledger.reservations.iter().find_map(|held| held.violation.as_deref())
 }
 
 impl Site {

@@ -84,7 +84,7 @@ fn strewn(nodes: usize, random: &mut StdRng) -> Result<Cluster> {
         let pod = pod(&number.to_string(), random);
         let node = cluster.node(&fleet::synthetic(number % nodes).name).context("a node is missing")?;
         let (Some(sharing), Some(spec)) = (&pod.sharing, node.spec()) else { bail!("a ledger is missing") };
-        let Request { amount, cards, .. } = sharing.request;
+        let Request { amount, cards, .. } = *sharing.request;
         let fitting: Vec<_> =
             (0..node.rooms.len()).filter(|&at| node.rooms[at].fits(&Request::of(amount))).collect();
         let chosen: Vec<_> = fitting.sample(random, cards.into()).copied().collect();

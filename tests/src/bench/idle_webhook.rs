@@ -1,5 +1,6 @@
 //! A mutating webhook that allows every pod as it is. No design that has a webhook can be faster.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -29,7 +30,7 @@ pub async fn install(cluster: &Cluster) -> Result<JoinSet<()>> {
             vec![CertificateDer::from_pem_slice(identity.certificate.as_bytes())?],
             PrivateKeyDer::from_pem_slice(identity.key.as_bytes())?,
         )?;
-    let listener = forward::listen_in(cluster.control_plane())?;
+    let listener = forward::listen_in(cluster.control_plane(), Ipv4Addr::LOCALHOST)?;
     let url = format!("https://{}", listener.local_addr()?);
     let listener = tls_listener::TlsListener::new(TlsAcceptor::from(Arc::new(tls)), listener)
         .tap_io(|connection| _ = connection.get_ref().0.set_nodelay(true));

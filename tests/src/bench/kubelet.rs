@@ -70,6 +70,38 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
     Ok(figures)
 }
 
+/// The agent's CPU time for each pod that starts, and for each that runs, among 20 and among 200.
+pub async fn crowded(options: &Options) -> Result<Vec<Figure>> {
+    const AT_REST: Duration = Duration::from_secs(20);
+    let mut spec = fleet::spec(options, true);
+    spec.nodes[0].kubelet_flags.push("--max-pods=250".into());
+    let (cluster, mut costs) = (spec.start().await?, Vec::new());
+    let (namespace, used) = (cluster.namespace().await?, async || process::agent_cpu_ms(&cluster).await);
+    for count in [20, 200].map(|count| options.scaled(count)) {
+        let pod = |number| TestPod::new(format!("pod-{number}")).gpu_mem("512Mi");
+        let (pods, began) = ((0..count).map(pod).collect::<Vec<_>>(), used().await?);
+        step(format!("Running {count} pods"), load::burst(&cluster, &namespace, &pods, RUNNING)).await?;
+        let running = used().await?;
+        tokio::time::sleep(AT_REST).await;
+        costs.push(
+            [running - began, (used().await? - running) / AT_REST.as_secs_f64()].map(|ms| ms / count as f64),
+        );
+        if costs.len() == 1 {
+            namespace.delete_pods().await?;
+        }
+    }
+    let peak = process::peak_mib(&cluster, "agent").await?;
+    let figures =
+        ["to start a pod", "a second for a running pod"].into_iter().enumerate().map(|(at, what)| {
+            let what = format!("Agent's CPU {what}, among 200 over 20");
+            Figure::ratio(Row::CrowdedNode, what, [("many_ms", costs[1][at]), ("few_ms", costs[0][at])])
+                .at_most(1.0)
+        });
+    Ok(figures
+        .chain([Figure::new(Row::CrowdedNode, "Agent's peak memory with 200 pods", peak, "MiB")])
+        .collect())
+}
+
 fn pods(kind: Kind, count: usize, gib: u64) -> Vec<TestPod> {
     (0..count).map(|number| load::pod(kind, &format!("pod-{number}"), gib)).collect()
 }

@@ -9,12 +9,14 @@ mod compute;
 mod creates;
 mod day;
 mod decision;
+mod filled;
 pub mod fleet;
+mod growth;
 mod idle_webhook;
 mod kubelet;
+mod large_cluster;
 mod load;
 mod loans;
-mod memory;
 mod node_hours;
 mod notebooks;
 mod packing;
@@ -62,6 +64,14 @@ pub enum Row {
     Startup,
     /// The webhook's peak memory
     WebhookMemory,
+    /// The time that a new replica takes to serve
+    ReplicaStart,
+    /// The time of each command of the plugin
+    Commands,
+    /// How a pass and an urgent pod's admission grow with the cluster
+    Growth,
+    /// The agent's CPU and memory with 200 pods
+    CrowdedNode,
     /// The agent's peak memory
     AgentMemory,
     /// API writes while nothing changes
@@ -152,8 +162,14 @@ pub async fn run(options: &Options) -> Report {
     if any(&[Row::Startup, Row::AgentMemory, Row::Idle]) {
         report.add("kubelet", kubelet::run(options).await);
     }
-    if any(&[Row::WebhookMemory]) {
-        report.add("webhook memory", memory::run(options).await);
+    if any(&[Row::WebhookMemory, Row::ReplicaStart, Row::Commands]) {
+        report.add("large cluster", large_cluster::run(options).await);
+    }
+    if any(&[Row::Growth]) {
+        report.add("growth", growth::run(options));
+    }
+    if any(&[Row::CrowdedNode]) {
+        report.add("crowded node", kubelet::crowded(options).await);
     }
     if any(&[Row::Reaction]) {
         report.add("reaction", reaction::run(options).await);

@@ -13,7 +13,7 @@ use serde_json::{Value, from_value, json};
 use vramshare_cap::lending::{Borrower, Rest, Round, Spare, Terms, lend};
 use vramshare_cap::{Grant, grant};
 use vramshare_shared::admission::{Admission, Proposal, Step};
-use vramshare_shared::api::{GpuNodeSpec, PodRef, Suspension};
+use vramshare_shared::api::{GpuNodeSpec, PodRef, Shares, Suspension};
 use vramshare_shared::cluster::{Cluster, Edit, Outcome, PodFacts};
 use vramshare_shared::names::{annotation, resource};
 use vramshare_shared::plan::{Action, Planner};
@@ -339,7 +339,7 @@ impl Day {
                 if held.suspension.overdue { notebook.used.bytes() } else { granted } - size,
             );
             (held.loans, held.recalled) =
-                ([(card.uuid.clone(), loan)].into(), is_recalled && !loan.is_zero());
+                (Shares::from_iter([(card.uuid.clone(), loan)]), is_recalled && !loan.is_zero());
             held.idle = held.recalled && !notebook.is_spiking;
         }
         spec.cards[at].lendable_mib = spec.worth_lending(&card).max(spec.borrowed(&card));

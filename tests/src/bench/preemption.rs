@@ -17,7 +17,6 @@ use rand::{RngExt, SeedableRng};
 use serde_json::json;
 use vramshare_shared::api::{Amount, Request};
 use vramshare_shared::cluster::{self, PodFacts, Resources};
-use vramshare_shared::ledger::Placement;
 use vramshare_shared::names::CONDITION;
 use vramshare_shared::queue::{Preemptor, Victims, Waiters};
 use vramshare_shared::{Mib, synthetic};
@@ -25,7 +24,7 @@ use vramshare_shared::{Mib, synthetic};
 use super::fleet::{self, CARD_GIB, CARDS};
 use super::load::{self, Kind, RUNNING};
 use super::report::percentile;
-use super::{Figure, Options, Row, kubelet};
+use super::{Figure, Options, Row, growth, kubelet};
 use crate::host::process::step;
 use crate::wait::{PATIENCE, until};
 use crate::{Cluster, Namespace, PodExt, TestPod};
@@ -136,7 +135,7 @@ async fn choosing(options: &Options) -> Result<Vec<Figure>> {
     let nodes = options.scaled(1000);
     let mut baseline = fleet::start(options, Kind::Plain, nodes).await?;
     let (mut random, mut times) = (StdRng::seed_from_u64(1), [Vec::new(), Vec::new()]);
-    let cluster = full(nodes, &mut random)?;
+    let cluster = growth::filled(nodes, CARD_GIB, &mut random)?;
     let pods: Vec<_> = (0..=options.scaled(50)).map(|number| load::nth_pod(Kind::Plain, number)).collect();
     baseline.one_at_a_time(&pods).await?;
     baseline.forget();
@@ -171,31 +170,4 @@ fn choose(cluster: &cluster::Cluster, cards: u8, random: &mut StdRng) -> Result<
         "a pod found no victims in a full cluster"
     );
     Ok(began.elapsed())
-}
-
-/// Each card is filled by pods of assorted sizes, priorities and ages, and all could be victims.
-fn full(nodes: usize, random: &mut StdRng) -> Result<cluster::Cluster> {
-    let (mut cluster, mut pods) = (cluster::Cluster::default(), 0);
-    for node in (0..nodes).map(fleet::synthetic) {
-        let ledger = fleet::ledger(&node);
-        cluster.apply_node(&fleet::node(&node, Kind::Sharing));
-        cluster.apply_ledger(ledger.clone());
-        for card in 0..CARDS {
-            let mut left = CARD_GIB;
-            while left > 0 {
-                let size = random.random_range(2..=CARD_GIB).min(left);
-                let amount = Amount::Memory(Mib::gib(size));
-                (left, pods) = (left - size, pods + 1);
-                let pod = PodFacts {
-                    priority: 100 * random.random_range(0..4),
-                    created: Timestamp::from_second(random.random_range(0..100_000))?,
-                    ..synthetic::pod(&pods.to_string(), Resources::default(), Some(Request::of(amount)))
-                };
-                let placement =
-                    Placement { node: node.name.clone(), cards: ledger.spec.shares(&[card], amount) };
-                synthetic::settle(&mut cluster, pod, &placement);
-            }
-        }
-    }
-    Ok(cluster)
 }

@@ -11,12 +11,23 @@ use crate::Cluster;
 use crate::local::control_plane::{API_SERVER, CONTROLLER_MANAGER, ETCD, SCHEDULER};
 use crate::local::node::{CONTAINERD, KUBELET};
 
+const PEAK: &str = "VmHWM:";
+
 /// The most memory that any pod of a component has had resident, in MiB. It includes the program's own code.
 pub async fn peak_mib(cluster: &Cluster, component: &str) -> Result<f64> {
-    let peaks = read(cluster, component, "status").await?.into_iter().map(|status| peak(&status));
-    Ok(peaks
+    largest_mib(cluster, component, PEAK).await
+}
+
+/// What the largest holds now, without its code.
+pub async fn data_mib(cluster: &Cluster, component: &str) -> Result<f64> {
+    largest_mib(cluster, component, "RssAnon:").await
+}
+
+async fn largest_mib(cluster: &Cluster, component: &str, field: &str) -> Result<f64> {
+    let sizes = read(cluster, component, "status").await?.into_iter().map(|status| mib(&status, field));
+    Ok(sizes
         .collect::<Option<Vec<_>>>()
-        .context("/proc gives no VmHWM")?
+        .with_context(|| format!("/proc gives no {field}"))?
         .into_iter()
         .fold(f64::NAN, f64::max))
 }
@@ -35,11 +46,16 @@ pub async fn wait_until_idle(cluster: &Cluster) -> Result<()> {
     cluster.wait_for("the cluster to fall idle", is_idle).await
 }
 
+/// What the real node's agent has used so far.
+pub async fn agent_cpu_ms(cluster: &Cluster) -> Result<f64> {
+    Ok(1000.0 * cpu_seconds(cluster).await?.get("agent").context("no agent runs")?)
+}
+
 /// The API server's peak since the last call, in MiB.
 pub fn take_api_peak_mib(cluster: &Cluster) -> Result<f64> {
     let plane = cluster.control_plane();
     let pid = plane.service_pid(API_SERVER).context("the API server is not running")?;
-    let peak = peak(&fs::read_to_string(plane.path(format!("/proc/{pid}/status")))?);
+    let peak = mib(&fs::read_to_string(plane.path(format!("/proc/{pid}/status")))?, PEAK);
     fs::write(plane.path(format!("/proc/{pid}/clear_refs")), "5")?;
     peak.context("/proc gives no VmHWM")
 }
@@ -140,8 +156,8 @@ async fn read(cluster: &Cluster, component: &str, file: &str) -> Result<Vec<Stri
     cluster.product_pods(component).await?.into_iter().map(read).collect()
 }
 
-fn peak(status: &str) -> Option<f64> {
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+fn mib(status: &str, field: &str) -> Option<f64> {
+    let line = status.lines().find_map(|line| line.strip_prefix(field))?;
     Some(line.split_whitespace().next()?.parse::<f64>().ok()? / 1024.0)
 }
 
@@ -168,7 +184,7 @@ mod tests {
 
     #[test]
     fn proc_files_give_mib_and_seconds() {
-        assert_eq!(peak("VmPeak:\t 99999 kB\nVmHWM:\t    2560 kB\nVmRSS:\t 1024 kB\n"), Some(2.5));
+        assert_eq!(mib("VmPeak:\t 99999 kB\nVmHWM:\t    2560 kB\nVmRSS:\t 1024 kB\n", PEAK), Some(2.5));
         assert_eq!(seconds("7 (a) b) S 1 7 7 0 -1 4194560 900 0 0 0 150 25 3 4 20 0"), Some(1.75));
     }
 }

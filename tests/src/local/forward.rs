@@ -21,7 +21,7 @@ impl Forward {
     /// A network namespace belongs to a thread, so the forwarding gets a thread and a runtime of its own. That
     /// also lets it outlive the runtime of the test that started the cluster.
     pub(crate) async fn start(machine: Machine, to: SocketAddr) -> Result<Self> {
-        let (listener, network) = (listen()?, network_of(machine)?);
+        let (listener, network) = (listen(Ipv4Addr::LOCALHOST)?, network_of(machine)?);
         let address = listener.local_addr()?;
         let (stop, stopped) = oneshot::channel();
         let (report, entered) = oneshot::channel();
@@ -53,19 +53,19 @@ async fn serve(listener: TcpListener, to: SocketAddr) -> Result<()> {
     }
 }
 
-/// A free port on the machine's own loopback. A socket stays in the network in which it was made.
-pub(crate) fn listen_in(machine: Machine) -> Result<TcpListener> {
+/// A free port on one of the machine's addresses. A socket stays in the network in which it was made.
+pub(crate) fn listen_in(machine: Machine, address: Ipv4Addr) -> Result<TcpListener> {
     let network = network_of(machine)?;
     let bind = move || {
         setns(network, CloneFlags::CLONE_NEWNET).context("cannot enter the cluster's network")?;
-        listen()
+        listen(address)
     };
     let listener = thread::spawn(bind).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
     Ok(TcpListener::from_std(listener)?)
 }
 
-fn listen() -> Result<std::net::TcpListener> {
-    let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+fn listen(address: Ipv4Addr) -> Result<std::net::TcpListener> {
+    let listener = std::net::TcpListener::bind((address, 0))?;
     listener.set_nonblocking(true)?;
     Ok(listener)
 }

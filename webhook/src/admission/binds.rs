@@ -1,34 +1,161 @@
-//! The binds that this replica has just allowed, and that its cache may not show yet.
+//! Checking binds, and letting those to one node through a few at a time.
+//!
+//! A denial costs the pod the scheduler's backoff, and the API server two writes. Most causes pass within moments, so a
+//! bind waits for that first. Two hooks share the wait. The first sees every bind, and so must be short and fail open. It
+//! labels a bind that is only waiting for its turn. The second sees just those, and so can be long and fail closed.
 
-use std::{collections::VecDeque, time::Duration};
-
-use jiff::Timestamp;
-use parking_lot::Mutex;
-use tokio::time::Instant;
-use vramshare_shared::{
-    cluster::Cluster,
-    request::Denial,
-    steering::{deny_binding, deny_crowding},
+use std::{
+    collections::{HashMap, VecDeque},
+    pin::pin,
+    sync::Arc,
+    time::Duration,
 };
 
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Node;
+use parking_lot::Mutex;
+use serde_json::Value;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tracing::{info, instrument};
+use vramshare_shared::{
+    cluster::Cluster,
+    names::label,
+    request::Denial,
+    steering::{Crowding, deny_binding, timing::BIND_QUEUED},
+    text::shorten,
+};
+
+use super::{Review, Reviewer, Verdict};
+
+/// The API server waits 2 s for the first hook.
+const PATIENCE: Duration = Duration::from_secs(1);
+const LIVE_READ: Duration = Duration::from_millis(500);
+const UNSEEN_POLL: Duration = Duration::from_millis(15);
+/// The first bind in a node's line looks again at each change of the cluster, and the others this often.
+const POLL: Duration = Duration::from_millis(250);
 /// A bind that has not shown by then has failed.
 const KEPT: Duration = Duration::from_secs(2);
 
-/// When, on which node, and of the pod with which UID.
 #[derive(Default)]
-pub struct Binds(Mutex<VecDeque<(Instant, String, String)>>);
+pub struct Binds {
+    /// Those that this replica has just allowed, and that its cache may not show yet: when, on which node, and the pod's UID.
+    sent: Mutex<VecDeque<(Instant, String, String)>>,
+    /// By node. The first bind in line holds the lock.
+    lines: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
+}
+
+enum Obstacle {
+    Denied(Denial),
+    Crowded(Crowding),
+}
 
 impl Binds {
-    /// Notes the bind unless it is denied.
-    pub fn allow(&self, cluster: &Cluster, uid: &str, node: &str) -> Result<(), Denial> {
-        let mut recent = self.0.lock();
+    /// Notes the bind unless something is in its way.
+    fn allow(&self, cluster: &Cluster, uid: &str, node: &str) -> Result<(), Obstacle> {
+        let (mut recent, now) = (self.sent.lock(), Timestamp::now());
         while recent.pop_front_if(|(at, ..)| at.elapsed() > KEPT).is_some() {}
         let sent: Vec<_> =
             recent.iter().filter(|(_, to, _)| to == node).map(|(.., uid)| uid.as_str()).collect();
-        let denial = deny_binding(cluster, uid, node, Timestamp::now())
-            .or_else(|| deny_crowding(cluster, uid, node, &sent));
-        denial.map_or(Ok(()), Err)?;
+        deny_binding(cluster, uid, node, now).map(Obstacle::Denied).map_or(Ok(()), Err)?;
+        Crowding::of(cluster, uid, node, &sent, now).map(Obstacle::Crowded).map_or(Ok(()), Err)?;
         recent.push_back((Instant::now(), node.to_owned(), uid.to_owned()));
         Ok(())
     }
+
+    fn line(&self, node: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut lines = self.lines.lock();
+        lines.retain(|_, line| Arc::strong_count(line) > 1);
+        lines.entry(node.to_owned()).or_default().clone()
+    }
 }
+
+impl Reviewer {
+    /// The first hook.
+    #[instrument(name = "review", skip_all, fields(uid = ?shorten(&review.uid, 36)))]
+    pub async fn check_binding(&self, review: &Review) -> Verdict {
+        match self.wait_for_turn(review, PATIENCE).await {
+            Ok(()) => Verdict::warn(Vec::new()),
+            Err(Obstacle::Crowded(Crowding::Passing)) => {
+                let mut object = review.object.clone();
+                object["metadata"]["labels"][label::QUEUED] = "true".into();
+                Verdict::Allow { object: Some(object), warnings: Vec::new() }
+            }
+            Err(obstacle) => deny(review, obstacle),
+        }
+    }
+
+    /// The second hook. It takes the label off again, since Kubernetes copies a Binding's labels to the pod.
+    #[instrument(name = "review", skip_all, fields(uid = ?shorten(&review.uid, 36)))]
+    pub async fn queue_binding(&self, review: &Review) -> Verdict {
+        if let Err(obstacle) = self.wait_for_turn(review, BIND_QUEUED.unsigned_abs()).await {
+            return deny(review, obstacle);
+        }
+        let mut object = review.object.clone();
+        object
+            .pointer_mut("/metadata/labels")
+            .and_then(Value::as_object_mut)
+            .map(|it| it.remove(label::QUEUED));
+        Verdict::Allow { object: Some(object), warnings: Vec::new() }
+    }
+
+    /// It waits as long as `in_line` only while the pods before it move on.
+    async fn wait_for_turn(&self, review: &Review, in_line: Duration) -> Result<(), Obstacle> {
+        let ([uid, node], began) = (subject(review), Instant::now());
+        self.catch_up(uid, node, began + PATIENCE).await;
+        let (mut changes, mut first) = (self.cache.changes(), None);
+        let mut turn = pin!(self.binds.line(node).lock_owned());
+        loop {
+            changes.mark_unchanged();
+            let Err(obstacle) = self.cache.read(|cluster| self.binds.allow(cluster, uid, node)) else {
+                return Ok(());
+            };
+            let is_passing = matches!(obstacle, Obstacle::Crowded(Crowding::Passing));
+            let deadline = began + if is_passing { in_line } else { PATIENCE };
+            if Instant::now() >= deadline {
+                return Err(obstacle);
+            }
+            tokio::select! {
+                place = &mut turn, if first.is_none() => first = Some(place),
+                _ = changes.changed(), if first.is_some() => {}
+                () = sleep_until(deadline.min(Instant::now() + POLL)) => {}
+            }
+        }
+    }
+
+    async fn catch_up(&self, uid: &str, node: &str, deadline: Instant) {
+        // The scheduler can be quicker than our watch, and a pod that the index lacks would pass unchecked.
+        let is_unseen = |cluster: &Cluster| {
+            cluster.pods().get(uid).is_none() && cluster.node(node).is_some_and(|node| node.ledger.is_some())
+        };
+        while self.cache.read(is_unseen) && Instant::now() < deadline {
+            sleep(UNSEEN_POLL).await;
+        }
+        // After an outage our copy of the Node may be as old as the scheduler's. If the read fails, it has to do.
+        let is_sharing = |cluster: &Cluster| cluster.pods().get(uid).is_some_and(|pod| pod.sharing.is_some());
+        if self.cache.nodes_are_stale()
+            && self.cache.read(|cluster| is_sharing(cluster) || is_unseen(cluster))
+        {
+            timeout(LIVE_READ, self.cache.refresh::<Node>(&self.client, node)).await.ok();
+        }
+    }
+}
+
+/// The pod's UID, and the node.
+fn subject(review: &Review) -> [&str; 2] {
+    ["/metadata/uid", "/target/name"]
+        .map(|path| review.object.pointer(path).and_then(Value::as_str).unwrap_or_default())
+}
+
+fn deny(review: &Review, obstacle: Obstacle) -> Verdict {
+    let denial = match obstacle {
+        Obstacle::Denied(denial) => denial,
+        Obstacle::Crowded(_) => Crowding::denial(subject(review)[1]),
+    };
+    let (namespace, pod) = (shorten(&review.namespace, 63), shorten(review.name(), 253));
+    info!(?namespace, ?pod, %denial, "denied a bind");
+    Verdict::Deny(denial)
+}
+
+#[cfg(test)]
+#[path = "binds_tests.rs"]
+mod tests;

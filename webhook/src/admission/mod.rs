@@ -7,10 +7,9 @@ mod review;
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Node;
 use kube::Client;
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 use tracing::{info, instrument};
 use vramshare_shared::{
     Settings,
@@ -19,7 +18,7 @@ use vramshare_shared::{
         warn_of_new_request, warn_of_preemption,
     },
     api::ticket,
-    cluster::{Cluster, Edit, Outcome},
+    cluster::{Edit, Outcome},
     request::Denial,
     text::shorten,
 };
@@ -34,10 +33,6 @@ use crate::{cache::Cache, ledger_writer::LedgerWriter, metrics::Metrics};
 const DEADLINE: Duration = Duration::from_secs(5);
 /// For each of the two requests that a second look at a pod may need.
 const SECOND_LOOK: Duration = Duration::from_secs(2);
-/// The API server waits 2 s for the answer about a bind.
-const BIND_PATIENCE: Duration = Duration::from_secs(1);
-const LIVE_READ: Duration = Duration::from_millis(500);
-const BIND_POLL: Duration = Duration::from_millis(15);
 
 pub struct Reviewer {
     pub client: Client,
@@ -121,37 +116,6 @@ impl Reviewer {
         }
     }
 
-    /// A denial costs the pod the scheduler's backoff, and most causes pass within moments, so it waits for that first.
-    #[instrument(name = "review", skip_all, fields(uid = ?shorten(&review.uid, 36)))]
-    pub async fn check_binding(&self, review: &Review) -> Verdict {
-        let text = |path| review.object.pointer(path).and_then(Value::as_str).unwrap_or_default();
-        let (uid, node, deadline) =
-            (text("/metadata/uid"), text("/target/name"), Instant::now() + BIND_PATIENCE);
-        // The scheduler can be quicker than our watch, and a pod that the index lacks would pass unchecked.
-        let is_unseen = |cluster: &Cluster| {
-            cluster.pods().get(uid).is_none() && cluster.node(node).is_some_and(|node| node.ledger.is_some())
-        };
-        while self.cache.read(is_unseen) && Instant::now() < deadline {
-            sleep(BIND_POLL).await;
-        }
-        // After an outage our copy of the Node may be as old as the scheduler's. If the read fails, it has to do.
-        let is_sharing = |cluster: &Cluster| cluster.pods().get(uid).is_some_and(|pod| pod.sharing.is_some());
-        if self.cache.nodes_are_stale()
-            && self.cache.read(|cluster| is_sharing(cluster) || is_unseen(cluster))
-        {
-            timeout(LIVE_READ, self.cache.refresh::<Node>(&self.client, node)).await.ok();
-        }
-        while let Err(denial) = self.cache.read(|cluster| self.binds.allow(cluster, uid, node)) {
-            if Instant::now() >= deadline {
-                let (namespace, pod) = (shorten(&review.namespace, 63), shorten(review.name(), 253));
-                info!(?namespace, ?pod, %denial, "denied a bind");
-                return Verdict::Deny(denial);
-            }
-            sleep(BIND_POLL).await;
-        }
-        Verdict::warn(Vec::new())
-    }
-
     /// For pods that ask for no share. They may have asked in a spelling that is off.
     pub fn without_share(&self, review: &Review) -> Verdict {
         let mut object = review.object.clone();
@@ -217,49 +181,4 @@ fn template(workload: &Value) -> Option<Value> {
     let paths = ["/spec/template", "/spec/jobTemplate/spec/template"];
     let template = paths.into_iter().find_map(|path| workload.pointer(path))?;
     Some(json!({"metadata": template.get("metadata").unwrap_or(&json!({})), "spec": template.get("spec")?}))
-}
-
-#[cfg(test)]
-mod tests {
-    use vramshare_shared::cluster::PodFacts;
-
-    use super::*;
-    use crate::testing::{client, reply};
-
-    fn review(object: Value) -> Review {
-        serde_json::from_value(
-            json!({"uid": "r", "namespace": "ns", "operation": "CREATE", "object": object}),
-        )
-        .unwrap()
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn while_the_watch_of_nodes_is_broken_a_bind_to_a_deleted_node_is_denied() {
-        let client = client(|_, _| std::future::ready(reply(404, "NotFound")));
-        let (cache, metrics) = (Arc::new(Cache::default()), Arc::new(Metrics::new()));
-        let ledgers = LedgerWriter::new(client.clone(), cache.clone(), metrics.clone());
-        let reviewer = Reviewer {
-            client,
-            cache,
-            ledgers,
-            binds: Binds::default(),
-            settings: Settings::default(),
-            metrics,
-        };
-        let container = json!({"name": "main", "resources": {"limits": {"vramshare.io/gpu-mem": "1Gi"}}});
-        let pod = json!({"metadata": {"name": "p", "namespace": "ns", "uid": "p"}, "spec": {"containers": [container]}});
-        let Verdict::Allow { object: Some(pod), .. } = reviewer.mutate(&review(pod)).await else {
-            panic!("the pod was not admitted");
-        };
-        reviewer.cache.update(|cluster| {
-            cluster.apply_pod(PodFacts::of(&serde_json::from_value(pod).unwrap()));
-            cluster.apply_node(&serde_json::from_value(json!({"metadata": {"name": "a"}})).unwrap());
-        });
-
-        let bind = review(json!({"metadata": {"uid": "p"}, "target": {"name": "a"}}));
-        assert!(matches!(reviewer.check_binding(&bind).await, Verdict::Allow { .. }));
-        reviewer.cache.note_failure_of_nodes();
-        let verdict = reviewer.check_binding(&bind).await;
-        assert!(matches!(&verdict, Verdict::Deny(denial) if denial.0.contains("is gone")), "{verdict:?}");
-    }
 }

@@ -21,7 +21,7 @@ use k8s_openapi::api::{
 };
 use kube::{Api, Client, Resource, runtime::watcher::Event};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tracing::info;
 use vramshare_runtime::{Interrupted, Selector};
 use vramshare_shared::{
@@ -38,7 +38,7 @@ const KINDS: usize = 11;
 #[derive(Default)]
 pub struct Cache {
     cluster: Mutex<Cluster>,
-    changed: Notify,
+    changes: watch::Sender<()>,
     kinds_synced: watch::Sender<usize>,
     outage: Mutex<Outage>,
     nodes_are_stale: AtomicBool,
@@ -49,10 +49,10 @@ impl Cache {
         read(&self.cluster.lock())
     }
 
-    /// Changes the index and wakes the reconciler.
+    /// Changes the index and wakes those that wait for a change.
     pub fn update<T>(&self, update: impl FnOnce(&mut Cluster) -> T) -> T {
         let result = self.update_quietly(update);
-        self.changed.notify_one();
+        self.changes.send_replace(());
         result
     }
 
@@ -60,8 +60,8 @@ impl Cache {
         update(&mut self.cluster.lock())
     }
 
-    pub async fn changed(&self) {
-        self.changed.notified().await;
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
     }
 
     /// Returns once every kind has been listed.

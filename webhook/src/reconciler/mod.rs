@@ -68,7 +68,9 @@ impl Reconciler {
         metrics.leader.set(1);
         let _leading = Leading(metrics);
         let (mut planner, mut lanes) = (Planner::default(), Lanes::new(self.performer.clone()));
+        let mut changes = cache.changes();
         for number in 1u64.. {
+            changes.mark_unchanged();
             // Before the snapshot, which then has what these actions wrote.
             lanes.collect_finished();
             planner.set_outage(cache.outage());
@@ -88,7 +90,7 @@ impl Reconciler {
 
             let pause = MIN_PAUSE.max(took * PAUSE_PER_PASS).min(TICK);
             sleep(pause).await;
-            timeout(TICK - pause, cache.changed()).await.ok();
+            timeout(TICK - pause, changes.changed()).await.ok();
         }
     }
 

@@ -5,7 +5,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib,
-    api::{Condition, ConditionReason, GpuNode, PodRef, Reservation, Violation, ViolationKind},
+    api::{Condition, ConditionReason, GpuNode, PodRef, Reservation, Shares, Violation, ViolationKind},
     cluster::PodFacts,
     enforcement::Enforcement,
     plan::{Notice, PodPatch},
@@ -43,14 +43,17 @@ fn pod(name: &str) -> Arc<PodFacts> {
 
 /// Puts the pod on a node of its own, over its share or within it.
 fn run(cache: &Cache, name: &str, is_over: bool) {
-    let mut held = Reservation::new(name, "ns", [("GPU-a".into(), Mib::gib(1))].into(), Timestamp::now());
+    let mut held =
+        Reservation::new(name, "ns", Shares::from_iter([("GPU-a".into(), Mib::gib(1))]), Timestamp::now());
     held.pod = Some(PodRef { name: name.into(), uid: name.into() });
-    held.violation = is_over.then(|| Violation {
-        kind: ViolationKind::OverShare,
-        card: "GPU-a".into(),
-        used_mib: Mib::gib(2),
-        seen_at: MicroTime(Timestamp::now()),
-    });
+    held.violation = is_over
+        .then(|| Violation {
+            kind: ViolationKind::OverShare,
+            card: "GPU-a".into(),
+            used_mib: Mib::gib(2),
+            seen_at: MicroTime(Timestamp::now()),
+        })
+        .map(Box::new);
     let mut ledger = GpuNode::new(name, Default::default());
     ledger.spec.reservations.push(held);
     cache.update(|cluster| {

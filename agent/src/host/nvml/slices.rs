@@ -28,7 +28,7 @@ pub fn of<'a>(device: &Device<'a>, parent: &Card) -> Vec<(Device<'a>, Card, Mib)
         let card = Card {
             uuid: handle.uuid().ok()?,
             model: format!("{} MIG {profile}", parent.model),
-            slice: Some(Slice { parent: parent.uuid.clone(), index, profile, part, caps }),
+            slice: Some(Box::new(Slice { parent: parent.uuid.clone(), index, profile, part, caps })),
             total_mib: Mib::from_bytes_down(memory.total),
             capacity_mib: Mib::from_bytes_down(memory.total.saturating_sub(memory.reserved)),
             ..parent.clone()

@@ -20,7 +20,7 @@ use crate::{
     Settings,
     api::{Condition, ConditionReason, Policy},
     cluster::{Cluster, Edit, PodFacts},
-    placement::Picker,
+    placement::{ClosedNodes, Picker, Refused},
     queue::{Victims, Waiters, forming_group, half_evicted_groups},
     steering::Mover,
     text::shorten,
@@ -56,6 +56,7 @@ struct Round<'a> {
     served: Served,
     /// The answers for shapes that did not fit. Room only shrinks during a round.
     refused_shapes: HashMap<u64, Condition>,
+    closed_nodes: ClosedNodes,
     /// The victims of the pods that have had their turn.
     doomed: Victims,
     /// The namespaces in which a pod has found that no more cards may drain, so that none behind it goes first.
@@ -87,7 +88,7 @@ impl Queue {
                 && pod.id().is_some_and(|id| !in_doubt.contains(id))
         };
         let pods: Vec<_> = cluster.pods().unbound().filter(is_served).cloned().collect();
-        let (served, refused_shapes, doomed, at_limit, lowest_priority) = Default::default();
+        let (served, refused_shapes, closed_nodes, doomed, at_limit, lowest_priority) = Default::default();
         let mut round = Round {
             queue: self,
             cluster,
@@ -96,6 +97,7 @@ impl Queue {
             now,
             served,
             refused_shapes,
+            closed_nodes,
             doomed,
             at_limit,
             lowest_priority,
@@ -185,24 +187,24 @@ impl Round<'_> {
         let policy = policy
             .or(pod.sharing.as_ref().and_then(|sharing| sharing.request.policy))
             .unwrap_or(self.settings.policy);
-        let refusal = loop {
-            let picker = Picker::new(self.cluster, pod, self.now);
-            let picker = picker.map(|picker| picker.avoiding(avoid.iter().map(|(node, _)| node.as_str())));
-            if let Some(placement) = picker.as_ref().and_then(|picker| picker.pick_by(policy, None)) {
+        let Refused { summary, claimed } = loop {
+            let picker = Picker::new(self.cluster, pod, self.now)
+                .ok_or_else(|| Condition::new(ConditionReason::NoSuitableNode, ""))?
+                .avoiding(avoid.iter().map(|(node, _)| node.as_str()));
+            if let Some(refused) = self.closed_nodes.known(&picker) {
+                break refused;
+            }
+            if let Some(placement) = picker.pick_by(policy, None) {
                 let edit = self.cluster.hold(pod, &placement, self.now);
                 return Ok((placement.node, edit));
             }
             if avoid.last().is_none_or(|(_, setback)| setback.until > self.now) {
-                break picker.map(|picker| picker.refusal().for_tenant(&pod.namespace));
+                break self.closed_nodes.learn(&picker);
             }
             avoid.pop();
         };
-        let claimed = refusal.iter().flat_map(|it| &it.nodes).filter(|(_, why)| why.is_claimed());
-        self.served.blocking.extend(claimed.map(|(node, _)| node.clone()));
-        let why = Condition {
-            reason: refusal.as_ref().map_or(ConditionReason::NoSuitableNode, |refusal| refusal.code()),
-            message: refusal.map(|refusal| shorten(&refusal.to_string(), 900)).unwrap_or_default(),
-        };
+        self.served.blocking.extend(claimed);
+        let why = Condition { reason: summary.code(), message: shorten(&summary.to_string(), 900) };
         self.refused_shapes.extend(shape.map(|shape| (shape, why.clone())));
         Err(why)
     }

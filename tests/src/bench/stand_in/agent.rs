@@ -45,10 +45,12 @@ impl Agent {
             reports_xids: true,
             reading: None,
         };
+        // As the agent cuts it, so that the stored time equals this one.
+        let at = Timestamp::from_second(Timestamp::now().as_second())?;
         state.update(|state| {
             state.observe_node(Some(&fleet::node(node, Kind::Sharing)), Timestamp::now());
             state.survey = Some(Survey { cards: cards.iter().map(sighting).collect(), ..Default::default() });
-            state.plugin = PluginState::Registered { at: Timestamp::now(), cards: state.card_sizes() };
+            state.plugin = PluginState::Registered { at, cards: state.card_sizes() };
             state.listed.fill(true);
         });
         let events = Events::new(client.clone(), "vramshare-agent", &node.name, "Share");

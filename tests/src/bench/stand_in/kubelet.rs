@@ -39,7 +39,7 @@ impl Kubelet {
                 tokio::spawn(async move {
                     let written = match admitted {
                         Ok(()) if is_ending => end(&pods, &pod).await,
-                        Ok(()) => report(&pods, &pod, running()).await,
+                        Ok(()) => report_running(&pods, &pod.name_any()).await,
                         refused => refused,
                     };
                     // The pod then never runs, which fails the benchmark.
@@ -59,20 +59,20 @@ impl Kubelet {
     }
 }
 
-fn running() -> Value {
+pub async fn report_running(pods: &Api<PartialObjectMeta<Pod>>, name: &str) -> Result<()> {
     let now = Time(Timestamp::now());
     let conditions = ["Initialized", "ContainersReady", "Ready"]
         .map(|kind| json!({"type": kind, "status": "True", "lastTransitionTime": now}));
-    json!({"phase": "Running", "startTime": now, "conditions": conditions})
+    report(pods, name, json!({"phase": "Running", "startTime": now, "conditions": conditions})).await
 }
 
-async fn report(pods: &Api<PartialObjectMeta<Pod>>, pod: &Pod, status: Value) -> Result<()> {
-    let patch = Patch::Strategic(json!({"metadata": {"uid": pod.uid()}, "status": status}));
-    Ok(pods.patch_status(&pod.name_any(), &PatchParams::default(), &patch).await.map(drop)?)
+async fn report(pods: &Api<PartialObjectMeta<Pod>>, name: &str, status: Value) -> Result<()> {
+    let patch = Patch::Strategic(json!({"status": status}));
+    Ok(pods.patch_status(name, &PatchParams::default(), &patch).await.map(drop)?)
 }
 
 async fn end(pods: &Api<PartialObjectMeta<Pod>>, pod: &Pod) -> Result<()> {
-    report(pods, pod, json!({"phase": "Succeeded"})).await?;
+    report(pods, &pod.name_any(), json!({"phase": "Succeeded"})).await?;
     // The controller manager collects a finished pod too.
     match pods.delete(&pod.name_any(), &DeleteParams::default().grace_period(0)).await {
         Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),

@@ -19,6 +19,7 @@ use vramshare_shared::api::{Decoded, GpuNode};
 
 use self::agent::Agent;
 use self::kubelet::Kubelet;
+pub use self::kubelet::report_running;
 use super::fleet;
 use super::load::{BOUND, Kind};
 use crate::{Cluster, PodExt};
