@@ -80,12 +80,12 @@ pub async fn start(options: Options, client: kube::Client, namespace: &str) -> R
 
 /// The cryptography of every TLS server.
 ///
-/// The API server opens a connection for each review in flight, and keeps only 25. With the libraries' first choice, P-384,
-/// the handshakes of a burst take a seventh of its CPU time.
+/// The API server opens a connection for each review in flight, and keeps only 25. rustls chooses P-384 wherever it may,
+/// and the handshakes of a burst then take a seventh of the API server's CPU time.
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but it is the provider that kube uses")]
 pub fn provider() -> rustls::crypto::CryptoProvider {
     use rustls::crypto::ring::{default_provider, kx_group};
-    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1];
     rustls::crypto::CryptoProvider { kx_groups, ..default_provider() }
 }
 

@@ -30,7 +30,7 @@ const ATTEMPTS: usize = 6;
 /// A burst begins when this many edits are open at once, and lasts for this long after they last were.
 const BURST_EDITS: usize = 4;
 const BURST_LASTS: Duration = Duration::from_secs(1);
-const GATHERING: Duration = Duration::from_millis(100);
+const GATHERING: Duration = Duration::from_millis(180);
 
 type Queue = Vec<(Edit, oneshot::Sender<Outcome>)>;
 

@@ -31,7 +31,9 @@ use super::{Review, Reviewer, Verdict};
 const PATIENCE: Duration = Duration::from_secs(1);
 const LIVE_READ: Duration = Duration::from_millis(500);
 const UNSEEN_POLL: Duration = Duration::from_millis(15);
-/// The first bind in a node's line looks again at each change of the cluster, and the others this often.
+/// The first bind in a node's line looks again when the cluster changes, but no more often than this.
+const REST: Duration = Duration::from_millis(5);
+/// The others look this often.
 const POLL: Duration = Duration::from_millis(250);
 /// A bind that has not shown by then has failed.
 const KEPT: Duration = Duration::from_secs(2);
@@ -116,7 +118,7 @@ impl Reviewer {
             }
             tokio::select! {
                 place = &mut turn, if first.is_none() => first = Some(place),
-                _ = changes.changed(), if first.is_some() => {}
+                _ = async { sleep(REST).await; changes.changed().await }, if first.is_some() => {}
                 () = sleep_until(deadline.min(Instant::now() + POLL)) => {}
             }
         }
