@@ -13,8 +13,8 @@ use super::{Figure, Options, Row, process};
 use crate::host::process::step;
 use crate::{Cluster, PodExt, SYSTEM_NAMESPACE, Signal};
 
-/// Nodes, and the turns of each command.
-const SIZES: [(usize, usize); 3] = [(20, 5), (1000, 5), (5000, 1)];
+/// Nodes, and the turns of each command. `simulate` takes at most 5,000, with those that it adds.
+const SIZES: [(usize, usize); 3] = [(20, 5), (1000, 5), (4990, 1)];
 /// The arguments of each, some text that it must print, and whether it is to be as quick as the baseline.
 const BASELINE: (&str, &str, bool) = ("get pods -A", "waiter-1", false);
 const COMMANDS: [(&str, &str, bool); 10] = [
