@@ -459,6 +459,7 @@ spec:
           args:
             - --listen=0.0.0.0:8443
             - --http-listen=0.0.0.0:8080
+            - --replicas=2
             - --scheduler-name=default-scheduler
             - --aliyun-unit=GiB
             - --policy=fragmentation

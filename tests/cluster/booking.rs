@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
+use k8s_openapi::api::{
+    admissionregistration::v1::MutatingWebhookConfiguration,
+    core::v1::{Pod, ResourceQuota},
+};
 use kube::{
     ResourceExt,
     api::{Patch, PostParams},
@@ -246,6 +249,14 @@ async fn a_bind_behind_four_others_waits_in_the_second_hook_and_goes_on_when_the
 
     namespace.create(&sized("fifth", 1)).await?;
     namespace.wait_for_event("fifth", "\"queued-bindings.vramshare.io\" denied the request: node").await?;
+
+    // During a rollback, these replicas answer the hooks of a release that has no second one.
+    let hooks = cluster.api::<MutatingWebhookConfiguration>();
+    let mut configuration = hooks.get("vramshare").await?;
+    configuration.webhooks.iter_mut().for_each(|all| all.retain(|hook| !hook.name.starts_with("queued-")));
+    hooks.replace("vramshare", &Default::default(), &configuration).await?;
+    namespace.wait_for_event("fifth", "NodeStillTakingOnOtherPods").await?;
+
     report("a", json!({"startTime": "2020-01-01T00:00:00Z"})).await?;
     namespace.wait_for_pod("fifth", "be bound", is_bound).await.map(drop)
 }

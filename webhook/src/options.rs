@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, num::NonZeroUsize};
 
 use anyhow::{anyhow, ensure};
 use clap::Parser;
@@ -37,6 +37,9 @@ pub struct Options {
     /// How long to go on serving after SIGTERM, while the API server learns that this replica is leaving.
     #[arg(long, default_value_t = 5)]
     pub drain_seconds: u64,
+    /// How many replicas there are. They divide the limits on binds among them.
+    #[arg(long, default_value = "2")]
+    pub replicas: NonZeroUsize,
 
     /// The scheduler for sharing pods that name none, the default one or a legacy one.
     #[arg(long, default_value = "default-scheduler")]

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use crate::{
-    admission::Reviewer,
+    admission::{Binds, Reviewer},
     cache::Cache,
     ledger_writer::LedgerWriter,
     metrics::Metrics,
@@ -64,7 +64,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         client: client.clone(),
         cache: cache.clone(),
         ledgers: ledgers.clone(),
-        binds: Default::default(),
+        binds: Binds::new(options.replicas.get()),
         settings: options.settings(),
         metrics: metrics.clone(),
     };

@@ -1,6 +1,6 @@
 //! Whether a pod that the kubelet asks about may start, on which cards, and when the kubelet may go on.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use itertools::Itertools;
 use jiff::Timestamp;
@@ -72,9 +72,9 @@ pub fn expects_company(state: &State, arrival: &Arrival, now: Timestamp) -> bool
     let is_due = |held: &&Reservation| {
         !held.is_started() && !held.is_withdrawn() && now.duration_since(held.at.0) < LATE
     };
-    let is_here = |held: &&Reservation| state.pods.iter().any(|pod| pod.id() == Some(&held.id));
-    let due = spec.reservations.iter().filter(is_due);
-    due.clone().filter(is_here).count() < due.count().min(ON_THEIR_WAY)
+    let due: HashSet<_> = spec.reservations.iter().filter(is_due).map(|held| held.id.as_str()).collect();
+    let here = state.pods.iter().filter(|pod| pod.id().is_some_and(|id| due.contains(id)));
+    here.count() < due.len().min(ON_THEIR_WAY)
 }
 
 /// The cards of a reservation, unless one has left the node.

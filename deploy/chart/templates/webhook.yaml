@@ -46,6 +46,7 @@ spec:
           args:
             - --listen=0.0.0.0:{{ $webhook.port }}
             - --http-listen=0.0.0.0:{{ $webhook.httpPort }}
+            - --replicas={{ $webhook.replicas }}
             - --scheduler-name={{ .Values.schedulerName }}
             {{- range .Values.legacySchedulerNames }}
             - --legacy-scheduler-name={{ . }}

@@ -135,7 +135,7 @@ impl Reason {
         matches!(self, Self::Claimed(_) | Self::BeingEmptied)
     }
 
-    pub(super) fn hide_others(&mut self, namespace: &str) {
+    pub(crate) fn hide_others(&mut self, namespace: &str) {
         if matches!(self, Self::Claimed(pod) if pod.split('/').next() != Some(namespace)) {
             *self = Self::Claimed(String::new());
         }

@@ -92,8 +92,11 @@ pub struct Refused {
 impl ClosedNodes {
     /// `None` if the pod may fit.
     pub fn known(&self, picker: &Picker<'_>) -> Option<Refused> {
+        if self.0.is_empty() {
+            return None;
+        }
         let sifted = self.0.get(&key(picker)?)?;
-        sifted.open_nodes(picker).all(|node| picker.check(node).is_err()).then(|| sifted.refuse(picker))
+        Some(sifted.refuse(picker, sifted.reasons(picker).collect::<Option<Vec<_>>>()?))
     }
 
     /// For a pod that has found no place.
@@ -105,21 +108,29 @@ impl ClosedNodes {
                 Err(reason) => sifted.closed.add(&node.name, reason),
             }
         }
-        let refused = sifted.refuse(picker);
+        let refused = sifted.refuse(picker, sifted.reasons(picker).flatten());
         self.0.extend(key(picker).map(|key| (key, sifted)));
         refused
     }
 }
 
 impl Sifted {
-    fn open_nodes<'a>(&'a self, picker: &'a Picker<'_>) -> impl Iterator<Item = &'a NodeState> {
-        self.open.iter().filter_map(|name| picker.cluster.node(name))
+    /// For each open node, why the pod does not fit there, or `None` if it does.
+    fn reasons<'a>(
+        &'a self,
+        picker: &'a Picker<'_>,
+    ) -> impl Iterator<Item = Option<(&'a NodeState, Reason)>> {
+        let nodes = self.open.iter().filter_map(|name| picker.cluster.node(name));
+        nodes.map(|node| Some((node, picker.check(node).err()?)))
     }
 
-    fn refuse(&self, picker: &Picker<'_>) -> Refused {
+    fn refuse<'a>(
+        &self,
+        picker: &Picker<'_>,
+        reasons: impl IntoIterator<Item = (&'a NodeState, Reason)>,
+    ) -> Refused {
         let mut refused = Refused { summary: self.closed.clone(), claimed: Vec::new() };
-        for node in self.open_nodes(picker) {
-            let Err(mut reason) = picker.check(node) else { continue };
+        for (node, mut reason) in reasons {
             refused.claimed.extend(reason.is_claimed().then(|| node.name.clone()));
             reason.hide_others(&picker.pod.namespace);
             refused.summary.add(&node.name, reason);

@@ -68,8 +68,10 @@ impl Obstacle {
                 "a disruption budget of another namespace does not allow it".into()
             }
             Self::Group(_) => "a victim's group has a member that it does not outrank".into(),
-            Self::Node(node, Reason::Claimed(pod)) if is_foreign(pod) => {
-                Self::Node(node.clone(), Reason::Claimed(String::new())).to_string()
+            Self::Node(node, reason) => {
+                let mut reason = reason.clone();
+                reason.hide_others(namespace);
+                Self::Node(node.clone(), reason).to_string()
             }
             _ => self.to_string(),
         }

@@ -16,7 +16,7 @@ use crate::{
     text::quote,
 };
 
-/// One more can join them, if two replicas decide at once.
+/// One more can join them for each further replica, if all decide at once.
 pub const ON_THEIR_WAY: usize = 4;
 
 /// Why the pod with this UID would fail on the node now. A pod or a ledger that the index lacks is left to the agent,
@@ -72,15 +72,22 @@ pub enum Crowding {
 impl Crowding {
     /// If an agent or its kubelet dies, every pod on its way there fails, so only a few are sent at once. `sent` are the UIDs
     /// of pods whose binds there this replica has just allowed.
-    pub fn of(cluster: &Cluster, uid: &str, node: &str, sent: &[&str], now: Timestamp) -> Option<Self> {
+    pub fn of(
+        cluster: &Cluster,
+        uid: &str,
+        node: &str,
+        sent: &[&str],
+        replicas: usize,
+        now: Timestamp,
+    ) -> Option<Self> {
         let (id, node) = (cluster.pods().get(uid)?.id()?, cluster.node(node)?);
         let spec = node.spec().filter(|spec| spec.agent.registered_at.is_some())?;
         // A started reservation says nothing here: the agent starts those of all queued pods with the first.
         let mut bound = node.bound.values().filter_map(|pod| pod.awaits_kubelet_since);
         let others = sent.iter().filter(|other| **other != uid).filter_map(|other| cluster.pods().get(other));
         let binding = others.filter(|pod| pod.unbound().is_some()).count();
-        // The other replica may be sending as many.
-        if bound.clone().count() + 2 * (binding + 1) <= ON_THEIR_WAY + 1 {
+        // Each other replica may be sending as many.
+        if bound.clone().count() + replicas * binding < ON_THEIR_WAY {
             return None;
         }
         let is_passing = bound.all(|since| now.duration_since(since) < TAKING_ON)

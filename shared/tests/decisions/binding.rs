@@ -123,12 +123,16 @@ fn four_pods_at_most_are_on_their_way_to_an_agent() {
         cluster.apply_pod(pod(name, 1, json!({"spec": {"nodeName": "a"}, "status": status})))
     };
     let is_denied =
-        |cluster: &Cluster, sent: &[&str]| Crowding::of(cluster, "reserved", "a", sent, at(1)).is_some();
+        |cluster: &Cluster, sent: &[&str]| Crowding::of(cluster, "reserved", "a", sent, 2, at(1)).is_some();
     // The kubelet has not taken `runs` on either, though its reservation is started.
     assert!(
         !is_denied(&cluster, &["small"]) && is_denied(&cluster, &["small", "large"]),
         "half of four places"
     );
+    let is_denied_among =
+        |replicas, sent| Crowding::of(&cluster, "reserved", "a", sent, replicas, at(1)).is_some();
+    assert!(is_denied_among(3, &["small"]) && !is_denied_among(3, &[]), "a third of them");
+    assert!(!is_denied_among(1, &["small", "large"]), "all of them");
     ["x", "y"].into_iter().for_each(|name| bind(&mut cluster, name, json!({})));
     assert!(!is_denied(&cluster, &["x", "y", "reserved"]));
     assert!(is_denied(&cluster, &["small"]), "the last bind has yet to show");
@@ -137,7 +141,7 @@ fn four_pods_at_most_are_on_their_way_to_an_agent() {
     assert!(is_denied(&cluster, &[]));
     let bound_at = cluster.pods().get("z").unwrap().awaits_kubelet_since.unwrap();
     let crowding = |cluster: &Cluster, seconds| {
-        Crowding::of(cluster, "reserved", "a", &[], bound_at + std::time::Duration::from_secs(seconds))
+        Crowding::of(cluster, "reserved", "a", &[], 2, bound_at + std::time::Duration::from_secs(seconds))
     };
     assert_eq!([4, 5].map(|at| crowding(&cluster, at)), [Crowding::Passing, Crowding::Lasting].map(Some));
     let (mut withdrawing, mut stored) = (cluster.clone(), cluster.node("a").unwrap().ledger.clone().unwrap());

@@ -2,7 +2,7 @@
 //!
 //! A denial costs the pod the scheduler's backoff, and the API server two writes. Most causes pass within moments, so a
 //! bind waits for that first. Two hooks share the wait. The first sees every bind, and so must be short and fail open. It
-//! labels a bind that is only waiting for its turn. The second sees just those, and so can be long and fail closed.
+//! marks a bind that is only waiting for its turn. The second sees just those, and so can be long and fail closed.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -15,7 +15,10 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::{
+    sync::{OwnedMutexGuard, Semaphore},
+    time::{Instant, sleep, sleep_until, timeout},
+};
 use tracing::{info, instrument};
 use vramshare_shared::{
     cluster::Cluster,
@@ -37,9 +40,15 @@ const REST: Duration = Duration::from_millis(5);
 const POLL: Duration = Duration::from_millis(250);
 /// A bind that has not shown by then has failed.
 const KEPT: Duration = Duration::from_secs(2);
+/// How many binds all replicas together hold in the second hook. Each takes one of the scheduler's seats in the API server's
+/// priority and fairness, which are about 100 by default.
+const HELD: usize = 48;
+/// The API server refuses a Binding with this kind of target, so a marked bind fails where the second hook is missing.
+const QUEUED_KIND: &str = "NodeStillTakingOnOtherPods";
 
-#[derive(Default)]
 pub struct Binds {
+    replicas: usize,
+    seats: Semaphore,
     /// Those that this replica has just allowed, and that its cache may not show yet: when, on which node, and the pod's UID.
     sent: Mutex<VecDeque<(Instant, String, String)>>,
     /// By node. The first bind in line holds the lock.
@@ -52,6 +61,11 @@ enum Obstacle {
 }
 
 impl Binds {
+    pub fn new(replicas: usize) -> Self {
+        let seats = Semaphore::new(HELD.div_ceil(replicas));
+        Self { replicas, seats, sent: Mutex::default(), lines: Mutex::default() }
+    }
+
     /// Notes the bind unless something is in its way.
     fn allow(&self, cluster: &Cluster, uid: &str, node: &str) -> Result<(), Obstacle> {
         let (mut recent, now) = (self.sent.lock(), Timestamp::now());
@@ -59,15 +73,20 @@ impl Binds {
         let sent: Vec<_> =
             recent.iter().filter(|(_, to, _)| to == node).map(|(.., uid)| uid.as_str()).collect();
         deny_binding(cluster, uid, node, now).map(Obstacle::Denied).map_or(Ok(()), Err)?;
-        Crowding::of(cluster, uid, node, &sent, now).map(Obstacle::Crowded).map_or(Ok(()), Err)?;
+        Crowding::of(cluster, uid, node, &sent, self.replicas, now)
+            .map(Obstacle::Crowded)
+            .map_or(Ok(()), Err)?;
         recent.push_back((Instant::now(), node.to_owned(), uid.to_owned()));
         Ok(())
     }
 
-    fn line(&self, node: &str) -> Arc<tokio::sync::Mutex<()>> {
-        let mut lines = self.lines.lock();
-        lines.retain(|_, line| Arc::strong_count(line) > 1);
-        lines.entry(node.to_owned()).or_default().clone()
+    async fn become_first(&self, node: &str) -> OwnedMutexGuard<()> {
+        let line = {
+            let mut lines = self.lines.lock();
+            lines.retain(|_, line| Arc::strong_count(line) > 1);
+            lines.entry(node.to_owned()).or_default().clone()
+        };
+        line.lock_owned().await
     }
 }
 
@@ -80,19 +99,23 @@ impl Reviewer {
             Err(Obstacle::Crowded(Crowding::Passing)) => {
                 let mut object = review.object.clone();
                 object["metadata"]["labels"][label::QUEUED] = "true".into();
+                object["target"]["kind"] = QUEUED_KIND.into();
                 Verdict::Allow { object: Some(object), warnings: Vec::new() }
             }
             Err(obstacle) => deny(review, obstacle),
         }
     }
 
-    /// The second hook. It takes the label off again, since Kubernetes copies a Binding's labels to the pod.
+    /// The second hook. It takes the marks off again, the label too, since Kubernetes copies a Binding's labels to the pod.
     #[instrument(name = "review", skip_all, fields(uid = ?shorten(&review.uid, 36)))]
     pub async fn queue_binding(&self, review: &Review) -> Verdict {
-        if let Err(obstacle) = self.wait_for_turn(review, BIND_QUEUED.unsigned_abs()).await {
+        let seat = self.binds.seats.try_acquire();
+        let in_line = if seat.is_ok() { BIND_QUEUED.unsigned_abs() } else { Duration::ZERO };
+        if let Err(obstacle) = self.wait_for_turn(review, in_line).await {
             return deny(review, obstacle);
         }
         let mut object = review.object.clone();
+        object["target"]["kind"] = "Node".into();
         object
             .pointer_mut("/metadata/labels")
             .and_then(Value::as_object_mut)
@@ -105,7 +128,7 @@ impl Reviewer {
         let ([uid, node], began) = (subject(review), Instant::now());
         self.catch_up(uid, node, began + PATIENCE).await;
         let (mut changes, mut first) = (self.cache.changes(), None);
-        let mut turn = pin!(self.binds.line(node).lock_owned());
+        let mut turn = pin!(self.binds.become_first(node));
         loop {
             changes.mark_unchanged();
             let Err(obstacle) = self.cache.read(|cluster| self.binds.allow(cluster, uid, node)) else {

@@ -39,7 +39,7 @@ fn reviewer() -> Reviewer {
         (0..12).for_each(|number| cluster.apply_pod(pod(number)));
     });
     let ledgers = LedgerWriter::new(client.clone(), cache.clone(), metrics.clone());
-    Reviewer { client, cache, ledgers, binds: Binds::default(), settings: Settings::default(), metrics }
+    Reviewer { client, cache, ledgers, binds: Binds::new(2), settings: Settings::default(), metrics }
 }
 
 fn review(object: Value) -> Review {
@@ -64,10 +64,13 @@ async fn binds_take_turns_at_a_slow_kubelet_and_none_is_denied_or_keeps_the_labe
         let mut verdict = reviewer.check_binding(&binding(number)).await;
         if let Verdict::Allow { object: Some(object), .. } = verdict {
             assert_eq!(object["metadata"]["labels"][label::QUEUED], "true");
+            assert_ne!(object["target"]["kind"], "Node");
             verdict = reviewer.queue_binding(&review(object)).await;
         }
         let Verdict::Allow { object, .. } = verdict else { panic!("{verdict:?}") };
-        assert!(object.is_none_or(|object| object["metadata"]["labels"] == json!({})));
+        assert!(object.is_none_or(
+            |object| object["metadata"]["labels"] == json!({}) && object["target"]["kind"] == "Node"
+        ));
         let bound_after = began.elapsed();
         show_bound(&reviewer, number, Some(Timestamp::now()));
         sleep(Duration::from_millis(1200)).await;
@@ -92,6 +95,19 @@ async fn neither_hook_holds_a_bind_behind_a_kubelet_that_has_stopped() {
         );
     }
     assert_eq!(began.elapsed(), PATIENCE);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_holds_only_its_part_of_the_schedulers_seats() {
+    let (reviewer, began) = (reviewer(), Instant::now());
+    (0..4).for_each(|number| show_bound(&reviewer, number, Some(Timestamp::now())));
+    let next = binding(4);
+    let held_for = async |_| {
+        assert!(matches!(reviewer.queue_binding(&next).await, Verdict::Deny(_)));
+        began.elapsed()
+    };
+    let times = join_all((0..30).map(held_for)).await;
+    assert_eq!(times.iter().filter(|time| !time.is_zero()).count(), HELD / 2);
 }
 
 #[tokio::test(start_paused = true)]

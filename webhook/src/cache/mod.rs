@@ -19,7 +19,7 @@ use k8s_openapi::api::{
     scheduling::v1::PriorityClass,
     storage::v1::StorageClass,
 };
-use kube::{Api, Client, Resource, runtime::watcher::Event};
+use kube::{Api, Client, Resource, api::ListParams, runtime::watcher::Event};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tracing::info;
@@ -161,7 +161,8 @@ impl Cache {
         };
         // Another kind can fail by itself, which says nothing of the kubelets' watches.
         let is_node = K::kind(&()) == Node::kind(&());
-        vramshare_runtime::watch(api, Selector::All, 50, |event| {
+        let page_size = page_size(&api).await;
+        vramshare_runtime::watch(api, Selector::All, page_size, |event| {
             let is_current = matches!(event, Ok(Event::Apply(_) | Event::Delete(_) | Event::InitDone));
             if is_node && event.is_err() {
                 self.note_failure_of_nodes();
@@ -178,6 +179,14 @@ impl Cache {
         self.outage.lock().note_failure(Timestamp::now());
         self.nodes_are_stale.store(true, Ordering::Relaxed);
     }
+}
+
+/// Small pages bound the memory of a list, but each costs the API server a pass over the rest of it. So a long list gets longer pages.
+async fn page_size<K: Indexed>(api: &Api<Decoded<K>>) -> u32 {
+    const PAGES: i64 = 200;
+    let first = api.list_metadata(&ListParams::default().limit(1)).await;
+    let objects = first.ok().and_then(|list| list.metadata.remaining_item_count).unwrap_or(0);
+    (objects / PAGES).clamp(50, 1000) as u32
 }
 
 #[cfg(test)]
