@@ -43,6 +43,9 @@ const SWITCHES: Nanos = 400 * MICROSECOND;
 const CUT_IN_ON: Nanos = 1500 * MICROSECOND;
 /// The longest burst of a small process. It is about one of the driver's time slices.
 const BURST: Nanos = 3 * MILLISECOND;
+/// A small process is checked at nearly every launch, and timers cost it more than the launch. So it is timed only after
+/// this much work.
+const UNTIMED_WORK: Nanos = 500 * MICROSECOND;
 /// Progress grows at about the pace of the clock. No row is believed that has gone this many times as fast since the boot.
 const FASTEST: u64 = 64;
 const BUSYNESS: [i64; 2] = [-5 * MILLISECOND as i64, 20 * MILLISECOND as i64];
@@ -215,6 +218,9 @@ impl Pacer {
         self.note_launch(length);
         self.charge_launches(share, budget, now);
         self.hold_card(2 * self.linger(), now);
+        if known.is_some() && self.row.is(SMALL) && self.untimed < UNTIMED_WORK {
+            return Verdict::Launch;
+        }
         let work = core::mem::take(&mut self.untimed);
         Verdict::LaunchTimed(self.queue.add(Batch {
             kernel,
