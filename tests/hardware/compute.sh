@@ -40,7 +40,7 @@ empty_card() {
     : >"$folder/turns"
 }
 
-# Runs pods together, and notes whether each is within 5 points: NAME, then GUARANTEE LIMIT WANTED OPTIONS for each.
+# Runs pods together, and notes whether each is within 3 points: NAME, then GUARANTEE LIMIT WANTED OPTIONS for each.
 check() {
     name=$1
     shift
@@ -59,7 +59,7 @@ check() {
         said="$said${said:+, }$got for $percent"
         case $got in
         '' | *[!0-9.]*) verdict=FAIL ;;
-        *) [ "${got%.*}" -ge $((percent - 5)) ] && [ "${got%.*}" -lt $((percent + 5)) ] || verdict=FAIL ;;
+        *) [ "${got%.*}" -ge $((percent - 3)) ] && [ "${got%.*}" -lt $((percent + 3)) ] || verdict=FAIL ;;
         esac
     done
     echo "$verdict compute $name: $said"

@@ -14,7 +14,7 @@ from typing import Any
 from pod import Failed, Turns, report, start
 
 SECONDS = float(os.environ.get("BUSY_SECONDS", "4"))
-POINTS = 5
+POINTS = 3
 
 # A function in compute_work.py, with the pod's guarantee and limit in percent.
 Load = tuple[str, int, int]

@@ -77,9 +77,13 @@ def suspend(pod: Pod) -> int:
 
 def cycle(pod: Pod, meanwhile: Callable[[Pod], None] = Pod.tell) -> str:
     """`meanwhile` must tell the sleeping program to go on."""
-    while "seconds" not in (said := pod.hear()):
+    said = pod.hear()
+    # A thread that polls the card would keep it awake, or wake it at once.
+    until("stay idle for 6 s", lambda: word(pod, IDLE) >= 6)
+    while "seconds" not in said:
         suspend(pod)
         meanwhile(pod)
+        said = pod.hear()
     mib = suspend(pod)
     pod.tell()
     if status := pod.process.wait():
