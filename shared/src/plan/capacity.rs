@@ -102,7 +102,13 @@ fn free_and_charged(cluster: &Cluster, node: &NodeState, spec: &GpuNodeSpec) -> 
 
 /// The kubelet checks its pods against the capacity whenever it restarts, so the capacity does not fall below their
 /// charges. Nor does it rise for them: the cache can hear of a bind before the end of the pod that made room for it.
+///
+/// The kubelet lists its pods before it asks the agent about a new one, and reads the capacity afterwards. It can thus still
+/// count a pod that has been released since, so the capacity does not fall at all while a pod is on its way.
 fn least_memory(node: &NodeState, facts: &NodeFacts) -> Mib {
+    if node.bound.values().any(|pod| pod.awaits_kubelet_since.is_some()) {
+        return facts.gpu_mem();
+    }
     let charged: Mib = node.bound.values().flat_map(|pod| &pod.sharing).map(|pod| pod.charged).sum();
     charged.min(facts.gpu_mem())
 }

@@ -220,13 +220,13 @@ fn a_bound_pod_is_invited_in_the_write_that_closes_its_node_and_an_unplanned_one
 #[test]
 fn bound_pods_keep_a_nodes_capacity_up_but_never_raise_it() {
     // Its card has 16, and its two pods are charged 12 each.
-    let after_pass = |published: &str| {
+    let after_pass = |published: &str, awaits_kubelet_since| {
         let mut cluster = cluster(&[("a", &[16])]);
         let amount = json!({"vramshare.io/gpu-mem": published});
         cluster.apply_node(&node("a", json!({"status": {"capacity": amount, "allocatable": amount}})));
         for name in ["ended", "next"] {
             let pod = PodFacts::of(&admitted(name, gib(12), None, Mib::gib(12)));
-            cluster.apply_pod(PodFacts { node: Some("a".into()), ..pod });
+            cluster.apply_pod(PodFacts { node: Some("a".into()), awaits_kubelet_since, ..pod });
         }
         let patch = pass(&mut cluster).into_iter().find_map(|action| match action {
             Action::PatchNode { resources, .. } => Some(resources),
@@ -235,7 +235,13 @@ fn bound_pods_keep_a_nodes_capacity_up_but_never_raise_it() {
         let mut resources = patch.expect("the pods are invited");
         resources.remove("vramshare.io/gpu-mem").flatten().unwrap_or(published.into())
     };
-    assert_eq!(["1Gi", "16Gi", "32Gi"].map(after_pass), ["16Gi", "16Gi", "24Gi"]);
+    let shown = |since| ["1Gi", "16Gi", "32Gi"].map(|published| after_pass(published, since));
+    assert_eq!(shown(None), ["16Gi", "16Gi", "24Gi"]);
+    assert_eq!(
+        shown(Some(at(0))),
+        ["16Gi", "16Gi", "32Gi"],
+        "the kubelet may still count a pod that has gone"
+    );
 }
 
 #[test]
