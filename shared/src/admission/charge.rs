@@ -71,7 +71,8 @@ pub(super) fn largest_affordable(
         cards.iter().filter(|card| request.suits(card)).map(|card| card.capacity_mib).dedup().collect_vec()
     });
     let sizes = sizes.unique().sorted().collect_vec();
-    // If it can afford none, the refusal is to name the smallest.
-    let largest = sizes.iter().rfind(|size| request.charge_on(**size) <= most).or(sizes.first());
+    // If it can afford none, the refusal is to name the least charge. A quota can be raised before Kubernetes checks it, though.
+    let most = sizes.first().map_or(most, |smallest| most.max(request.charge_on(*smallest)));
+    let largest = sizes.iter().rfind(|size| request.charge_on(**size) <= most);
     Ok(largest.filter(|_| largest != sizes.last()).copied())
 }

@@ -234,6 +234,15 @@ fn a_guarantee_goes_to_a_card_that_its_namespace_can_afford() {
     assert_eq!(cards_for(&mut site, [spread]), ["a1"]);
 }
 
+/// The webhook can still see a quota that has been raised by the time that Kubernetes checks it.
+#[test]
+fn a_pod_over_its_quota_is_not_kept_to_small_cards_on_which_it_costs_the_same() {
+    let mut site = site(&[16, 4]);
+    site.quota(json!({"requests.vramshare.io/gpu-mem": "1Gi"}), json!({}));
+    let pod = asking("p", &["3Gi"], json!({"vramshare.io/compute": "10%", "vramshare.io/policy": "spread"}));
+    assert_eq!(cards_for(&mut site, [pod]), ["a0"]);
+}
+
 #[test]
 fn explain_counts_the_guarantees_of_a_workload_against_the_quota() {
     let verdict = |replicas| {
