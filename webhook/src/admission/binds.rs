@@ -115,7 +115,9 @@ impl Reviewer {
             return deny(review, obstacle);
         }
         let mut object = review.object.clone();
-        object["target"]["kind"] = "Node".into();
+        if let Some(kind) = object.pointer_mut("/target/kind") {
+            *kind = "Node".into();
+        }
         object
             .pointer_mut("/metadata/labels")
             .and_then(Value::as_object_mut)

@@ -111,6 +111,13 @@ async fn a_replica_holds_only_its_part_of_the_schedulers_seats() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_second_hook_leaves_an_object_that_is_no_binding_as_it_is() {
+    let odd = json!({"target": "a"});
+    let verdict = reviewer().queue_binding(&review(odd.clone())).await;
+    assert!(matches!(&verdict, Verdict::Allow { object: Some(object), .. } if *object == odd), "{verdict:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn while_the_watch_of_nodes_is_broken_a_bind_to_a_deleted_node_is_denied() {
     let reviewer = reviewer();
     assert!(matches!(reviewer.check_binding(&binding(0)).await, Verdict::Allow { .. }));
