@@ -12,7 +12,8 @@ use std::{
 };
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::{Api, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::{
@@ -128,7 +129,7 @@ impl Reviewer {
     /// It waits as long as `in_line` only while the pods before it move on.
     async fn wait_for_turn(&self, review: &Review, in_line: Duration) -> Result<(), Obstacle> {
         let ([uid, node], began) = (subject(review), Instant::now());
-        self.catch_up(uid, node, began + PATIENCE).await;
+        self.catch_up(review, began + PATIENCE).await.map_err(Obstacle::Denied)?;
         let (mut changes, mut first) = (self.cache.changes(), None);
         let mut turn = pin!(self.binds.become_first(node));
         loop {
@@ -149,21 +150,32 @@ impl Reviewer {
         }
     }
 
-    async fn catch_up(&self, uid: &str, node: &str, deadline: Instant) {
-        // The scheduler can be quicker than our watch, and a pod that the index lacks would pass unchecked.
+    /// The scheduler can be quicker than our watches. A replica that has not seen a pod by the deadline does not know what the
+    /// node has been sent or has rejected meanwhile either, so it lets no sharing pod through. If a read fails, the cache has to do.
+    async fn catch_up(&self, review: &Review, deadline: Instant) -> Result<(), Denial> {
+        let [uid, node] = subject(review);
         let is_unseen = |cluster: &Cluster| {
             cluster.pods().get(uid).is_none() && cluster.node(node).is_some_and(|node| node.ledger.is_some())
         };
-        while self.cache.read(is_unseen) && Instant::now() < deadline {
+        while self.cache.read(is_unseen) {
+            if Instant::now() >= deadline {
+                let pods = Api::<Pod>::namespaced(self.client.clone(), &review.namespace);
+                let pod = timeout(LIVE_READ, pods.get_metadata(review.name())).await;
+                if matches!(pod, Ok(Ok(pod)) if pod.labels().contains_key(label::RESERVATION)) {
+                    return Err(Denial(
+                        "vramshare has not seen the pod yet; the scheduler will try again".into(),
+                    ));
+                }
+                return Ok(());
+            }
             sleep(UNSEEN_POLL).await;
         }
-        // After an outage our copy of the Node may be as old as the scheduler's. If the read fails, it has to do.
+        // After an outage our copy of the Node may be as old as the scheduler's.
         let is_sharing = |cluster: &Cluster| cluster.pods().get(uid).is_some_and(|pod| pod.sharing.is_some());
-        if self.cache.nodes_are_stale()
-            && self.cache.read(|cluster| is_sharing(cluster) || is_unseen(cluster))
-        {
+        if self.cache.nodes_are_stale() && self.cache.read(is_sharing) {
             timeout(LIVE_READ, self.cache.refresh::<Node>(&self.client, node)).await.ok();
         }
+        Ok(())
     }
 }
 

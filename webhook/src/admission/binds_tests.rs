@@ -125,3 +125,18 @@ async fn while_the_watch_of_nodes_is_broken_a_bind_to_a_deleted_node_is_denied()
     let verdict = reviewer.check_binding(&binding(0)).await;
     assert!(matches!(&verdict, Verdict::Deny(denial) if denial.0.contains("is gone")), "{verdict:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn while_the_watch_of_pods_is_behind_only_pods_without_a_share_are_bound() {
+    let verdict_on = async |labels: Value| {
+        let pod = json!({"metadata": {"name": "new", "labels": labels}});
+        let client = client(move |_, _| std::future::ready((200, pod.clone())));
+        let binding = json!({"metadata": {"uid": "new", "name": "new"}, "target": {"name": "a"}});
+        let review = json!({"uid": "r", "namespace": "team", "name": "new", "object": binding});
+        Reviewer { client, ..reviewer() }.check_binding(&serde_json::from_value(review).unwrap()).await
+    };
+    let verdict = verdict_on(json!({label::RESERVATION: "id"})).await;
+    assert!(matches!(&verdict, Verdict::Deny(denial) if denial.0.contains("not seen")), "{verdict:?}");
+    let verdict = verdict_on(json!({})).await;
+    assert!(matches!(verdict, Verdict::Allow { object: None, .. }), "{verdict:?}");
+}
