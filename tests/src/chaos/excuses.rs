@@ -17,12 +17,13 @@ use super::report::Finding;
 use crate::PodExt;
 
 /// What the kubelet says when it rejects a pod because no device plugin answers.
-const NO_PLUGIN: [&str; 6] = [
+const NO_PLUGIN: [&str; 7] = [
     "no healthy devices",
     "unhealthy devices",
     "unregistered device",
     "code = Unavailable",
     "code = Canceled",
+    "has been stopped",
     "resource: vramshare.io/share",
 ];
 

@@ -101,3 +101,12 @@ fn a_wrong_card_is_excused_only_if_the_pod_was_deleted_before_the_container_star
     assert_eq!([is_excused("all", 9), is_excused("a1", 9)], [true, true]);
     assert_eq!([is_excused("all", 11), is_excused("a1", 11), is_excused("b0", 9)], [false; 3]);
 }
+
+#[test]
+fn a_stopped_endpoint_needs_a_kill_and_has_the_budget_of_any_missing_plugin() {
+    let scene = Scene::default().waits(gib(1));
+    let stopped = ("UnexpectedAdmissionError", "endpoint &{vramshare.io/share} has been stopped");
+    let kill = [fault(Fault::Agent, "a", 29)];
+    assert_eq!(excused(&scene, stopped, &[], &[], 1), [false]);
+    assert_eq!(excused(&scene, stopped, &kill, &[], 6), [true, true, true, true, true, false]);
+}
