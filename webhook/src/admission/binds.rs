@@ -154,6 +154,10 @@ impl Reviewer {
     /// node has been sent or has rejected meanwhile either, so it lets no sharing pod through. If a read fails, the cache has to do.
     async fn catch_up(&self, review: &Review, deadline: Instant) -> Result<(), Denial> {
         let [uid, node] = subject(review);
+        // A Binding that is made by hand may name no UID, and no watch will ever show that pod. The agent judges it.
+        if uid.is_empty() {
+            return Ok(());
+        }
         let is_unseen = |cluster: &Cluster| {
             cluster.pods().get(uid).is_none() && cluster.node(node).is_some_and(|node| node.ledger.is_some())
         };

@@ -140,3 +140,15 @@ async fn while_the_watch_of_pods_is_behind_only_pods_without_a_share_are_bound()
     let verdict = verdict_on(json!({})).await;
     assert!(matches!(verdict, Verdict::Allow { object: None, .. }), "{verdict:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_binding_with_no_uid_is_left_to_the_agent_at_once() {
+    let pod = json!({"metadata": {"name": "new", "labels": {label::RESERVATION: "id"}}});
+    let client = client(move |_, _| std::future::ready((200, pod.clone())));
+    let binding = json!({"metadata": {"name": "new"}, "target": {"name": "a"}});
+    let review = json!({"uid": "r", "namespace": "team", "name": "new", "object": binding});
+    let (reviewer, began) = (Reviewer { client, ..reviewer() }, Instant::now());
+    let verdict = reviewer.check_binding(&serde_json::from_value(review).unwrap()).await;
+    assert!(matches!(verdict, Verdict::Allow { object: None, .. }), "{verdict:?}");
+    assert_eq!(began.elapsed(), Duration::ZERO);
+}
