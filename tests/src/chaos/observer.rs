@@ -9,6 +9,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::runtime::watcher::{Config, Event, watcher};
 use kube::{Api, ResourceExt};
 
@@ -68,7 +69,7 @@ impl Observer {
             match event {
                 Event::Init => listed.clear(),
                 Event::InitApply(pod) => _ = listed.insert(pods.note(pod)),
-                Event::InitDone => pods.gone.extend(pods.live.extract_if(.., |uid, _| !listed.contains(uid))),
+                Event::InitDone => pods.keep_only(&listed, Timestamp::now()),
                 Event::Apply(pod) => _ = pods.note(pod),
                 Event::Delete(pod) => {
                     let uid = pods.note(pod);
@@ -117,6 +118,14 @@ impl Observer {
 }
 
 impl Pods {
+    /// The others were deleted while the watch was broken, and so by `now` at the latest.
+    fn keep_only(&mut self, listed: &BTreeSet<String>, now: Timestamp) {
+        for (uid, mut pod) in self.live.extract_if(.., |uid, _| !listed.contains(uid)) {
+            pod.metadata.deletion_timestamp.get_or_insert(Time(now));
+            self.gone.insert(uid, pod);
+        }
+    }
+
     fn note(&mut self, mut pod: Pod) -> String {
         let uid = pod.uid().unwrap_or_default();
         pod.metadata.managed_fields = None;
@@ -130,5 +139,23 @@ impl Pods {
         self.evicted.extend(evicted_at(&pod).and(order_of(&pod)));
         self.live.insert(uid.clone(), pod);
         uid
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pod_that_a_list_lacks_counts_as_deleted_from_then_on() {
+        let (observer, now) = (Observer::default(), Timestamp::now());
+        for uid in ["stays", "went"] {
+            observer.0.borrow_mut().note(serde_json::from_value(json!({"metadata": {"uid": uid}})).unwrap());
+        }
+        observer.0.borrow_mut().keep_only(&["stays".to_owned()].into(), now);
+        let deleted: Vec<_> = observer.all().into_iter().map(|pod| pod.metadata.deletion_timestamp).collect();
+        assert_eq!((deleted, observer.ended()), (vec![None, Some(Time(now))], vec!["went".to_owned()]));
     }
 }
