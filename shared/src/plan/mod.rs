@@ -53,6 +53,7 @@ pub struct Planner {
     unsettled: Option<BTreeSet<String>>,
     /// Until then no node gets a capacity that it lacks. Set in the first pass.
     publishes_at: Option<Timestamp>,
+    first_pass: Option<Timestamp>,
 }
 
 impl Planner {
@@ -63,6 +64,7 @@ impl Planner {
     /// Reservations among the actions are held in the index until they are written or let go.
     pub fn pass(&mut self, cluster: &mut Cluster, settings: &Settings, now: Timestamp) -> Vec<Action> {
         self.mover.forget_what_is_gone(cluster);
+        let first_pass = *self.first_pass.get_or_insert(now);
         let publishes =
             now >= *self.publishes_at.get_or_insert_with(|| capacity::first_publication(cluster, now));
         let mut nodes =
@@ -82,6 +84,7 @@ impl Planner {
             others_wait: !served.waits.is_empty(),
             has_spare_placeholders: placeholders.has_spare,
             publishes,
+            at_work_since: self.mover.outage.last_failure().unwrap_or_default().max(first_pass),
         };
         nodes.extend(cluster.take_touched());
         nodes.extend(pins.lost.keys().cloned());

@@ -29,6 +29,8 @@ pub(super) struct Situation<'a> {
     pub has_spare_placeholders: bool,
     /// See [`capacity::first_publication`].
     pub publishes: bool,
+    /// Since when this leader has been able to write: its first pass, or the end of an outage.
+    pub at_work_since: Timestamp,
 }
 
 pub(super) fn plan(
@@ -42,7 +44,7 @@ pub(super) fn plan(
     let mut actions = Vec::from_iter(is_left(node).then(|| Action::DeleteLedger { node: node.name.clone() }));
     let Some(facts) = node.facts.as_ref().filter(|_| actions.is_empty()) else { return actions };
     let hold = |pod: &PodFacts, held: &Reservation| {
-        let is_new = now.duration_since(held.at.0) < LATE;
+        let is_new = now.duration_since(held.at.0.max(situation.at_work_since)) < LATE;
         [
             (Hold::Group, situation.short_groups.contains(&held.id)),
             (Hold::Outage, mover.outage.may_hide_labels(facts, now)),
@@ -54,7 +56,7 @@ pub(super) fn plan(
         .find_map(|(hold, applies)| applies.then_some(hold))
     };
     let unpinned = situation.unpinned.get(&node.name).map_or(&[][..], Vec::as_slice);
-    let pods = steering::steered(cluster, node, unpinned, hold);
+    let mut pods = steering::steered(cluster, node, unpinned, hold);
 
     if node.ledger_problem.is_none() {
         actions.extend(evictions(cluster, settings, now, node));
@@ -69,8 +71,11 @@ pub(super) fn plan(
             })
         };
         actions.extend(recalling::evictions(cluster, node, is_next, now));
-        for &steered in &pods {
-            match mover.step(cluster, node, steered, situation.others_wait, now) {
+        let step = |&steered: &Steered<'_>| mover.step(cluster, node, steered, situation.others_wait, now);
+        let steps: Vec<_> = pods.iter().map(step).collect();
+        steering::pace(node, &mut pods, mover, now);
+        for (&steered, step) in pods.iter().zip(steps) {
+            match step {
                 Some(step) => actions.extend(carry_out(node, steered, step)),
                 None if matches!(steered.state, State::Withdrawing | State::Ended) => {}
                 None => actions.extend(show_reservation(cluster, settings, node, steered, now)),

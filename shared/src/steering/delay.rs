@@ -53,6 +53,7 @@ pub fn awaited(cluster: &Cluster, node: &NodeState, steered: Steered<'_>, now: T
             "it waits up to a minute for the kubelet, after an outage of the API server"
         }
         State::Held(Hold::Loans) => "it waits until the pods that borrowed its memory have given it back",
+        State::Held(Hold::Turn) => "it waits until the node has taken on the pods before it",
         _ if cluster.volumes().is_provisioning(&pod.namespace, &unbound.constraints, &node.name) => {
             "it waits for its volume to be made"
         }

@@ -15,6 +15,7 @@
 //! | --- | --- |
 //! | `state.rs` | Which state a pod is in, by the ledger, the pod and the Node. Nothing stores it. |
 //! | `labels.rs` | A Node's labels, as a function of those states. |
+//! | `pacing.rs` | Which of a node's pods are invited next. |
 //! | `moving.rs` | The step out of each state, for a pod that does not get on. |
 //! | `bind.rs`, `arrival.rs` | The webhook's check of the bind, and the agent's check of the start. |
 //! | `delay.rs` | What to tell people about a pod that has room and has not started. |
@@ -26,6 +27,7 @@ mod delay;
 mod labels;
 mod moving;
 mod outage;
+mod pacing;
 mod state;
 pub mod timing;
 
@@ -35,5 +37,6 @@ pub use self::{
     labels::labels,
     moving::{Cause, Mover, Setback, Step},
     outage::Outage,
+    pacing::pace,
     state::{Hold, State, Steered, steered},
 };

@@ -103,6 +103,11 @@ impl Mover {
         pod.id().and_then(|id| self.pods.get(id)).into_iter().flat_map(|history| &history.setbacks)
     }
 
+    /// Since when the scheduler could place the pod, as of its latest [`Self::step`].
+    pub(super) fn let_in_since(&self, id: &str) -> Option<Timestamp> {
+        self.pods.get(id)?.let_in.as_ref().map(|(_, since)| *since)
+    }
+
     /// `others_wait` says whether any pod that a scheduler has tried is waiting for room.
     pub fn step(
         &mut self,

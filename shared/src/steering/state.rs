@@ -39,6 +39,8 @@ pub enum Hold {
     Placeholders,
     /// A short pod could come and go without ever showing its card.
     Annotations,
+    /// See [`pace`](super::pace).
+    Turn,
 }
 
 #[derive(Clone, Copy, Debug)]

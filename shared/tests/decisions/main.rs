@@ -9,6 +9,7 @@ mod draining;
 mod emptying;
 mod evicting;
 mod formats;
+mod inviting;
 mod lapsing;
 mod limits;
 mod memory_cap;

@@ -6,9 +6,9 @@ use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::MicroTi
 use serde_json::{Value, json};
 use vramshare_shared::{
     Mib, Settings,
-    api::{AgentState, Group, PodRef, Policy, Request, Reservation, Shares},
+    api::{AgentState, Group, PodRef, Policy, Request, Reservation, Shares, annotations},
     cluster::{Cluster, Edit, PodFacts},
-    plan::{Action, Planner},
+    plan::{Action, Planner, PodPatch},
     steering::Outage,
 };
 
@@ -64,6 +64,16 @@ fn reserve(cluster: &mut Cluster, sizes: &[u64], held: Reservation) {
 
 fn pass(cluster: &mut Cluster) -> Vec<Action> {
     Planner::default().pass(cluster, &Settings::default(), at(0))
+}
+
+/// Writes the annotations that an invitation would wait for.
+fn annotate(cluster: &mut Cluster) {
+    for action in pass(&mut cluster.snapshot()) {
+        if let Action::PatchPod(PodPatch { pod, annotations: Some(written), .. }) = action {
+            let fingerprint = annotations::fingerprint(|key| written.get(key), pod.id());
+            cluster.apply_pod(PodFacts { fingerprint, ..(*pod).clone() });
+        }
+    }
 }
 
 /// Books a node's first card full, for a pod that is not in the index.
@@ -253,6 +263,7 @@ fn a_member_keeps_its_invitation_when_another_loses_its_place() {
             add_waiter(&mut cluster, name, member, json!({}));
         }
         reserve(&mut cluster, &[16, 16], held("placed", 4, false));
+        annotate(&mut cluster);
         let invitation = "invited.vramshare.io/placed";
         relabel(&mut cluster, "a", [(invitation.into(), was_invited.then(|| "true".into()))].into());
         labels_after_pass(&mut cluster, 10).contains_key(invitation)
@@ -266,6 +277,7 @@ fn invited_at(kubelet: &str, failures: &[i64]) -> Option<i64> {
     cluster.apply_node(&node("a", json!({"status": {"nodeInfo": {"kubeletVersion": kubelet}}})));
     add_waiter(&mut cluster, "p", gib(4), json!({}));
     reserve(&mut cluster, &[16, 16], held("p", 4, false));
+    annotate(&mut cluster);
     failures.iter().for_each(|second| outage.note_failure(at(*second)));
     planner.set_outage(outage);
     let invites = |action: &Action| matches!(action, Action::PatchNode { labels, .. } if labels.contains_key("invited.vramshare.io/p"));
