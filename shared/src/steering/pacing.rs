@@ -16,7 +16,8 @@ use crate::{cluster::NodeState, names::label, queue::group_of};
 /// Holds back the new invitations that must wait their turn, which goes by the order of the ledger. A pod that does not get on
 /// soon stops counting. Pods that came by their reserved term never count, or a stream of them would starve the queue.
 pub fn pace(node: &NodeState, pods: &mut [Steered<'_>], mover: &Mover, now: Timestamp) {
-    let Some(facts) = &node.facts else { return };
+    let is_wanted = pods.iter().any(|steered| steered.state == State::Invited);
+    let Some(facts) = node.facts.as_ref().filter(|_| is_wanted) else { return };
     let (mut on_their_way, mut turns) = (0, Vec::<(_, Vec<_>)>::new());
     for steered in pods {
         let Some(pod) = steered.pod.filter(|pod| pod.sharing.as_ref().is_some_and(|it| it.terms.invited))

@@ -1,7 +1,5 @@
 //! When the pods that have waited get their invitations.
 
-use std::collections::BTreeMap;
-
 use serde_json::json;
 use vramshare_shared::{
     api::{Group, Request},
@@ -12,7 +10,7 @@ use vramshare_shared::{
 
 use crate::{
     site::Site,
-    support::{at, gib, node},
+    support::{at, gib, relabel},
 };
 
 /// Node `a`, on which pods have reservations from second 0, in the order given. A name that ends in a digit is that of a group's member.
@@ -44,13 +42,7 @@ fn invited(site: &mut Site, second: i64, may_annotate: bool) -> String {
                     let invited = labels.iter().filter(|(_, value)| value.is_some());
                     let prefix = label::invited("");
                     new.extend(invited.filter_map(|(key, _)| Some(key.strip_prefix(&prefix)?.to_owned())));
-                    let facts =
-                        site.cluster.node("a").and_then(|node| node.facts.clone()).expect("it is a node");
-                    let mut all: BTreeMap<_, _> =
-                        facts.labels.into_iter().map(|(k, v)| (k, Some(v))).collect();
-                    all.extend(labels);
-                    all.retain(|_, value| value.is_some());
-                    site.cluster.apply_node(&node("a", json!({"metadata": {"labels": all}})));
+                    relabel(&mut site.cluster, "a", labels);
                 }
                 _ => {}
             }

@@ -12,7 +12,7 @@ use vramshare_shared::{
     steering::Outage,
 };
 
-use crate::support::{admitted, at, gib, ledger, merge, node, try_to_schedule};
+use crate::support::{admitted, at, gib, ledger, merge, node, relabel, try_to_schedule};
 
 fn cluster(nodes: &[(&str, &[u64])]) -> Cluster {
     let mut cluster = Cluster::default();
@@ -28,13 +28,6 @@ fn add_waiter(cluster: &mut Cluster, name: &str, request: Request, patch: Value)
     merge(&mut pod, patch);
     try_to_schedule(&mut pod);
     cluster.apply_pod(PodFacts::of(&serde_json::from_value::<Pod>(pod).expect("it is a pod")));
-}
-
-fn relabel(cluster: &mut Cluster, name: &str, changes: BTreeMap<String, Option<String>>) {
-    let mut labels = cluster.node(name).and_then(|node| node.facts.clone()).expect("it is a node").labels;
-    labels.retain(|key, _| !changes.contains_key(key));
-    labels.extend(changes.into_iter().filter_map(|(key, value)| Some((key, value?))));
-    cluster.apply_node(&node(name, json!({"metadata": {"labels": labels}})));
 }
 
 /// The labels of node `a` after one pass at `second`.

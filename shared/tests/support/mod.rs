@@ -4,7 +4,10 @@
 
 pub mod odd;
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use k8s_openapi::api::core::v1::{Node, Pod};
 use serde::de::DeserializeOwned;
@@ -12,6 +15,7 @@ use serde_json::{Value, json};
 use vramshare_shared::{
     Mib, Timestamp,
     api::{Agent, AgentState, Amount, Card, GpuNode, GpuNodeSpec, Request, affinity::Terms, ticket::Ticket},
+    cluster::Cluster,
 };
 
 pub fn at(second: i64) -> Timestamp {
@@ -41,6 +45,14 @@ pub fn node(name: &str, patch: Value) -> Node {
     });
     merge(&mut node, patch);
     serde_json::from_value(node).unwrap()
+}
+
+/// Applies a pass's changes to a node's labels.
+pub fn relabel(cluster: &mut Cluster, name: &str, changes: BTreeMap<String, Option<String>>) {
+    let mut labels = cluster.node(name).and_then(|node| node.facts.clone()).expect("it is a node").labels;
+    labels.retain(|key, _| !changes.contains_key(key));
+    labels.extend(changes.into_iter().filter_map(|(key, value)| Some((key, value?))));
+    cluster.apply_node(&node(name, json!({"metadata": {"labels": labels}})));
 }
 
 /// Cards of these sizes in GiB, with the UUIDs `GPU-<node><index>`.
