@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::{Cluster, NodeState, PodFacts, Presence};
 use crate::{
-    api::{CardClaim, Shares},
+    api::{Card, CardClaim, Shares},
     ledger::Room,
 };
 
@@ -63,19 +63,27 @@ impl Cluster {
         nodes.filter_map(|node| Some((node, node.claim_of(pod)?))).min_by_key(|(_, claim)| claim.at.0)
     }
 
-    /// The claims of other pods that still wait, and that have at least this pod's priority.
-    pub fn claims_against<'a>(
+    /// The claims of other pods that still wait.
+    fn claims_of_others<'a>(
         &'a self,
         node: &'a NodeState,
         pod: &'a PodFacts,
     ) -> impl Iterator<Item = &'a CardClaim> + Clone {
         node.claims().iter().filter(move |claim| {
-            claim.priority >= pod.priority
-                && Some(claim.id.as_str()) != pod.id()
+            Some(claim.id.as_str()) != pod.id()
                 && claim.owner() != Some(&pod.owner)
                 && self.holders(&claim.id).is_empty()
                 && !matches!(self.pods().presence(&claim.id), Presence::Departed)
         })
+    }
+
+    /// Those of them that have at least this pod's priority.
+    pub fn claims_against<'a>(
+        &'a self,
+        node: &'a NodeState,
+        pod: &'a PodFacts,
+    ) -> impl Iterator<Item = &'a CardClaim> + Clone {
+        self.claims_of_others(node, pod).filter(move |claim| claim.priority >= pod.priority)
     }
 
     /// Those that the pod must leave room for on one card. Where it has a claim itself, they are the earlier ones.
@@ -133,6 +141,15 @@ impl Cluster {
             claimed.fold(*room, Room::beside)
         });
         rooms.collect()
+    }
+
+    /// These rooms of the node, less what pods of lower priority have claimed. `None` if they have claimed nothing there.
+    pub fn sparing_outranked(&self, node: &NodeState, pod: &PodFacts, rooms: &[Room]) -> Option<Vec<Room>> {
+        let claims = self.claims_of_others(node, pod).filter(|claim| claim.priority < pod.priority);
+        let beside = |(card, room): (&Card, &Room)| {
+            claims.clone().filter_map(|claim| claim.portion(&card.uuid)).fold(*room, Room::beside)
+        };
+        claims.clone().next().and(node.spec()).map(|spec| spec.cards.iter().zip(rooms).map(beside).collect())
     }
 
     /// Changes the index's copy of a ledger as the write will. Only for a snapshot or a trial.

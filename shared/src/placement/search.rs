@@ -25,6 +25,8 @@ struct Rank {
     gathering: Gathering,
     /// The grade of an isolated pod's cards. It is charged for all of them, so that comes before its siblings.
     outsize: i64,
+    /// Whether a pod of lower priority has claimed the room. Its wait or its victims would then have been in vain.
+    takes_claimed_room: bool,
     /// Whether an autoscaler could otherwise remove the node.
     could_go: bool,
     /// The siblings on the node and on the cards.
@@ -114,21 +116,38 @@ impl<'a, 'p> Search<'a, 'p> {
 
     /// The node's best cards, with as much of their rank as its offer shows. `None` if it has none, or cannot win.
     fn rank(&mut self, offer: &'a Offer, wins: impl Fn(Rank) -> bool) -> Option<(Rank, Vec<usize>)> {
-        let (picker, request) = (self.picker, self.picker.request);
+        let picker = self.picker;
         let node = || picker.cluster.node(&offer.node);
         let own_cards =
-            (!request.selector.goes_by_model()).then(|| Some(&node()?.spec()?.cards[..])).flatten();
+            (!picker.request.selector.goes_by_model()).then(|| Some(&node()?.spec()?.cards[..])).flatten();
         let cards = own_cards.unwrap_or(&offer.build);
+        let claimed = offer.has_claims.then(node).flatten();
         let mut offer = Cow::Borrowed(offer);
         if offer.has_claims || picker.has_bars() {
-            let unclaimed =
-                offer.has_claims.then(node).flatten().map(|node| picker.cluster.rooms_for(node, picker.pod));
+            let unclaimed = claimed.map(|node| picker.cluster.rooms_for(node, picker.pod));
             let rooms =
                 picker.without_barred(&offer.node, cards, unclaimed.unwrap_or(Cow::Borrowed(&offer.rooms)));
             if let Cow::Owned(rooms) = rooms {
                 offer.to_mut().rooms = rooms.into();
             }
         }
+        let (rank, chosen) = self.rank_rooms(&offer, cards, &wins)?;
+        let spared =
+            claimed.and_then(|node| picker.cluster.sparing_outranked(node, picker.pod, &offer.rooms));
+        let Some(spared) = spared else { return Some((rank, chosen)) };
+        offer.to_mut().rooms = spared.into();
+        let taking = (Rank { takes_claimed_room: true, ..rank }, chosen);
+        self.rank_rooms(&offer, cards, &wins).into_iter().chain([taking]).min_by_key(|(rank, _)| *rank)
+    }
+
+    /// As [`Self::rank`], where the pod may have all of the offer's rooms.
+    fn rank_rooms(
+        &mut self,
+        offer: &Offer,
+        cards: &'a [Card],
+        wins: impl Fn(Rank) -> bool,
+    ) -> Option<(Rank, Vec<usize>)> {
+        let (picker, request, mut offer) = (self.picker, self.picker.request, Cow::Borrowed(offer));
         let mut gathering = Gathering::default();
         if let Some(members) = picker.members() {
             let estimate = members.estimate(&offer, cards, picker.pod, request);

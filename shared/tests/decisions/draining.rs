@@ -100,6 +100,24 @@ fn a_claim_keeps_out_its_own_priority_and_not_a_higher_one() {
     assert_eq!(["equal", "higher"].map(|name| site.runs(name)), [false, true]);
 }
 
+#[test]
+fn a_pod_of_higher_priority_takes_claimed_room_only_if_there_is_no_other() {
+    for (nodes, other) in [(&[("a", &[16, 24][..])][..], "a1"), (&[("a", &[16][..]), ("b", &[24][..])], "b0")]
+    {
+        let mut site = Site::new(nodes);
+        site.run("job", "a0", gib(12), priority(1));
+        site.run("server", other, gib(18), server());
+        site.wait("large", gib(16), priority(0));
+        site.pass(301);
+        assert_eq!(site.claims(), ["large GPU-a0"]);
+        for (name, card) in [("first", other), ("second", "a0")] {
+            site.wait(name, gib(4), priority(1));
+            site.pass(2);
+            assert_eq!(site.card_of(name), card, "{name}");
+        }
+    }
+}
+
 fn of_namespace(namespace: &str) -> serde_json::Value {
     json!({"metadata": {"namespace": namespace}})
 }
