@@ -12,8 +12,9 @@ impl Namespace {
     /// picker does not. Returns the part of a pod's spec that uses the claim. No container mounts it, as no driver runs.
     pub async fn volume_that_only_the_scheduler_places(&self, node: &str) -> Result<Value> {
         for name in self.cluster.nodes().iter().map(|node| &node.spec.name) {
-            let driver =
-                json!({"name": DRIVER, "nodeID": name, "allocatable": {"count": u8::from(name == node)}});
+            // The scheduler counts the attachment that an earlier pod left as a second volume.
+            let count = if name == node { 2 } else { 0 };
+            let driver = json!({"name": DRIVER, "nodeID": name, "allocatable": {"count": count}});
             let patch = json!({"spec": {"drivers": [driver]}}).to_string();
             self.kubectl(&["patch", "csinode", name, "--type=merge", "--patch", &patch]).await?;
         }
